@@ -1,0 +1,1 @@
+"""Fast, exact batching of variable-size data for PyTorch Lightning."""
