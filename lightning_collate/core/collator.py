@@ -1,0 +1,167 @@
+"""Recipes by key, for a Dataset that cannot be edited."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_collate.core import wrappers
+from lightning_collate.core.containers import family, rebuild
+from lightning_collate.core.errors import Field
+from lightning_collate.core.recipes import ArrayRecipe, Layout, Recipe, Wrapped
+from lightning_collate.core.trackers import TRACKERS, Tracker
+from lightning_collate.core.walk import Walk, as_samples, innermost
+from lightning_collate.errors import InputError
+
+_VERBS = ("pad", "pad8", "pad2d", "pad2d8", "chain", "pack", "keep")
+
+
+class Entry(NamedTuple):
+    """A field's recipe, and the trackers to add beside the field, by their new keys."""
+
+    recipe: Recipe
+    trackers: dict[Any, Tracker]
+
+
+class Collator:
+    """`collate`, with the recipes given by field path instead of in the samples.
+
+    A path joins keys, attribute names and positions with dots: `"audio.mel"`, `"0"`. Its recipe
+    is a name (`"pad"`), a wrapper (`pad`, or a `partial` of it), a `Recipe`, or a mapping with
+    one of those under `recipe` (`pad` if left out) and its options. In that mapping, `mask`,
+    `lengths`, `offsets`, `positions` and `batch` each name a new key to add beside the field.
+
+    >>> collator = Collator({"ids": {"recipe": "pad", "value": -1, "lengths": "n"}})
+    >>> batch = collator([{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}])
+    >>> {key: value.tolist() for key, value in batch.items()}
+    {'ids': [[1, 2], [3, -1]], 'y': [0, 1], 'n': [2, 1]}
+    """
+
+    def __init__(self, fields: Mapping[Any, Any]) -> None:
+        if not isinstance(fields, Mapping):
+            raise InputError(f"a Collator takes a mapping of paths to recipes, not {fields!r}.")
+        self._entries = {str(path): _parse(str(path), spec) for path, spec in fields.items()}
+
+    def __call__(self, batch: Sequence[Any]) -> Any:
+        return KeyedWalk(self).run(as_samples(batch))
+
+    def __repr__(self) -> str:
+        return f"Collator({self._entries})"
+
+    def padded_widths(self, lengths: np.ndarray) -> np.ndarray:
+        """The widths allocated for raw `lengths` `(N, sides)`, after truncation and rounding.
+
+        Side i follows the i-th padded, packed or chained field. If their counts differ, every
+        side gets the widest that any of those fields would give it.
+
+        >>> Collator({"x": "pad8", "y": "pad"}).padded_widths(np.array([[3, 3]])).tolist()
+        [[8, 3]]
+        """
+        lengths = np.asarray(lengths, dtype=np.int64)
+        recipes = [entry.recipe for entry in self._entries.values()]
+        rules = [r.rule for r in recipes if isinstance(r, Layout) and isinstance(r, ArrayRecipe)]
+        if not rules:
+            return lengths
+        if lengths.ndim == 2 and lengths.shape[1] == len(rules):
+            return np.stack([rule.allocated(lengths[:, i]) for i, rule in enumerate(rules)], 1)
+        # A length too great for one field may belong to another: only fitting none is an error.
+        fits = np.array([rule.fits(lengths) for rule in rules])
+        fits |= ~fits.any(axis=0)
+        each = zip(rules, fits, strict=True)
+        return np.max([rule.allocated(lengths * fit) for rule, fit in each], axis=0)
+
+
+class KeyedWalk(Walk):
+    """The walk, as if each field that `collator` names had been wrapped in the sample."""
+
+    def __init__(self, collator: Collator) -> None:
+        self.entries = collator._entries
+        self.seen: dict[str, None] = {}
+
+    def run(self, samples: Sequence[Any]) -> Any:
+        batch = self.visit(samples, Field.of(samples), None)
+        for path in self.entries:
+            if path not in self.seen and not self._may_be_missing(path):
+                known = ", ".join(repr(seen) for seen in list(self.seen)[1:21]) or "none"
+                raise Field(path, ()).error(
+                    f"the samples have no such field; theirs are {known}. Correct the path."
+                )
+        return batch
+
+    def visit(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
+        self.seen[field.path] = None
+        if entry := self.entries.get(field.path):
+            recipe = innermost(recipe, entry.recipe, field)
+        return super().visit(values, field, recipe)
+
+    def applies(self, recipe: Recipe, values: Sequence[Any], field: Field) -> bool:
+        if not isinstance(recipe, ArrayRecipe) and family(type(values[0])):
+            prefix = f"{field.path}." if field.path else ""
+            if any(path != field.path and path.startswith(prefix) for path in self.entries):
+                return False
+        return super().applies(recipe, values, field)
+
+    def descend(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
+        parts = self.open(values, field, recipe)
+        batch = self.visit_parts(parts, recipe)
+        for part_values, part in parts.values():
+            entry = self.entries.get(part.path)
+            if entry is None or isinstance(recipe, Tracker):
+                continue
+            for key, tracker in entry.trackers.items():
+                _check_new_key(key, values[0], batch, part)
+                batch[key] = self.visit(part_values, part, tracker)
+        return rebuild(values[0], batch)
+
+    def _may_be_missing(self, path: str) -> bool:
+        return any(
+            getattr(entry.recipe, "allow_missing_keys", False)
+            and (not outer or path.startswith(f"{outer}."))
+            for outer, entry in self.entries.items()
+        )
+
+
+def _check_new_key(key: Any, container: Any, batch: dict[Any, Any], field: Field) -> None:
+    if isinstance(container, Mapping):
+        if key in batch:
+            raise field.error(
+                f"cannot add the key {key!r}: it is there already. Choose another key, or give "
+                "that field a recipe of its own."
+            )
+    elif type(container) not in (tuple, list):
+        raise field.error(f"cannot add {key!r} to a {type(container).__name__}. Use dict samples.")
+    elif str(key) != str(len(batch)):
+        raise field.error(
+            f"cannot add {key!r} to a {type(container).__name__}. Give the next free position, "
+            f"{len(batch)}, as the new key."
+        )
+
+
+def _parse(path: str, spec: Any) -> Entry:
+    options = dict(spec) if isinstance(spec, Mapping) else {"recipe": spec}
+    keys = {kind: options.pop(kind, None) for kind in TRACKERS}
+    trackers = {key: TRACKERS[kind] for kind, key in keys.items() if key is not None}
+    try:
+        if len(trackers) < sum(key is not None for key in keys.values()):
+            raise InputError("two trackers have the same new key. Give each its own.")
+        if any(isinstance(key, bool) for key in trackers):
+            raise InputError("a tracker takes the name of its new key, such as mask: 'x_mask'.")
+        if trackers and not path:
+            raise InputError("the whole sample has no container to add a key to.")
+        return Entry(_recipe(options.pop("recipe", "pad"), options), trackers)
+    except InputError as error:
+        raise InputError(f"field '{path}': {error}") from None
+
+
+def _recipe(verb: Any, options: dict[str, Any]) -> Recipe:
+    if isinstance(verb, str) and verb in _VERBS:
+        verb = getattr(wrappers, verb)
+    if callable(verb) and not isinstance(verb, type):
+        known = list(inspect.signature(verb).parameters)[1:]
+        if unknown := [name for name in options if name not in known]:
+            raise InputError(f"unknown option {unknown[0]!r}. Choose from {[*known, *TRACKERS]}.")
+        wrapped = verb({}, **options)  # a wrapper only marks its argument, so any will do
+        if isinstance(wrapped, Wrapped) and isinstance(wrapped.obj, dict):
+            return wrapped.recipe
+    raise InputError(f"{verb!r} is not a recipe. Use one of {list(_VERBS)}, or a Recipe instance.")

@@ -1,0 +1,143 @@
+"""Opening the containers that samples are made of, and building others like them."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lightning_collate.core.arrays import NUMBERS, describe
+from lightning_collate.core.errors import MAX_DEPTH, Field
+
+
+def family(kind: type) -> str | None:
+    """How values of this type are opened: "mapping", "dataclass", "sequence", or not at all."""
+    if issubclass(kind, (Tensor, np.ndarray, int, float, str, bytes)):
+        return None
+    if issubclass(kind, (dict, Mapping)):
+        return "mapping"
+    if dataclasses.is_dataclass(kind):
+        return "dataclass"
+    return "sequence" if issubclass(kind, Sequence) else None
+
+
+def parts_of(container: Any) -> Mapping[Any, Any]:
+    """The parts of one container, by key, attribute name or position."""
+    if isinstance(container, Mapping):
+        return container
+    if dataclasses.is_dataclass(container):
+        return {f.name: getattr(container, f.name) for f in dataclasses.fields(container)}
+    return dict(zip(_names(container), container, strict=True))
+
+
+def transpose(
+    containers: Sequence[Any], field: Field, allow_missing_keys: bool
+) -> dict[Any, tuple[Sequence[Any], Field]]:
+    """For each part, its values across the samples and where they come from."""
+    first = containers[0]
+    kind = family(type(first))
+    if any(family(other) != kind for other in set(map(type, containers))):
+        row = next(i for i, other in enumerate(containers) if family(type(other)) != kind)
+        if containers[row] is None:
+            raise field.is_none(row)
+        raise field.error(
+            f"{field.sample(0)} is {describe(first)} but {field.sample(row)} is "
+            f"{describe(containers[row])}. Give every sample the same structure."
+        )
+    if kind == "sequence":
+        return _transpose_sequences(containers, field)
+    mappings = containers if kind == "mapping" else [parts_of(each) for each in containers]
+    # A dict with as many keys, and all of the first one's, has the same keys. Other mappings
+    # may invent a key on lookup, so theirs are compared.
+    if set(map(type, mappings)) == {dict} and len(set(map(len, mappings))) == 1:
+        try:
+            return {key: ([m[key] for m in mappings], field.child(key)) for key in mappings[0]}
+        except KeyError:
+            pass
+    return _transpose_by_presence(mappings, field, allow_missing_keys)
+
+
+def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
+    """A container of `like`'s type, where `default_collate` would give one; tuples give lists."""
+    if type(like) is dict:
+        return parts
+    if family(type(like)) == "dataclass":
+        clone = copy.copy(like)  # not __init__: its checks are written for one sample
+        for name, value in parts.items():
+            object.__setattr__(clone, name, value)
+        return clone
+    plain = parts if isinstance(like, Mapping) else list(parts.values())
+    if isinstance(like, tuple):
+        return type(like)(*plain) if hasattr(like, "_fields") else plain
+    try:
+        if not isinstance(like, (MutableMapping, MutableSequence)):
+            return type(like)(plain)
+        clone = copy.copy(like)  # keeps the attributes of a subclass
+        if isinstance(clone, MutableMapping):
+            clone.update(parts)
+        else:
+            clone.clear()
+            clone.extend(plain)
+        return clone
+    except TypeError:  # such as range, which cannot be built from items
+        return plain
+
+
+def copied(value: Any, field: Field, row: int) -> Any:
+    """`value` with its arrays and plain containers copied, so edits never reach the sample."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return np.array(value)
+    if not isinstance(value, (MutableMapping, list, tuple)) and family(type(value)) != "dataclass":
+        return value
+    parts = parts_of(value)
+    if parts and field.depth >= MAX_DEPTH:
+        raise field.too_deep(row)
+    inner = field._replace(depth=field.depth + 1)
+    clone = rebuild(value, {key: copied(part, inner, row) for key, part in parts.items()})
+    return tuple(clone) if isinstance(value, tuple) and isinstance(clone, list) else clone
+
+
+def _names(sequence: Any) -> Sequence[Any]:
+    return getattr(sequence, "_fields", None) or range(len(sequence))
+
+
+def _transpose_sequences(
+    sequences: Sequence[Any], field: Field
+) -> dict[Any, tuple[Sequence[Any], Field]]:
+    size = len(sequences[0])
+    if len(set(map(len, sequences))) > 1:
+        row = next(i for i, other in enumerate(sequences) if len(other) != size)
+        longer = max(sequences[0], sequences[row], key=len)
+        fix = "Wrap the field in keep()"
+        if isinstance(longer[0], (*NUMBERS, list)):
+            fix = "Wrap the field, as a list, in pad() or chain()"
+        raise field.error(
+            f"{field.sample(0)} has {size} items but {field.sample(row)} has "
+            f"{len(sequences[row])}. {fix}, or make them equal."
+        )
+    columns = zip(_names(sequences[0]), zip(*sequences, strict=True), strict=True)
+    return {name: (values, field.child(name)) for name, values in columns}
+
+
+def _transpose_by_presence(
+    mappings: Sequence[Mapping[Any, Any]], field: Field, allow_missing_keys: bool
+) -> dict[Any, tuple[Sequence[Any], Field]]:
+    rows_with: dict[Any, list[int]] = {}
+    for row, mapping in enumerate(mappings):
+        for key in mapping:
+            rows_with.setdefault(key, []).append(row)
+    parts: dict[Any, tuple[Sequence[Any], Field]] = {}
+    for key, rows in rows_with.items():
+        if len(rows) < len(mappings) and not allow_missing_keys:
+            lacking = min(set(range(len(mappings))) - set(rows))
+            raise field.child(key).error(
+                f"{field.sample(rows[0])} has this key but {field.sample(lacking)} does not. Add "
+                "it to every sample, or use chain(..., allow_missing_keys=True)."
+            )
+        present = field.child(key)._replace(positions=[field.positions[row] for row in rows])
+        parts[key] = [mappings[row][key] for row in rows], present
+    return parts

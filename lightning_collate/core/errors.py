@@ -1,0 +1,77 @@
+"""Errors that say which field and which sample."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from lightning_collate.errors import InputError
+
+MAX_DEPTH = 64
+
+_dataset_indices: ContextVar[Any] = ContextVar("dataset_indices", default=None)
+
+
+class CollateError(InputError):
+    """Samples that cannot be batched. The message names the field, the sample and the fix.
+
+    >>> from lightning_collate import collate
+    >>> try:
+    ...     collate([{"x": 1}, {"x": None}])
+    ... except CollateError as error:
+    ...     print(error)
+    field 'x': sample 1 is None. Give it a value, or wrap the field in keep().
+    """
+
+
+@contextmanager
+def naming_samples(indices: Any) -> Iterator[None]:
+    """Inside, errors call the sample at batch position `i` by its dataset index `indices[i]`."""
+    token = _dataset_indices.set(indices)
+    try:
+        yield
+    finally:
+        _dataset_indices.reset(token)
+
+
+class Field(NamedTuple):
+    """Where a list of values comes from: its path, and each value's position in the batch."""
+
+    path: str
+    positions: Sequence[int]
+    depth: int = 0
+
+    @classmethod
+    def of(cls, batch: Sequence[Any]) -> "Field":
+        """The whole sample, in a batch that must not be empty."""
+        if len(batch) == 0:
+            raise CollateError("the batch is empty. Collating needs at least one sample.")
+        return cls("", range(len(batch)))
+
+    def child(self, key: object) -> "Field":
+        if self.depth >= MAX_DEPTH:
+            raise self.too_deep(0)
+        path = f"{self.path}.{key}" if self.path else str(key)
+        return Field(path, self.positions, self.depth + 1)
+
+    def sample(self, row: int) -> str:
+        position = self.positions[row]
+        indices = _dataset_indices.get()
+        if indices is None or position >= len(indices):
+            return f"sample {position}"
+        return f"sample {indices[position]} of the dataset"
+
+    def error(self, message: str) -> CollateError:
+        path = self.path if len(self.path) < 100 else f"{self.path[:60]}..."
+        return CollateError(f"field '{path}': {message}" if path else message)
+
+    def is_none(self, row: int) -> CollateError:
+        return self.error(
+            f"{self.sample(row)} is None. Give it a value, or wrap the field in keep()."
+        )
+
+    def too_deep(self, row: int) -> CollateError:
+        return self.error(
+            f"{self.sample(row)} nests deeper than {MAX_DEPTH} levels, or contains itself (a "
+            "cycle). Flatten it."
+        )

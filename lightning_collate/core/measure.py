@@ -1,0 +1,55 @@
+"""What a collate function will allocate for one sample, for a token budget."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_collate.core.arrays import axis_sizes, is_array
+from lightning_collate.core.collator import Collator, KeyedWalk
+from lightning_collate.core.errors import Field
+from lightning_collate.core.recipes import Chain, Pack, Pad, Recipe
+
+_NO_KEYS = Collator({})
+
+
+def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, int]]:
+    """`(raw length, allocated width)` of each padded, packed or chained field of one sample.
+
+    A `Collator`'s fields come first, in its order, then those wrapped in the sample. A field
+    padded on several axes is measured along the first of them.
+
+    >>> from lightning_collate import pad, track_mask
+    >>> measure({"x": pad([1, 2, 3], multiple=8), "mask": track_mask([1, 2, 3]), "y": 0})
+    [(3, 8)]
+    """
+    walk = _Measuring(collate_fn if isinstance(collate_fn, Collator) else _NO_KEYS)
+    walk.run([sample])
+    return [size for path in sorted(walk.sizes, key=walk.rank) for size in walk.sizes[path]]
+
+
+class _Measuring(KeyedWalk):
+    """Walks as collating would, but only notes sizes; it leaves other fields alone."""
+
+    def __init__(self, collator: Collator) -> None:
+        super().__init__(collator)
+        self.sizes: dict[str, list[tuple[int, int]]] = {}
+
+    def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> None:
+        if not isinstance(recipe, (Pad, Pack, Chain)):
+            return
+        axes = recipe.padding.axes if isinstance(recipe, Pad) else (0,)
+        length = len(values[0]) if axes == (0,) else int(axis_sizes(values, field, axes)[0, 0])
+        if not recipe.rule.fits(length):
+            raise field.error(f"{field.sample(0)} has {recipe.rule.overflow(length)}")
+        self.sizes.setdefault(field.path, []).append((length, int(recipe.rule.allocated(length))))
+
+    def stack(self, values: Sequence[Any], field: Field) -> None:
+        return None
+
+    def descend(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> None:
+        if recipe is None and not self.entries and is_array(values[0]):
+            return  # a long list of numbers holds no wrapper
+        self.visit_parts(self.open(values, field, recipe), recipe)
+
+    def rank(self, path: str) -> int:
+        named = (i for i, key in enumerate(self.entries) if f"{path}.".startswith(f"{key}."))
+        return next(named, len(self.entries))

@@ -1,0 +1,61 @@
+"""The loss that matches a mixed batch."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_collate.errors import InputError
+
+
+def mixup_loss(
+    logits: Tensor,
+    targets: Tensor | Sequence[Any],
+    *,
+    label_smoothing: float = 0.0,
+    multi_label: bool = False,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:
+    """Cross-entropy of `logits` `(B, C)` for `(y, y_partner, lam)`, soft targets or plain labels.
+
+    With `multi_label`, targets are `(B, C)` and a sample's loss is its mean binary cross-entropy.
+
+    >>> import torch
+    >>> logits, y = torch.tensor([[2.0, 0.0]]), torch.tensor([0])
+    >>> round(mixup_loss(logits, y).item(), 3), round(mixup_loss(logits, (y, 1 - y, 0.5)).item(), 3)
+    (0.127, 1.127)
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise InputError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+    if isinstance(targets, Tensor):
+        losses = _losses(logits, targets, label_smoothing, multi_label)
+    else:
+        y, y_partner, lam = targets
+        own = _losses(logits, y, label_smoothing, multi_label)
+        losses = lam * own + (1 - lam) * _losses(logits, y_partner, label_smoothing, multi_label)
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def smoothed(targets: Tensor, smoothing: float, multi_label: bool) -> Tensor:
+    """Move `(B, C)` targets toward uniform: over the classes, or over each class's yes and no."""
+    return targets * (1 - smoothing) + smoothing / (2 if multi_label else targets.shape[1])
+
+
+def _losses(logits: Tensor, targets: Tensor, smoothing: float, multi_label: bool) -> Tensor:
+    is_soft = targets.shape == logits.shape
+    if multi_label and not is_soft:
+        raise InputError(
+            f"multi_label needs targets shaped like the logits, {tuple(logits.shape)}, not "
+            f"{tuple(targets.shape)}."
+        )
+    if not is_soft:
+        targets = targets.long()
+    elif not targets.is_floating_point():
+        targets = targets.to(logits.dtype)
+    if multi_label:
+        targets = smoothed(targets, smoothing, multi_label)
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
+    return F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")

@@ -1,0 +1,173 @@
+"""The padding kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+
+from lightning_collate.core.arrays import (
+    aligned_tensors,
+    axis_sizes,
+    empty,
+    long_numpy_rows,
+    numpy_view,
+    row_lengths,
+)
+from lightning_collate.core.chaining import Flat, chain_rows
+from lightning_collate.core.errors import Field
+from lightning_collate.core.widths import WidthRule
+
+# From this size on, a slice copy for each row beats chaining the rows and scattering them.
+_LONG_ROW_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Where rows go in a padded batch. There is one of `rules` for each of `axes`."""
+
+    value: Any = 0
+    left: bool = False
+    rules: tuple[WidthRule, ...] = (WidthRule(),)
+    axes: tuple[int, ...] = (0,)
+    cut_left: bool = False
+    batch_first: bool = True
+    dtype: torch.dtype | None = None
+
+    def pad(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
+        """The padded batch, and the sizes that `sizes` gives."""
+        if self.axes != (0,):
+            return self._pad_blocks(rows, field)
+        if self.rules[0].max_length is not None:
+            rows = self._cut_rows(rows, field, self.rules[0].max_length)
+        views = long_numpy_rows(rows, _LONG_ROW_BYTES) if self.dtype is None else None
+        if views is not None:
+            return self._pad_long(views, field)
+        flat = chain_rows(rows, field)
+        return self.pad_flat(flat, field), flat.lengths
+
+    def pad_flat(self, flat: Flat, field: Field) -> Tensor:
+        """Pad chained rows, already cut to length, by one masked scatter."""
+        values = flat.values if self.dtype is None else flat.values.to(self.dtype)
+        self._check_value(values.dtype, field)
+        mask = prefix_mask(flat.lengths, self._width(flat.lengths, 0, field), self.left)
+        array = numpy_view(values)
+        if array is None:
+            padded = values.new_full(mask.shape + values.shape[1:], self.value)
+            cells = torch.from_numpy(np.flatnonzero(mask)).to(values.device)
+            padded = padded.flatten(0, 1).index_copy_(0, cells, values).view(padded.shape)
+            return self._ordered(padded)
+        out = np.empty(mask.shape + array.shape[1:], array.dtype)
+        out.fill(self.value)
+        out[mask] = array
+        return self._ordered(torch.from_numpy(out))
+
+    def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
+        """What is kept of each row: `(B,)`, or `(B, len(axes))` for several axes."""
+        if self.axes == (0,):
+            return self.rules[0].cut(row_lengths(rows, field))
+        raw = axis_sizes(rows, field, self.axes)
+        kept = np.stack([rule.cut(raw[:, i]) for i, rule in enumerate(self.rules)], axis=1)
+        return kept[:, 0] if len(self.axes) == 1 else kept
+
+    def mask(self, sizes: np.ndarray, field: Field) -> Tensor:
+        """True on real data: bool `(B, *padded axes)`."""
+        columns = [sizes] if sizes.ndim == 1 else list(sizes.T)
+        mask, *others = [
+            prefix_mask(column, self._width(column, i, field), self.left)
+            for i, column in enumerate(columns)
+        ]
+        for other in others:
+            mask = mask[..., None] & np.expand_dims(other, tuple(range(1, mask.ndim)))
+        return self._ordered(torch.from_numpy(mask))
+
+    def _pad_long(self, rows: list[np.ndarray], field: Field) -> tuple[Tensor, np.ndarray]:
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        width = self._width(lengths, 0, field)
+        out = np.empty((len(rows), width, *rows[0].shape[1:]), rows[0].dtype)
+        padded = torch.from_numpy(out)
+        self._check_value(padded.dtype, field)
+        for target, row in zip(out, rows, strict=True):
+            if self.left:
+                target[: width - len(row)].fill(self.value)
+                target[width - len(row) :] = row
+            else:
+                target[: len(row)] = row
+                target[len(row) :].fill(self.value)
+        return self._ordered(padded), lengths
+
+    def _pad_blocks(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
+        tensors, axes = aligned_tensors(rows, field, self.axes)
+        sizes = self.sizes(tensors, field)
+        table = sizes.reshape(len(rows), -1)
+        shape = list(tensors[0].shape)
+        for i, axis in enumerate(axes):
+            shape[axis] = self._width(table[:, i], i, field)
+        like = tensors[0].new_empty(0, dtype=self.dtype)
+        self._check_value(like.dtype, field)
+        padded = empty([len(rows), *shape], like).fill_(self.value)
+        for row, (tensor, kept) in enumerate(zip(tensors, table.tolist(), strict=True)):
+            target = padded[row]
+            for axis, size in zip(axes, kept, strict=True):
+                target = _end(target, axis, size, last=self.left)
+                tensor = _end(tensor, axis, size, last=self.cut_left)
+            target.copy_(tensor)
+        return self._ordered(padded), sizes
+
+    def _cut_rows(self, rows: Sequence[Any], field: Field, limit: int) -> list[Any]:
+        cut = list(rows)
+        for row in np.flatnonzero(row_lengths(rows, field) > limit).tolist():
+            cut[row] = cut[row][-limit:] if self.cut_left else cut[row][:limit]
+        return cut
+
+    def _width(self, lengths: np.ndarray, axis_number: int, field: Field) -> int:
+        rule = self.rules[axis_number]
+        longest = int(lengths.argmax())
+        length = int(lengths[longest])
+        if not rule.fits(length):
+            raise field.error(f"{field.sample(longest)} has {rule.overflow(length)}")
+        return int(rule.allocated(length))
+
+    def _check_value(self, dtype: torch.dtype, field: Field) -> None:
+        if self.value != 0 and not _holds(dtype, self.value):
+            raise field.error(
+                f"{dtype} cannot hold the padding value {self.value!r}. Choose another value, or "
+                "a wider type with pad(x, dtype=...)."
+            )
+
+    def _ordered(self, padded: Tensor) -> Tensor:
+        return padded if self.batch_first else padded.transpose(0, 1).contiguous()
+
+
+def prefix_mask(lengths: np.ndarray, width: int, left: bool = False) -> np.ndarray:
+    """Bool `(B, width)`, True on the first `lengths[i]` cells of row `i` (the last if `left`)."""
+    return _mask_rows(width, left)[lengths]
+
+
+@lru_cache(maxsize=512)
+def _mask_rows(width: int, left: bool) -> np.ndarray:
+    """Every possible mask row, as windows on one strip: copying a row beats comparing cells."""
+    strip = np.repeat([not left, left], width)
+    windows = sliding_window_view(strip, width)
+    return windows if left else windows[::-1]
+
+
+@lru_cache(maxsize=64)
+def _holds(dtype: torch.dtype, value: Any) -> bool:
+    if dtype.is_complex:
+        return True
+    if isinstance(value, complex):
+        return False
+    if dtype.is_floating_point:
+        return not np.isfinite(float(value)) or abs(value) <= torch.finfo(dtype).max
+    if dtype == torch.bool:
+        return value in (0, 1)
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
+
+
+def _end(tensor: Tensor, axis: int, size: int, *, last: bool) -> Tensor:
+    return tensor.narrow(axis, tensor.shape[axis] - size if last else 0, size)

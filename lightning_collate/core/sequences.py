@@ -1,0 +1,168 @@
+"""Ready collators for sequences."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_collate.core.batches import PackedBatch, Seq2SeqBatch
+from lightning_collate.core.chaining import Flat, chain_rows
+from lightning_collate.core.columns import Chained
+from lightning_collate.core.errors import CollateError, Field
+from lightning_collate.core.packing import PackOrder, pack_flat, pack_rows
+from lightning_collate.core.padding import Padding
+from lightning_collate.core.pairs import integer_labels, split_pairs
+from lightning_collate.core.widths import WidthRule
+
+
+def pad_collate(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """Rows `(T, *)` -> `(padded (B, Tmax, *), int64 lengths (B,))`. Floats become float32.
+
+    >>> padded, lengths = pad_collate([[0.5, 1.5], [2.5]])
+    >>> padded.tolist(), lengths.tolist()
+    ([[0.5, 1.5], [2.5, 0.0]], [2, 1])
+    """
+    padded, lengths = _right_padding(0).pad(batch, Field.of(batch))
+    return padded.float() if padded.is_floating_point() else padded, torch.from_numpy(lengths)
+
+
+def collate_variable_length(sequences: Sequence[Any], pad_id: float = 0) -> tuple[Tensor, Tensor]:
+    """Rows `(T, *)` -> `(padded (B, Tmax, *), bool mask (B, Tmax))`, in the rows' own dtype.
+
+    >>> padded, mask = collate_variable_length([[5, 0], [7]])
+    >>> padded.tolist(), mask.tolist()
+    ([[5, 0], [7, 0]], [[True, True], [True, False]])
+    """
+    field, padding = Field.of(sequences), _right_padding(pad_id)
+    padded, lengths = padding.pad(sequences, field)
+    mask = padding.mask(lengths, field)
+    return padded, mask if padded.is_cpu else mask.to(padded.device)
+
+
+def pad_and_pack(batch: Sequence[Any]) -> PackedBatch:
+    """`(x (T, *), y)` pairs in any order -> `(PackedSequence, int64 labels in that order)`.
+
+    >>> sequences, labels = pad_and_pack([([1], 0), ([2, 3], 1)])
+    >>> sequences.data.tolist(), sequences.batch_sizes.tolist(), labels.tolist()
+    ([2, 1, 3], [2, 1], [0, 1])
+    """
+    field = Field.of(batch)
+    rows, labels = split_pairs(batch, field)
+    if isinstance(rows, Chained):
+        sequences = pack_flat(_stored(rows), field.child(0))
+    else:
+        sequences = pack_rows(rows, field.child(0))
+    return PackedBatch(sequences, integer_labels(labels, field.child(1)))
+
+
+def pad_batch(
+    batch: Sequence[Any],
+    pad_id: int = 0,
+    *,
+    multiple: int = 1,
+    widths: Iterable[int] | None = None,
+) -> Seq2SeqBatch:
+    """`(x, y)` pairs of token ids -> `((X, Y), Y)`: int64, batch first, Y unshifted.
+
+    Each side is right-padded to its own longest row, rounded up to a `multiple` or to the next of
+    the allowed `widths`.
+
+    >>> (x, y), targets = pad_batch([([1, 5, 2], [6, 2]), ([1, 2], [2])])
+    >>> x.tolist(), y.tolist(), targets is y
+    ([[1, 5, 2], [1, 2, 0]], [[6, 2], [2, 0]], True)
+    """
+    field, padding = Field.of(batch), _right_padding(pad_id)
+    if multiple != 1 or widths is not None:
+        padding = replace(padding, rules=(WidthRule.checked(multiple, widths),))
+    sources, targets = split_pairs(batch, field)
+    x = _pad_ids(sources, padding, field.child(0))
+    y = _pad_ids(targets, padding, field.child(1))
+    return Seq2SeqBatch((x, y), y)
+
+
+def pack_padded_sequence(
+    input: Tensor,
+    lengths: Tensor | Sequence[float],
+    batch_first: bool = False,
+    enforce_sorted: bool = True,
+) -> PackedSequence:
+    """Padded `(T, B, *)`, or `(B, T, *)` if `batch_first`, -> `PackedSequence`, differentiably.
+
+    Unlike torch's, it takes `lengths` on any device and refuses one beyond T.
+
+    >>> packed = pack_padded_sequence(torch.tensor([[1, 2], [3, 0]]), [2, 1], batch_first=True)
+    >>> packed.data.tolist(), packed.batch_sizes.tolist()
+    ([1, 3, 2], [2, 1])
+    """
+    if input.ndim < 2 or input.numel() == 0:
+        raise CollateError(
+            f"input has shape {tuple(input.shape)}; packing needs a time axis, a batch axis and "
+            "at least one element."
+        )
+    steps, count = input.shape[1::-1] if batch_first else input.shape[:2]
+    sizes = _checked_lengths(lengths, count, steps)
+    if enforce_sorted and (sizes[1:] > sizes[:-1]).any():
+        raise CollateError(
+            "lengths are not sorted in decreasing order. Sort the batch, or pass "
+            "enforce_sorted=False."
+        )
+    order, rows = PackOrder(sizes), np.arange(count)
+    starts, stride = (rows * steps, 1) if batch_first else (rows, count)
+    data = order.gather(input.flatten(0, 1), starts, stride)
+    if enforce_sorted:
+        return PackedSequence(data, torch.from_numpy(order.batch_sizes))
+    return order.sequence(data)
+
+
+def _checked_lengths(lengths: Any, count: int, steps: int) -> np.ndarray:
+    if isinstance(lengths, Tensor):
+        lengths = lengths.tolist()
+    elif isinstance(lengths, (list, tuple)):
+        lengths = [n.tolist() if isinstance(n, Tensor) else n for n in lengths]
+    try:
+        sizes = np.trunc(np.array(lengths, np.float64))
+    except (TypeError, ValueError):
+        raise CollateError("lengths must be a 1-D list or tensor of numbers.") from None
+    if sizes.shape != (count,):
+        raise CollateError(
+            f"lengths has shape {sizes.shape}; it must be 1-D, one for each of {count} samples."
+        )
+    valid = (sizes > 0) & (sizes <= steps)
+    if not valid.all():
+        row = int(valid.argmin())
+        raise CollateError(
+            f"sample {row} has length {sizes[row]:.0f}; each must be from 1 to {steps}, the size "
+            "of the time axis."
+        )
+    return sizes.astype(np.int64)
+
+
+@lru_cache(maxsize=16)
+def _right_padding(value: float) -> Padding:
+    return Padding(value)
+
+
+def _stored(column: Chained) -> Flat:
+    values = column.values
+    if values.dtype.kind in "iu":  # stored narrow; embeddings and losses want int64
+        values = values.astype(np.int64, copy=False)
+    return Flat(torch.from_numpy(values), column.lengths.astype(np.int64, copy=False))
+
+
+def _pad_ids(rows: Any, padding: Padding, field: Field) -> Tensor:
+    flat = _stored(rows) if isinstance(rows, Chained) else chain_rows(rows, field)
+    if flat.values.dtype != torch.int64:
+        ids = flat.values.long()
+        if flat.values.is_floating_point() and (changed := (ids != flat.values).nonzero()).numel():
+            row = int(flat.lengths.cumsum().searchsorted(int(changed[0, 0]), side="right"))
+            raise field.error(
+                f"{field.sample(row)} has values that are not whole numbers, so not token ids. "
+                "Use collate with pad() for features."
+            )
+        flat = Flat(ids, flat.lengths)
+    return padding.pad_flat(flat, field)

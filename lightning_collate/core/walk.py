@@ -1,0 +1,109 @@
+"""The walk through the samples' structure, which hands each field to its recipe."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_collate.core.arrays import is_array
+from lightning_collate.core.containers import family, parts_of, rebuild, transpose
+from lightning_collate.core.errors import MAX_DEPTH, Field
+from lightning_collate.core.recipes import ArrayRecipe, Chain, Recipe, Wrapped
+from lightning_collate.core.stacking import stack_values
+from lightning_collate.core.trackers import Tracker
+
+
+def collate(batch: Sequence[Any]) -> Any:
+    """Samples -> a batch of the same structure. Wrapped fields follow their recipes.
+
+    Anything else comes out as from `default_collate`, except that dataclasses work, and that a
+    key in only some samples is an error.
+
+    >>> from lightning_collate import pad, track_mask
+    >>> batch = collate([{"x": pad(x), "mask": track_mask(x), "y": 1} for x in ([1, 2], [3])])
+    >>> {key: value.tolist() for key, value in batch.items()}
+    {'x': [[1, 2], [3, 0]], 'mask': [[True, True], [True, False]], 'y': [1, 1]}
+    """
+    samples = as_samples(batch)
+    return Walk().visit(samples, Field.of(samples), None)
+
+
+def as_samples(batch: Sequence[Any]) -> Sequence[Any]:
+    return batch if isinstance(batch, (list, tuple)) else list(batch)
+
+
+def innermost(outer: Recipe | None, inner: Recipe, field: Field) -> Recipe:
+    """The inner recipe wins, unless the outer one is there to track it."""
+    return outer.following(inner, field) if isinstance(outer, Tracker) else inner
+
+
+class Walk:
+    """One pass over a batch. `recipe` is that of the innermost wrapper so far, if any."""
+
+    def visit(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
+        while Wrapped in (kinds := set(map(type, values))):
+            if len(kinds) > 1:
+                raise _partly_wrapped(values, field)
+            recipe = innermost(recipe, _shared_recipe(values, field), field)
+            values = [value.obj for value in values]
+        if recipe is not None and self.applies(recipe, values, field):
+            return self.apply(recipe, values, field)
+        if family(type(values[0])) is None:
+            return self.stack(values, field)
+        return self.descend(values, field, recipe)
+
+    def applies(self, recipe: Recipe, values: Sequence[Any], field: Field) -> bool:
+        if not isinstance(recipe, ArrayRecipe):
+            return not _holds_wrapper(values[0], field.depth)
+        # An empty list could be one of strings as well as of numbers: a later sample tells.
+        return is_array(next((v for v in values if type(v) is not list or v), values[0]))
+
+    def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> Any:
+        return recipe._apply(values, field)
+
+    def stack(self, values: Sequence[Any], field: Field) -> Any:
+        return stack_values(values, field)
+
+    def descend(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
+        return rebuild(values[0], self.visit_parts(self.open(values, field, recipe), recipe))
+
+    def open(
+        self, values: Sequence[Any], field: Field, recipe: Recipe | None
+    ) -> dict[Any, tuple[Sequence[Any], Field]]:
+        layout = recipe.layout if isinstance(recipe, Tracker) else recipe
+        return transpose(values, field, isinstance(layout, Chain) and layout.allow_missing_keys)
+
+    def visit_parts(
+        self, parts: dict[Any, tuple[Sequence[Any], Field]], recipe: Recipe | None
+    ) -> dict[Any, Any]:
+        return {key: self.visit(values, field, recipe) for key, (values, field) in parts.items()}
+
+
+def _shared_recipe(values: Sequence[Wrapped], field: Field) -> Recipe:
+    recipes = [value.recipe for value in values]
+    if recipes.count(recipes[0]) < len(recipes):
+        row = next(i for i, recipe in enumerate(recipes) if recipe != recipes[0])
+        raise field.error(
+            f"{field.sample(0)} has the recipe {recipes[0]!r} but {field.sample(row)} has "
+            f"{recipes[row]!r}. Wrap the field the same way in every sample."
+        )
+    return recipes[0]
+
+
+def _partly_wrapped(values: Sequence[Any], field: Field) -> Exception:
+    wrapped = [isinstance(value, Wrapped) for value in values]
+    bare = wrapped.index(False)
+    if values[bare] is None:
+        return field.is_none(bare)
+    return field.error(
+        f"{field.sample(wrapped.index(True))} has a recipe but {field.sample(bare)} has none. "
+        "Wrap the field the same way in every sample."
+    )
+
+
+def _holds_wrapper(value: Any, depth: int) -> bool:
+    if isinstance(value, Wrapped):
+        return True
+    if family(type(value)) is None or is_array(value):
+        return False
+    # Past the limit, descending is what reports the cycle.
+    parts = parts_of(value).values()
+    return any(depth >= MAX_DEPTH or _holds_wrapper(part, depth + 1) for part in parts)

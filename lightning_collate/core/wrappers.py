@@ -1,0 +1,205 @@
+"""The verbs that mark a field of a sample: `pad`, `chain`, `pack` and `keep`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from lightning_collate.core.arrays import NUMBERS, describe
+from lightning_collate.core.padding import Padding
+from lightning_collate.core.recipes import Chain, Keep, Pack, Pad, Wrapped
+from lightning_collate.core.widths import WidthRule
+from lightning_collate.errors import InputError
+
+Side = Literal["left", "right"]
+PerAxis = int | Sequence[int]
+
+
+def pad(
+    obj: Any,
+    *,
+    value: float = 0,
+    side: Side = "right",
+    multiple: PerAxis = 1,
+    width: PerAxis | None = None,
+    widths: Sequence[int] | None = None,
+    max_length: PerAxis | None = None,
+    truncate: Side | None = None,
+    axes: PerAxis = 0,
+    batch_first: bool = True,
+    dtype: torch.dtype | str | None = None,
+) -> Wrapped:
+    """Pad to the longest in the batch: `(T, *)` -> `(B, Tmax, *)`.
+
+    Args:
+        obj: An array or a list of numbers; or a container, to pad every array in it.
+        value: What the padding holds.
+        side: The end that gets the padding.
+        multiple: Round the width up to a multiple of this.
+        width: Always pad to this width.
+        widths: Pad to the smallest of these that fits, so that a compiler sees few shapes.
+        max_length: Cut longer rows to this length, before padding.
+        truncate: The end that is cut off, "right" unless given. With no `max_length`, rows are
+            cut to the largest allowed width.
+        axes: The axes to pad, such as `(1, 2)` for CHW images. `multiple`, `width` and
+            `max_length` then take one number, or one for each axis.
+        batch_first: False swaps the first two axes of the result: `(Tmax, B, *)`.
+        dtype: Convert to this type, given as `torch.int64` or `"int64"`.
+
+    >>> from lightning_collate import collate
+    >>> collate([pad([1, 2, 3]), pad([4, 5])]).tolist()
+    [[1, 2, 3], [4, 5, 0]]
+    >>> collate([pad(x, side="left", value=-1, max_length=2) for x in ([1, 2, 3], [4])]).tolist()
+    [[1, 2], [-1, 4]]
+    """
+    try:
+        recipe = _pad_recipe(
+            value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype
+        )
+    except TypeError:  # an option is a list, which the cache cannot hash
+        given = value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype
+        recipe = _pad_recipe(*map(_hashable, given))
+    return Wrapped(obj, recipe)
+
+
+def pad8(obj: Any) -> Wrapped:
+    """`pad`, with the width rounded up to a multiple of 8.
+
+    >>> from lightning_collate import collate
+    >>> collate([pad8([1, 2, 3]), pad8([4])]).shape
+    torch.Size([2, 8])
+    """
+    return Wrapped(obj, PAD8)
+
+
+def pad2d(obj: Any) -> Wrapped:
+    """Pad the first two axes: `(N, M, *)` -> `(B, Nmax, Mmax, *)`.
+
+    >>> from lightning_collate import collate
+    >>> collate([pad2d([[1, 2]]), pad2d([[3], [4]])]).tolist()
+    [[[1, 2], [0, 0]], [[3, 0], [4, 0]]]
+    """
+    return Wrapped(obj, PAD2D)
+
+
+def pad2d8(obj: Any) -> Wrapped:
+    """`pad2d`, with the second axis rounded up to a multiple of 8.
+
+    >>> from lightning_collate import collate
+    >>> collate([pad2d8(torch.ones(1, 2)), pad2d8(torch.ones(3, 1))]).shape
+    torch.Size([2, 3, 8])
+    """
+    return Wrapped(obj, PAD2D8)
+
+
+def chain(obj: Any, allow_missing_keys: bool = False) -> Wrapped:
+    """Concatenate: `(T, *)` -> `(sum of T, *)`.
+
+    With `allow_missing_keys`, each key of a dict is chained over the samples that have it.
+
+    >>> from lightning_collate import collate
+    >>> collate([chain([1, 2]), chain([3])]).tolist()
+    [1, 2, 3]
+    """
+    if not allow_missing_keys:
+        return Wrapped(obj, CHAIN)
+    if not isinstance(obj, Mapping):
+        raise TypeError(f"allow_missing_keys needs a dict, not {describe(obj)}.")
+    return Wrapped(obj, _CHAIN_PRESENT)
+
+
+def pack(obj: Any) -> Wrapped:
+    """Rows `(T, *)` in any order -> a `PackedSequence`.
+
+    >>> from lightning_collate import collate
+    >>> collate([pack([1]), pack([2, 3])]).data.tolist()
+    [2, 1, 3]
+    """
+    return Wrapped(obj, _PACK)
+
+
+def keep(obj: Any) -> Wrapped:
+    """Leave the values, of any type, as a list. Arrays and plain containers in them are copied.
+
+    >>> from lightning_collate import collate
+    >>> collate([keep(["a", "b"]), keep(None)])
+    [['a', 'b'], None]
+    """
+    return Wrapped(obj, _KEEP)
+
+
+# Cached, since it runs for every sample, and recipes that are one object compare at no cost.
+@lru_cache(maxsize=256)
+def _pad_recipe(
+    value: Any = 0,
+    side: str = "right",
+    multiple: Any = 1,
+    width: Any = None,
+    widths: Any = None,
+    max_length: Any = None,
+    truncate: str | None = None,
+    axes: Any = 0,
+    batch_first: bool = True,
+    dtype: Any = None,
+) -> Pad:
+    if not isinstance(value, NUMBERS):
+        raise InputError(f"value must be a number, not {value!r}.")
+    for name, end in (("side", side), ("truncate", truncate or "right")):
+        if end not in ("left", "right"):
+            raise InputError(f"{name} must be 'left' or 'right', not {end!r}.")
+    if width is not None and widths is not None:
+        raise InputError("give width (one fixed width) or widths (a list to choose from).")
+    axes = axes if isinstance(axes, tuple) else (axes,)
+    if not axes or not all(isinstance(a, Integral) for a in axes) or len(set(axes)) < len(axes):
+        raise InputError(f"axes must be one or more different integers, not {axes!r}.")
+    torch_dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if dtype is not None and not isinstance(torch_dtype, torch.dtype):
+        raise InputError(f"dtype must be a torch dtype or its name, like 'int64', not {dtype!r}.")
+    rules = tuple(
+        _rule(step, widths if fixed is None else fixed, limit, truncate is not None)
+        for step, fixed, limit in zip(
+            _for_each_axis("multiple", multiple, axes),
+            _for_each_axis("width", width, axes),
+            _for_each_axis("max_length", max_length, axes),
+            strict=True,
+        )
+    )
+    value = value.item() if isinstance(value, np.generic) else value
+    if value != value:
+        value = np.nan  # always this one object: two NaNs would make equal recipes differ
+    cut_left = truncate == "left"
+    return Pad(Padding(value, side == "left", rules, axes, cut_left, batch_first, torch_dtype))
+
+
+def _rule(multiple: Any, widths: Any, max_length: Any, truncate: bool) -> WidthRule:
+    rule = WidthRule.checked(multiple, widths, max_length)
+    if not truncate or max_length is not None:
+        return rule
+    if rule.widths is None:
+        raise InputError("truncate needs a length to cut to: add max_length, width or widths.")
+    return rule._replace(max_length=rule.widths[-1])
+
+
+def _for_each_axis(name: str, option: Any, axes: tuple[int, ...]) -> tuple[Any, ...]:
+    if not isinstance(option, tuple):
+        return (option,) * len(axes)
+    if len(option) != len(axes):
+        raise InputError(f"{name} takes one number, or one for each of axes {axes}, not {option}.")
+    return option
+
+
+def _hashable(option: Any) -> Any:
+    return tuple(option) if isinstance(option, Iterable) and not isinstance(option, str) else option
+
+
+PAD = _pad_recipe()
+PAD8 = _pad_recipe(multiple=8)
+PAD2D = _pad_recipe(axes=(0, 1))
+PAD2D8 = _pad_recipe(axes=(0, 1), multiple=(1, 8))
+CHAIN = Chain()
+_CHAIN_PRESENT = Chain(allow_missing_keys=True)
+_PACK = Pack()
+_KEEP = Keep()
