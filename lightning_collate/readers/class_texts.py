@@ -1,0 +1,47 @@
+"""Texts labelled by where they lie: a file a class, or a folder a class."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lightning_collate.readers import limits
+from lightning_collate.readers.labelled_texts import keep_complete
+from lightning_collate.readers.layout import class_name, is_document, walk
+from lightning_collate.readers.lines import read_lines, read_whole, suffix_of
+from lightning_collate.readers.records import LabelledText, Notes, ReadOptions, Source
+
+
+def is_plain_text(path: Path) -> bool:
+    suffix = suffix_of(path)
+    return not is_document(path) and (suffix in ("", ".txt", ".text", ".eml") or len(suffix) > 12)
+
+
+def open_class_files(files: Sequence[Path], options: ReadOptions) -> Source[LabelledText]:
+    def records() -> Iterator[LabelledText]:
+        for file in files:
+            label = class_name(file)
+            for number, line in enumerate(read_lines(file, options.encoding), 1):
+                yield LabelledText(line.strip(), label, f"{file}:{number}")
+
+    def read(notes: Notes) -> Iterator[LabelledText]:
+        notes.tell(f"{files[0].parent}: a file a class, a text a line")
+        return keep_complete(records(), options.label_separator, notes)
+
+    return Source("class_files", list(files), {"train": read})
+
+
+def open_text_folders(folders: Sequence[Path], options: ReadOptions) -> Source[LabelledText]:
+    found = [(file, folder.name) for folder in folders for file in walk(folder)]
+
+    def records(notes: Notes) -> Iterator[LabelledText]:
+        for file, label in found:
+            if is_plain_text(file):
+                text = read_whole(file, options.encoding, limits.MAX_LINE_CHARACTERS)
+                yield LabelledText(text.replace("\r\n", "\n").strip(), label, str(file))
+            else:
+                notes.drop("not a text file", str(file))
+
+    def read(notes: Notes) -> Iterator[LabelledText]:
+        notes.tell(f"{folders[0].parent}: a folder a class, a text a file")
+        return keep_complete(records(notes), options.label_separator, notes)
+
+    return Source("class_folders", [file for file, _ in found], {"train": read})

@@ -1,0 +1,98 @@
+"""Recognise images with one class each: class folders or `.npz`."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers import layout
+from lightning_collate.readers.arrays import image_rows
+from lightning_collate.readers.hugging_face import open_dataset, open_dataset_images
+from lightning_collate.readers.images import check_images, is_image, skip_or_raise
+from lightning_collate.readers.npz import open_npz
+from lightning_collate.readers.records import LabelledImage, Notes, ReadOptions, Source
+
+FORMATS = ("class_folders", "npz")
+
+
+def open_images(data: Path | Any, options: ReadOptions) -> Source[LabelledImage]:
+    """A folder, an `.npz` file, or a Hugging Face Dataset or DatasetDict."""
+    if not isinstance(data, Path):
+        return open_dataset(data, partial(open_dataset_images, options=options))
+    kind = layout.stated_format(options, FORMATS)
+    if data.is_dir():
+        return _open_folder(data, kind, options)
+    if kind == "npz" or data.suffix.lower() == ".npz":
+        return _open_arrays(data)
+    raise InputError(f"{data}: images are read from a folder of class folders, or an .npz file")
+
+
+def _open_arrays(path: Path) -> Source[LabelledImage]:
+    return open_npz(path, image_rows, LabelledImage)
+
+
+def _open_folder(folder: Path, kind: str | None, options: ReadOptions) -> Source[LabelledImage]:
+    files, folders = layout.data_entries(folder)
+    filled = [inner for inner in folders if _has_images(inner)]
+    arrays = [file for file in files if file.suffix.lower() == ".npz"]
+    if arrays and (kind == "npz" or not (kind or filled)):
+        others = [path for path in files + folders if path not in arrays]
+        return layout.open_by_split(arrays, _open_arrays, others)
+    # `train` is also a class of vehicle: a split's folder holds class folders, not images.
+    nested = [inner for inner in filled if any(map(_has_images, layout.entries(inner)[1]))]
+    if splits := [inner for inner in nested if layout.split_of(inner.name)]:
+        others = [path for path in files + folders if path not in splits]
+        return layout.open_by_split(splits, partial(_open_split, options=options), others)
+    wrapped = nested if len(filled) == 1 else folders if not filled else []
+    if len(wrapped) == 1 and not wrapped[0].samefile(folder):
+        others = [path for path in files + folders if path not in wrapped]
+        return layout.telling(_open_folder(wrapped[0], kind, options), layout.ignoring(others))
+    if not filled or (len(filled) > 1 and all(layout.split_of(inner.name) for inner in filled)):
+        raise InputError(
+            f"{folder} holds no class folders and no .npz file; "
+            "put each class's images in a folder named after it"
+        )
+    return _open_classes(folder, options)
+
+
+def _has_images(folder: Path) -> bool:
+    return any(map(is_image, layout.walk(folder)))
+
+
+def _open_split(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
+    _, folders = layout.entries(folder)
+    if [inner.name for inner in folders] == [folder.name] and layout.entries(folders[0])[1]:
+        folder = folders[0]  # an archive unpacked into a folder of its own name
+    return _open_classes(folder, options)
+
+
+def _open_classes(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
+    loose, folders = layout.data_entries(folder)
+    found = [(file, inner.name) for inner in folders for file in layout.walk(inner)]
+    images = [(file, label) for file, label in found if is_image(file)]
+    classes = list(dict.fromkeys(label for _, label in images))
+
+    def read(notes: Notes) -> Iterator[LabelledImage]:
+        for file in loose:
+            if is_image(file):
+                notes.drop("image outside the class folders", str(file))
+        for file, _ in found:
+            if not is_image(file):
+                notes.drop("not an image", str(file))
+        return _checked(images, options, notes)
+
+    files = [file for file, _ in found] + [file for file in loose if is_image(file)]
+    unread = [f for f in loose if not is_image(f)] + [f for f in folders if f.name not in classes]
+    source = Source("class_folders", files, {"train": read}, classes)
+    return layout.telling(source, layout.ignoring(unread))
+
+
+def _checked(
+    images: Sequence[tuple[Path, str]], options: ReadOptions, notes: Notes
+) -> Iterator[LabelledImage]:
+    for (file, label), frame in zip(images, check_images(f for f, _ in images), strict=True):
+        if isinstance(frame, InputError):
+            skip_or_raise(frame, str(file), options, notes)
+        else:
+            yield LabelledImage(file, label, str(file))

@@ -1,0 +1,51 @@
+"""Find the image that an annotation means, though the path in it is from another machine."""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+from pathlib import Path, PurePosixPath
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers.images import is_image
+from lightning_collate.readers.layout import split_of_path
+
+PARTS_OF_A_DATA_SET = {"annotations", "annotation", "labels", "images", "jpegimages"}
+
+
+def root_of(data: Path) -> Path:
+    """The folder that holds both the annotations and the images."""
+    folder = data if data.is_dir() else data.parent
+    return folder.parent if folder.name.lower() in PARTS_OF_A_DATA_SET else folder
+
+
+class ImageIndex:
+    def __init__(self, root: Path, files: Sequence[Path]) -> None:
+        self.root = root
+        self.images = [file for file in files if is_image(file)]
+        self._by_name: dict[str, list[Path]] = {}
+        for image in self.images:
+            for key in (image.name, image.stem):
+                self._by_name.setdefault(key.casefold(), []).append(image)
+
+    def find(self, name: str, annotation: Path) -> Path | None:
+        """`name` is a path, with or without its suffix, that the file `annotation` refers to."""
+        stated = PurePosixPath(name.strip().replace("\\", "/"))
+        found = self._by_name.get(stated.name.casefold(), [])
+        if len(found) < 2:
+            return found[0] if found else None
+        split = split_of_path(annotation, self.root)
+
+        def closeness(image: Path) -> tuple[int, int, bool, int, bool, bool]:
+            parents = [image.parent.parts[::-1], stated.parent.parts[::-1]]
+            return (
+                len(commonprefix(parents)),
+                len(commonprefix([image.parts, annotation.parts])),
+                split_of_path(image.parent, self.root) == split,
+                image.parent.name in (annotation.parent.name, annotation.stem.partition("_")[2]),
+                bool({"images", "JPEGImages"}.intersection(image.parts[-3:])),  # and not masks
+                stated.name in (image.name, image.stem),
+            )
+
+        best, second, *_ = sorted(found, key=closeness, reverse=True)
+        if closeness(best) == closeness(second):
+            raise InputError(f"{annotation}: {name} may be {best} or {second}")
+        return best

@@ -1,0 +1,108 @@
+"""YOLO: a text file of boxes an image, as Ultralytics, Roboflow, CVAT and labelImg lay them out."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers import layout
+from lightning_collate.readers.detection.boxes import Annotation, Box, annotated_images, numbers
+from lightning_collate.readers.detection.image_index import ImageIndex, root_of
+from lightning_collate.readers.detection.yolo_config import Config, find_config
+from lightning_collate.readers.images import skip_or_raise
+from lightning_collate.readers.lines import read_lines
+from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
+
+# A box may pass the edge of its image, but one this far out is in pixels.
+LARGEST_FRACTION = 1.5
+
+
+def open_yolo(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None:
+    root = root_of(data)
+    index = ImageIndex(root, files := layout.walk(root))
+    config = find_config(data, index, files, options.encoding)
+    groups = config.splits or _by_folder(index)
+    labels = {image: _label_file(image) for group in groups.values() for image in group}
+    used = {file for file in labels.values() if file}
+    if not used:
+        return None
+    # An image without a label file has no objects; a whole split of them is just not labelled.
+    unlabelled = [split for split in groups if not any(labels[image] for image in groups[split])]
+    folders = {file.parent for file in used}
+    orphans = [
+        file
+        for file in files
+        if file.suffix == ".txt" and file.parent in folders and file not in used
+        if file not in config.files and not layout.is_document(file)
+    ]
+
+    def annotations(group: Sequence[Path], notes: Notes) -> Iterator[Annotation]:
+        for image in group:
+            file = labels[image]
+            if file is None:
+                notes.tell("images without a label file are kept, as images without objects")
+            try:
+                boxes = list(_boxes(file, config, options.encoding)) if file else []
+            except InputError as fault:
+                skip_or_raise(fault, str(file), options, notes)
+            else:
+                yield Annotation(image, boxes, str(file or image), normalised=True)
+
+    def read(split: str, notes: Notes) -> Iterator[AnnotatedImage]:
+        if split == next(iter(splits)):
+            for file in orphans:
+                notes.drop("label file without an image in any split", str(file))
+            for image in index.images:
+                if image not in labels:
+                    notes.drop("image in no split", str(image))
+        return annotated_images(annotations(groups[split], notes), options, notes)
+
+    splits = {split: partial(read, split) for split in groups if split not in unlabelled}
+    ids = {name: number for number, name in reversed(config.names.items())}
+    classes = list(dict.fromkeys(config.names.values()))
+    inputs = [*config.files, *sorted(used), *orphans, *sorted({*labels, *index.images})]
+    remarks = [f"not reading the {split} images: none has a label file" for split in unlabelled]
+    source = Source("yolo", inputs, dict(splits), classes, ids)
+    return layout.telling(source, config.remarks + remarks)
+
+
+def _by_folder(index: ImageIndex) -> dict[str, list[Path]]:
+    groups: dict[str | None, list[Path]] = {}
+    for image in index.images:
+        groups.setdefault(layout.split_of_path(image.parent, index.root), []).append(image)
+    groups.setdefault("train", groups.get(None, []))
+    return {split: groups[split] for split in layout.SPLITS if groups.get(split)}
+
+
+def _label_file(image: Path) -> Path | None:
+    """Under `labels` in place of the innermost `images`, or else beside the image."""
+    parts = image.with_suffix(".txt").parts
+    places = [i for i, part in enumerate(parts) if part.lower() in ("images", "jpegimages")]
+    candidates = [
+        Path(*parts[:place], name, *parts[place + 1 :])
+        for place in places[-1:]
+        for name in ("labels", "Labels")
+    ]
+    return next(filter(Path.is_file, [*candidates, Path(*parts)]), None)
+
+
+def _boxes(path: Path, config: Config, encoding: str) -> Iterator[Box]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if not line.strip():
+            continue
+        where = f"{path}:{number}"
+        label, *values = numbers(line.split(), where)
+        values = values[:4] if config.has_keypoints else values
+        if not label.is_integer() or label < 0 or (config.names and label not in config.names):
+            raise InputError(f"{where}: {label:g} is not one of the class numbers")
+        if len(values) == 4:
+            x, y, width, height = values
+            corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        elif len(values) >= 6 and len(values) % 2 == 0:  # an outline, or a rotated box
+            xs, ys = values[::2], values[1::2]
+            corners = (min(xs), min(ys), max(xs), max(ys))
+        else:
+            raise InputError(f"{where}: {len(values) + 1} numbers; expected class x y width height")
+        if max(map(abs, values)) > LARGEST_FRACTION:
+            raise InputError(f"{where}: YOLO coordinates are fractions of the image, not pixels")
+        yield Box(corners, config.names.get(int(label), str(int(label))), where)

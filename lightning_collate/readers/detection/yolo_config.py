@@ -1,0 +1,126 @@
+"""A YOLO data set's class names and splits: from its YAML file, or from Darknet's lists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers import layout, limits
+from lightning_collate.readers.detection.image_index import ImageIndex
+from lightning_collate.readers.images import is_image
+from lightning_collate.readers.lines import first_lines, read_lines, read_whole
+
+NAME_FILES = ("classes.txt", "_darknet.labels")
+
+
+@dataclass
+class Config:
+    names: dict[int, str] = field(default_factory=dict)
+    splits: dict[str, list[Path]] = field(default_factory=dict)  # empty: go by the folders
+    files: list[Path] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    has_keypoints: bool = False
+
+
+def find_config(data: Path, index: ImageIndex, files: Sequence[Path], encoding: str) -> Config:
+    inside = [file for file in files if file.suffix.lower() in (".yaml", ".yml")]
+    found = _with_names(inside if data.is_dir() else [data], encoding)
+    if len(found) > 1:
+        raise InputError(f"{data}: point datamodule.path= at one of {layout.listing(found)}")
+    if found:
+        [(path, settings)] = found.items()
+        return _from_yaml(path, settings, index, encoding)
+    if layout.split_of(index.root.name):  # one split's folder of a Roboflow export
+        above = [f for f in layout.entries(index.root.parent)[0] if f.suffix in (".yaml", ".yml")]
+        for path, settings in _with_names(above, encoding).items():
+            return Config(_names(settings["names"], path), files=[path])
+    return _from_darknet(index, files, encoding)
+
+
+def _with_names(paths: Sequence[Path], encoding: str) -> dict[Path, dict[str, Any]]:
+    found = {}
+    for path in paths:
+        text = read_whole(path, encoding, limits.MAX_MARKUP_CHARACTERS)
+        try:  # this loader leaves every scalar as text, so classes such as `no` and `007` survive
+            settings = yaml.load(text, yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        if isinstance(settings, dict) and "names" in settings:
+            found[path] = settings
+    return found
+
+
+def _names(listed: Any, path: Path) -> dict[int, str]:
+    pairs = dict(enumerate(listed)) if isinstance(listed, list) else listed
+    if not isinstance(pairs, dict) or not all(
+        str(number).isdecimal() and isinstance(name, str) for number, name in pairs.items()
+    ):
+        raise InputError(f"{path}: 'names' must be a list, or map class numbers to names")
+    return dict(sorted((int(n), name.strip() or str(n)) for n, name in pairs.items()))
+
+
+def _from_yaml(path: Path, settings: dict[str, Any], index: ImageIndex, encoding: str) -> Config:
+    config = Config(_names(settings["names"], path), files=[path])
+    config.has_keypoints = "kpt_shape" in settings
+    base = settings.get("path")
+    bases = [path.parent, path.parent / base] if isinstance(base, str) else [path.parent]
+    stated = {layout.SPLIT_WORDS.get(key.lower()): value for key, value in settings.items()}
+    for split in layout.SPLITS:
+        value = stated.get(split) or []
+        images: list[Path] = []
+        for entry in value if isinstance(value, list) else [value]:
+            if not isinstance(entry, str):
+                raise InputError(f"{path}: {split!r} must be a path or a list of paths")
+            place = _locate(entry, bases)
+            if place is None and split == "train":
+                raise InputError(f"{path}: the train images, {entry}, are not there")
+            if place is None:
+                config.remarks.append(f"{path}: the {split} images, {entry}, are not there")
+            elif place.is_dir():
+                images += filter(is_image, layout.walk(place))
+            else:
+                config.files.append(place)
+                images += _image_list(place, index, encoding)
+        if images and images in config.splits.values():
+            config.remarks.append(f"{path}: {split} repeats another split, so it is not read")
+        elif images:
+            config.splits[split] = images
+    return config
+
+
+def _locate(entry: str, bases: Sequence[Path]) -> Path | None:
+    """Exports keep paths from elsewhere (`../train/images`), so ever shorter tails are tried."""
+    stated = PurePosixPath(entry.replace("\\", "/"))
+    parts = [part for part in stated.parts if part not in ("/", "..")]
+    shortest = 2 if len(parts) > 1 and layout.split_of(parts[-2]) else 1
+    tails = [parts[start:] for start in range(len(parts) - shortest + 1)]
+    candidates = [base.joinpath(*tail) for base in bases for tail in tails]
+    candidates.insert(0 if ".." not in stated.parts else len(candidates), bases[0] / stated)
+    return next((place for place in [*candidates, bases[-1] / stated] if place.exists()), None)
+
+
+def _image_list(path: Path, index: ImageIndex, encoding: str) -> list[Path]:
+    names = filter(None, map(str.strip, read_lines(path, encoding)))
+    return [index.find(name, path) or path.parent / name for name in names]
+
+
+def _from_darknet(index: ImageIndex, files: Sequence[Path], encoding: str) -> Config:
+    config = Config()
+    for file in files:
+        if file.name.lower() in NAME_FILES or file.suffix == ".names":
+            lines = enumerate(map(str.strip, read_lines(file, encoding)))
+            names = {number: name for number, name in lines if name}
+            if any(config.names.setdefault(n, name) != name for n, name in names.items()):
+                raise InputError(f"{file} and {config.files[0]} list different classes")
+            config.files.append(file)
+        elif file.suffix == ".txt" and (split := layout.SPLIT_WORDS.get(file.stem.lower())):
+            if any(is_image(Path(line.strip())) for line in first_lines(file, encoding, 1)):
+                config.splits.setdefault(split, []).extend(_image_list(file, index, encoding))
+                config.files.append(file)
+    config.splits = {s: config.splits[s] for s in layout.SPLITS if s in config.splits}
+    if not config.names:
+        config.remarks.append("no data.yaml or classes.txt names the classes; using their numbers")
+    return config

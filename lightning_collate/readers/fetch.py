@@ -1,0 +1,102 @@
+"""A path or URL -> a local file or folder, downloaded and unpacked at most once."""
+
+import hashlib
+import re
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+from filelock import FileLock
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers.archives import is_archive, unpack
+from lightning_collate.readers.layout import data_entries, listing
+
+ALGORITHMS_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
+TIMEOUT_SECONDS = 60
+
+
+def fetch(
+    location: str | Path, cache_dir: Path, *, checksum: str | None = None, member: str | None = None
+) -> Path:
+    """`member` is a path inside the archive or folder; `checksum` is like `sha256:0a1b...`."""
+    expected = None if checksum is None else _parse_checksum(str(checksum))
+    try:
+        if re.match(r"https?://", str(location), re.IGNORECASE):
+            path = _download(str(location), cache_dir / "downloads", expected)
+        else:
+            path = _local(location, expected)
+        path = _unpacked(path, cache_dir)
+        return _unpacked(_member(path, member, location), cache_dir) if member else path
+    except OSError as error:
+        raise InputError(f"{location} cannot be fetched: {error}") from None
+
+
+def _unpacked(path: Path, cache_dir: Path) -> Path:
+    """Archives are opened, also one that is all the data in its folder."""
+    if path.is_dir():
+        files, folders = data_entries(path)
+        if folders or len(files) != 1 or not is_archive(files[0]):
+            return path
+        path = files[0]
+    return unpack(path, cache_dir / "unpacked") if is_archive(path) else path
+
+
+def _member(folder: Path, member: str, location: str | Path) -> Path:
+    inner = PurePosixPath(str(member).replace("\\", "/"))
+    if not folder.is_dir():
+        raise InputError(f"datamodule.member={member} needs an archive or folder, not {location}")
+    if inner.is_absolute() or ".." in inner.parts or not (folder / inner).exists():
+        files, folders = data_entries(folder)
+        raise InputError(
+            f"datamodule.member={member} is not in {location}, which has {listing(folders + files)}"
+        )
+    return folder / inner
+
+
+def _parse_checksum(checksum: str) -> tuple[str, str]:
+    name, _, digest = checksum.strip().lower().rpartition(":")
+    algorithm = ALGORITHMS_BY_LENGTH.get(len(digest))
+    if algorithm is None or name not in ("", algorithm) or not re.fullmatch("[0-9a-f]+", digest):
+        raise InputError(
+            f"datamodule.checksum={checksum} is not an MD5, SHA-1, SHA-256 or SHA-512 digest"
+        )
+    return algorithm, digest
+
+
+def _local(location: str | Path, expected: tuple[str, str] | None) -> Path:
+    path = Path(location).expanduser().absolute()
+    if not str(location).strip() or not path.exists():
+        raise InputError(f"{location} does not exist (looked for {path})")
+    if expected and path.is_dir():
+        raise InputError(f"datamodule.checksum= applies to a file, but {path} is a folder")
+    if expected:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, expected[0]).hexdigest()
+        if digest != expected[1]:
+            raise InputError(f"{path} does not match datamodule.checksum: it has {digest}")
+    return path
+
+
+def _download(url: str, folder: Path, expected: tuple[str, str] | None) -> Path:
+    import pooch
+
+    try:
+        name = re.sub(r"[^\w.+-]", "_", PurePosixPath(unquote(urlsplit(url).path)).name)
+    except ValueError as error:
+        raise InputError(f"{url} is not a valid URL: {error}") from None
+    folder /= hashlib.sha256(url.encode()).hexdigest()[:32]
+    folder.mkdir(parents=True, exist_ok=True)
+    pooch.get_logger().setLevel("WARNING")
+    downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT_SECONDS)
+    known_hash = ":".join(expected) if expected else None
+    with FileLock(folder.with_suffix(".lock")):
+        try:
+            name = name.lstrip(".")[-100:] or "download"
+            return Path(pooch.retrieve(url, known_hash, name, folder, downloader=downloader))
+        except OSError as error:  # the errors of `requests` are among these
+            raise InputError(
+                f"{url} could not be downloaded ({error}); with a copy on disk, set datamodule.path="
+            ) from None
+        except ValueError as error:
+            reason = " ".join(str(error).split())
+            raise InputError(f"{url} does not match datamodule.checksum: {reason}") from None

@@ -1,0 +1,116 @@
+"""Image files -> pixels as they are displayed."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers.limits import MAX_IMAGE_PIXELS
+from lightning_collate.readers.records import Notes, ReadOptions
+
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
+}
+# Not every format of Pillow's: a mislabelled EPS file would be handed to Ghostscript.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+
+# Our own pixel limit stands in for Pillow's warning.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class Frame(NamedTuple):
+    """An image's size as stored, and its EXIF orientation, from 1 to 8."""
+
+    width: int
+    height: int
+    orientation: int
+
+    @property
+    def displayed(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def load_image(path: Path, channels: int = 3) -> np.ndarray:
+    """A writable uint8 array (H, W, channels), for 1 or 3 channels."""
+    return decode(path, str(path), channels)
+
+
+def decode(file: Path | IO[bytes], where: str, channels: int | None = None) -> np.ndarray:
+    with _opened(file, where) as image:
+        return to_pixels(image, channels)
+
+
+def to_pixels(image: Image.Image, channels: int | None = None) -> np.ndarray:
+    """Upright 8-bit pixels. Without `channels`, grey images keep one and others get three."""
+    if channels not in (None, 1, 3):
+        raise InputError(f"images have 1 or 3 channels, not {channels}")
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    channels = channels or (1 if image.mode in ("1", "L", "LA") else 3)
+    if image.has_transparency_data:  # what lies under a transparent pixel is arbitrary
+        backdrop = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
+    mode = "L" if channels == 1 else "RGB"
+    pixels = np.array(image if image.mode == mode else image.convert(mode))
+    return pixels.reshape(image.height, image.width, channels)
+
+
+def check_images(paths: Iterable[Path]) -> Iterator[Frame | InputError]:
+    """Decode each file, in threads, and give its frame or its fault, in order."""
+    remaining = iter(paths)
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        while batch := list(islice(remaining, 256)):
+            yield from pool.map(_check, batch)
+
+
+def skip_or_raise(fault: InputError, where: str, options: ReadOptions, notes: Notes) -> None:
+    if not options.skip_corrupt:
+        raise InputError(f"{fault}; datamodule.skip_corrupt=true skips such files") from None
+    notes.drop("corrupt or missing file", where)
+
+
+def _check(path: Path) -> Frame | InputError:
+    try:
+        with _opened(path, str(path)) as image:
+            size = image.size
+            image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
+            image.load()
+            # Pillow turns a TIFF upright while it loads, and then removes the tag.
+            size = image.size if image.format == "TIFF" else size
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            return Frame(*size, int(orientation) if orientation in range(1, 9) else 1)
+    except InputError as fault:
+        return fault
+
+
+@contextmanager
+def _opened(file: Path | IO[bytes], where: str) -> Iterator[Image.Image]:
+    too_large = f"{where} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
+    Image.init()
+    try:
+        with Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise InputError(too_large)
+            yield image
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
+    except Exception as error:  # Pillow's decoders report damage with many kinds of exception
+        raise InputError(f"{where} is not a readable image ({error})") from None

@@ -1,0 +1,160 @@
+"""NumPy `.npz` files: which arrays are the inputs, labels and lengths of each split."""
+
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers import limits
+from lightning_collate.readers.layout import SPLIT_WORDS, SPLITS, listing
+from lightning_collate.readers.records import Notes, Record, Source
+from lightning_collate.readers.tables.names import words
+
+ROLES = {
+    **dict.fromkeys(["x", "data", "inputs", "features", "series", "sequences", "arr 0"], "x"),
+    **dict.fromkeys(["image", "images", "img", "imgs"], "x"),
+    **dict.fromkeys(["y", "label", "labels", "target", "targets", "arr 1"], "y"),
+    **dict.fromkeys(["length", "lengths"], "lengths"),
+    **dict.fromkeys(["classes", "class names", "label names", "target names"], "classes"),
+}
+
+
+class Arrays(NamedTuple):
+    x: np.ndarray
+    lengths: np.ndarray | None
+    name: str  # of x, for messages
+
+
+# Turns a split's arrays into each kept row's position and values.
+Samples = Callable[[Arrays, Notes], Iterator[tuple[int, np.ndarray]]]
+
+
+def open_npz(
+    path: Path, samples: Samples, record: Callable[[np.ndarray, str, str], Record]
+) -> Source[Record]:
+    keys, class_key, unread = _keys(path)
+    classes = [] if class_key is None else _texts(_load(path, class_key).ravel(), str(path))
+    labelled = {split: roles for split, roles in keys.items() if "y" in roles}
+    if not labelled or ("train" in keys and "train" not in labelled):
+        raise InputError(f"{path} has no labels: expected an array named y or y_train")
+    unread += [roles["x"] for split, roles in keys.items() if split not in labelled]
+
+    def read(roles: dict[str, str], notes: Notes) -> Iterator[Record]:
+        if unread:
+            notes.tell(f"{path}: not reading the arrays {listing(unread)}")
+        arrays = _arrays(path, roles)
+        labels = _labels(_load(path, roles["y"]), classes, f"{path}:{roles['y']}")
+        if len(labels) != len(arrays.x):
+            raise InputError(f"{arrays.name} has {len(arrays.x)} rows but {len(labels)} labels")
+        for index, values in samples(arrays, notes):
+            if labels[index]:
+                yield record(values, labels[index], f"{arrays.name}[{index}]")
+            else:
+                notes.drop("blank label", f"{arrays.name}[{index}]")
+
+    splits = {split: partial(read, roles) for split, roles in labelled.items()}
+    return Source("npz", [path], dict(splits), classes)
+
+
+def read_npz_inputs(path: Path, samples: Samples, notes: Notes) -> Iterator[tuple[np.ndarray, str]]:
+    """The inputs alone. Of several splits, the last is the one to predict."""
+    keys, _, _ = _keys(path)
+    arrays = _arrays(path, list(keys.values())[-1])
+    if len(keys) > 1:
+        notes.tell(f"reading only {arrays.name}")
+    for index, values in samples(arrays, notes):
+        yield values, f"{arrays.name}[{index}]"
+
+
+def _keys(path: Path) -> tuple[dict[str, dict[str, str]], str | None, list[str]]:
+    """Each split's keys by role, the key of the class names, and the keys that are left."""
+    with _archive(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+    found: dict[str, dict[str, str]] = {split: {} for split in SPLITS}
+    for name in names:
+        parts = words(re.sub(r"^([xyXY])(?=train|val|test)", r"\1_", name))
+        split = next((SPLIT_WORDS[part] for part in parts if part in SPLIT_WORDS), "train")
+        role = ROLES.get(" ".join(part for part in parts if part not in SPLIT_WORDS))
+        if role or len(names) == 1:
+            found[split].setdefault(role or "x", name)
+    keys = {split: roles for split, roles in found.items() if "x" in roles}
+    if not keys:
+        raise InputError(
+            f"{path}: expected arrays named x and y, or x_train, y_train, x_test and so on; "
+            f"it has {listing(names) or 'none'}"
+        )
+    class_key = found["train"].get("classes")
+    used = {class_key, *(name for roles in keys.values() for name in roles.values())}
+    return keys, class_key, [name for name in names if name not in used]
+
+
+def _arrays(path: Path, roles: dict[str, str]) -> Arrays:
+    x, name = _load(path, roles["x"]), f"{path}:{roles['x']}"
+    if x.dtype.kind not in "biuf" or x.ndim < 2:
+        raise InputError(f"{name} is {x.dtype} {x.shape}; expected numbers, a row a sample")
+    return Arrays(x, _load(path, roles["lengths"]) if "lengths" in roles else None, name)
+
+
+def _labels(y: np.ndarray, classes: list[str], name: str) -> list[str]:
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all():
+        y = y.argmax(1) if (y.sum(1) == 1).all() else y
+    if y.ndim != 1:
+        raise InputError(f"{name} has shape {y.shape}; expected one label a row, or one-hot rows")
+    labels = _texts(y, name)
+    if not classes or y.dtype.kind in "US" or set(labels) <= set(classes):
+        return labels
+    by_number = {"": "", **{str(index): text for index, text in enumerate(classes)}}
+    if unknown := sorted(set(labels) - set(by_number)):
+        raise InputError(f"{name} holds {unknown[0]}, but classes names 0 to {len(classes) - 1}")
+    return [by_number[label] for label in labels]
+
+
+def _texts(values: np.ndarray, name: str) -> list[str]:
+    if values.dtype.kind == "f":
+        if not (np.isnan(values) | (np.isfinite(values) & (values == values.round()))).all():
+            raise InputError(f"{name} holds fractions; class labels are whole numbers or text")
+        return ["" if math.isnan(value) else str(int(value)) for value in values.tolist()]
+    try:
+        return [(v.decode() if isinstance(v, bytes) else str(v)).strip() for v in values.tolist()]
+    except UnicodeDecodeError:
+        raise InputError(f"{name} holds bytes that are not UTF-8") from None
+
+
+def _load(path: Path, key: str) -> np.ndarray:
+    with _archive(path) as archive:
+        allowed = limits.unpacked_limit(path.stat().st_size)
+        with archive.open(f"{key}.npy") as file:
+            short = np.lib.format.read_magic(file) == (1, 0)
+            formats = np.lib.format
+            read = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
+            shape, _, dtype = read(file)
+            if dtype.hasobject:
+                raise InputError(
+                    f"{path}:{key} holds Python objects, and pickles are never loaded; save plain "
+                    "arrays, with series padded to one length and a 'lengths' array beside them"
+                )
+            if math.prod(shape) * dtype.itemsize > allowed:
+                raise InputError(f"{path}:{key} unpacks past the limit of {allowed:,} bytes")
+            file.seek(0)
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is not a readable .npz file: {error}") from None

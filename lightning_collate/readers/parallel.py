@@ -1,0 +1,88 @@
+"""Line-aligned parallel files, such as `train.en` with `train.fr`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers import layout
+from lightning_collate.readers.lines import plain, read_lines, suffix_of
+from lightning_collate.readers.records import Notes, Pair, ReadOptions, Source
+from lightning_collate.readers.tables import TABLE_SUFFIXES, names
+
+Corpora = dict[Path, dict[str, Path]]  # the name that files share -> side -> file
+
+
+def find_corpora(files: Sequence[Path], options: ReadOptions) -> Corpora:
+    """Group the files whose names differ only in the word that tells the side."""
+    stated = {str(side).lower().lstrip(".") for side in (options.source, options.target) if side}
+    known = stated | names.SOURCE | names.TARGET | set(names.LANGUAGES)
+    corpora: Corpora = {}
+    for file in files:
+        if suffix_of(file) in TABLE_SUFFIXES:
+            continue
+        name = plain(file).name
+        parts = [*re.finditer(r"[^.]+", name), *re.finditer(r"[^._-]+", name)]
+        sides = [part for part in parts if part[0].lower() in known]
+        sides += re.finditer(r"(?<=\.)[a-z]{2}([_-][A-Za-z]{2,4})?(?=(\.txt)?$)", name)
+        if sides:
+            side = max(sides, key=lambda part: (part.end(), len(part[0])))
+            shared = file.with_name(f"{name[: side.start()]}*{name[side.end() :]}")
+            corpora.setdefault(shared, {}).setdefault(side[0].lower(), file)
+    return {shared: sides for shared, sides in corpora.items() if len(sides) > 1}
+
+
+def choose_sides(corpora: Corpora, options: ReadOptions, given: Path | None) -> tuple[str, str]:
+    """The source and target sides. `given` is the one file that the user pointed at, if any."""
+    sides = sorted({side for corpus in corpora.values() for side in corpus})
+    first = next(iter(corpora))
+    source, target = (
+        None if side is None else str(side).lower().lstrip(".")
+        for side in (options.source, options.target)
+    )
+    pointed = [side for side, file in corpora[first].items() if file == given]
+    in_name = re.findall(r"[a-z]+", first.name.lower())
+
+    def precedence(side: str) -> tuple[bool, bool, bool, int, bool]:
+        place = in_name.index(side) if side in in_name else len(in_name)
+        is_english = names.LANGUAGES.get(side) == "en"
+        return (
+            side not in names.SOURCE,
+            side in names.TARGET,
+            side not in pointed,
+            place,
+            not is_english,
+        )
+
+    free = sorted((side for side in sides if side not in (source, target)), key=precedence)
+    if len(free) == [source, target].count(None) and free:
+        source, target = source or free[0], target or free[-1]
+    if source not in sides or target not in sides or source == target:
+        raise InputError(
+            f"{first.parent}: set datamodule.source= and datamodule.target= "
+            f"to two of the parallel files' sides: {layout.listing(sides)}"
+        )
+    return str(source), str(target)
+
+
+def open_parallel(source: Path, target: Path, encoding: str) -> Source[Pair]:
+    def read(notes: Notes) -> Iterator[Pair]:
+        notes.tell(f"source from {source}, target from {target}")
+        lines = zip_longest(read_lines(source, encoding), read_lines(target, encoding))
+        prefix = f"{source}:"
+        for number, (left, right) in enumerate(lines, 1):
+            if left is None or right is None:
+                shorter, longer = number - 1, number + sum(1 for _ in lines)
+                counts = (shorter, longer) if left is None else (longer, shorter)
+                raise InputError(
+                    f"{source} has {counts[0]} lines but {target} has {counts[1]}; "
+                    "parallel files must have the same number"
+                )
+            left, right = left.strip(), right.strip()
+            if left and right:
+                yield Pair(left, right, f"{prefix}{number}")
+            else:
+                notes.drop("blank side", f"{prefix}{number}")
+
+    return Source("parallel", [source, target], {"train": read})

@@ -1,0 +1,46 @@
+"""Column names that people commonly use."""
+
+import re
+
+TEXT = {
+    *("text", "texts", "sentence", "review", "message", "content", "body", "tweet", "comment"),
+    *("question", "document", "utterance", "sms", "sequence", "input", "headline", "phrase"),
+}
+LABEL = {
+    *("label", "labels", "class", "category", "target", "sentiment", "intent", "topic"),
+    *("polarity", "emotion", "y"),
+}
+SOURCE = {"source", "src", "input", "original"}
+TARGET = {"target", "tgt", "trg", "output", "translation", "reference"}
+BOOKKEEPING = {"id", "idx", "index", "guid", "unnamed", "attribution", "license", "licence"}
+# Each language's ISO 639 codes and English name.
+_LANGUAGES = (
+    "en eng english;fr fra fre french;de deu ger german;es spa spanish;it ita italian;"
+    "pt por portuguese;nl nld dutch;ru rus russian;zh zho cmn chinese mandarin;ja jpn japanese;"
+    "ko kor korean;ar ara arabic;hi hin hindi;cs ces czech;pl pol polish;tr tur turkish;"
+    "sv swe swedish;fi fin finnish;ro ron romanian;uk ukr ukrainian;vi vie vietnamese;"
+    "el ell greek;hu hun hungarian;da dan danish;th tha thai;heb hebrew;ind indonesian"
+)
+LANGUAGES = {name: group[:2] for group in _LANGUAGES.split(";") for name in group.split()}
+KNOWN = TEXT | LABEL | SOURCE | TARGET | BOOKKEEPING | set(LANGUAGES)
+
+
+def words(name: str) -> list[str]:
+    """
+    >>> words(" Review_text"), words("SentenceId")
+    (['review', 'text'], ['sentence', 'id'])
+    """
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def same_name(one: str, other: str) -> bool:
+    return "".join(words(one)) == "".join(words(other)) != ""
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?", cell))
+
+
+def is_attribution(cell: str) -> bool:
+    """The credit that ends each row of newer Tatoeba exports."""
+    return cell.lstrip().startswith(("CC-BY", "CC BY", "CC0"))
