@@ -133,18 +133,22 @@ def telling(source: Source[Record], remarks: Sequence[str]) -> Source[Record]:
 
 
 def join(parts: dict[str, list[Source[Record]]]) -> Source[Record]:
-    """One source from each split's own unsplit sources."""
+    """One source from each split's sources. One that has splits of its own keeps them."""
+    readers: dict[str, list[Callable[[Notes], Iterator[Record]]]] = {name: [] for name in SPLITS}
+    for split, group in parts.items():
+        for part in group:
+            for own, records in part.splits.items():
+                readers[own if len(part.splits) > 1 else split].append(records)
 
     def read(split: str, notes: Notes) -> Iterator[Record]:
-        for part in parts[split]:
-            for records in part.splits.values():
-                yield from records(notes)
+        for records in readers[split]:
+            yield from records(notes)
 
     every = [part for group in parts.values() for part in group]
     return Source(
         every[0].format,
         [file for part in every for file in part.files],
-        {split: partial(read, split) for split in parts},
+        {split: partial(read, split) for split in SPLITS if readers[split]},
         list(dict.fromkeys(name for part in every for name in part.classes)),
     )
 

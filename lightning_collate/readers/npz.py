@@ -60,7 +60,10 @@ def open_npz(
             else:
                 notes.drop("blank label", f"{arrays.name}[{index}]")
 
-    splits = {split: partial(read, roles) for split, roles in labelled.items()}
+    splits = {
+        split if len(labelled) > 1 else "train": partial(read, roles)
+        for split, roles in labelled.items()
+    }
     return Source("npz", [path], dict(splits), classes)
 
 
