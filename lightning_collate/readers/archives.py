@@ -3,9 +3,11 @@
 import hashlib
 import lzma
 import os
+import re
 import shutil
 import stat
 import tarfile
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+SETTLED_SECONDS = 5
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 
@@ -37,8 +40,7 @@ def is_archive(path: Path) -> bool:
 def unpack(archive: Path, cache: Path) -> Path:
     """The folder that holds the archive's files, unpacked now unless an intact copy is there."""
     cache.mkdir(parents=True, exist_ok=True)
-    with archive.open("rb") as file:
-        key = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    key = _content_key(archive, cache)
     folder, seal, partial = cache / key, cache / f"{key}.seal", cache / f"{key}.partial"
     with FileLock(cache / f"{key}.lock"):
         if folder.is_dir() and seal.is_file() and seal.read_bytes() == _fingerprint(folder):
@@ -56,6 +58,21 @@ def unpack(archive: Path, cache: Path) -> Path:
             shutil.rmtree(partial, ignore_errors=True)
         seal.write_bytes(_fingerprint(folder))
     return folder
+
+
+def _content_key(archive: Path, cache: Path) -> str:
+    """Hashing a large archive is slow, so the hash is kept until the file is touched."""
+    status = archive.stat()
+    state = (archive.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    memo = cache / f"{hashlib.sha256(ascii(state).encode()).hexdigest()[:32]}.key"
+    if memo.is_file() and re.fullmatch(b"[0-9a-f]{32}", key := memo.read_bytes()):
+        return key.decode()
+    with archive.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    # A file that has just changed may change again within one tick of the file system's clock.
+    if time.time() - status.st_ctime > SETTLED_SECONDS:
+        memo.write_text(digest)
+    return digest
 
 
 def _is_tar(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Texts labelled by where they lie: a file a class, or a folder a class."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from lightning_collate.readers.records import LabelledText, Notes, ReadOptions, 
 
 def is_plain_text(path: Path) -> bool:
     suffix = suffix_of(path)
-    return not is_document(path) and (suffix in ("", ".txt", ".text", ".eml") or len(suffix) > 12)
+    is_text = suffix in (".txt", ".text", ".eml") or not re.match(r"\.[a-z]\w{0,7}$", suffix)
+    return is_text and not is_document(path)
 
 
 def open_class_files(files: Sequence[Path], options: ReadOptions) -> Source[LabelledText]:

@@ -41,9 +41,12 @@ def _open_folder(folder: Path, kind: str | None, options: ReadOptions) -> Source
         return layout.open_by_split(arrays, _open_arrays, others)
     # `train` is also a class of vehicle: a split's folder holds class folders, not images.
     nested = [inner for inner in filled if any(map(_has_images, layout.entries(inner)[1]))]
-    if splits := [inner for inner in nested if layout.split_of(inner.name)]:
+    splits = [inner for inner in nested if layout.split_of(inner.name) and _is_labelled(inner)]
+    if len(splits) > 1 or (splits and sum(not layout.split_of(f.name) for f in filled) < 2):
         others = [path for path in files + folders if path not in splits]
-        return layout.open_by_split(splits, partial(_open_split, options=options), others)
+        return layout.open_by_split(
+            splits, lambda f: _open_classes(_class_root(f), options), others
+        )
     wrapped = nested if len(filled) == 1 else folders if not filled else []
     if len(wrapped) == 1 and not wrapped[0].samefile(folder):
         others = [path for path in files + folders if path not in wrapped]
@@ -60,11 +63,17 @@ def _has_images(folder: Path) -> bool:
     return any(map(is_image, layout.walk(folder)))
 
 
-def _open_split(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
-    _, folders = layout.entries(folder)
-    if [inner.name for inner in folders] == [folder.name] and layout.entries(folders[0])[1]:
-        folder = folders[0]  # an archive unpacked into a folder of its own name
-    return _open_classes(folder, options)
+def _class_root(split: Path) -> Path:
+    """`train/train/cat` is left by unpacking an archive into a folder of its own name."""
+    _, folders = layout.entries(split)
+    doubled = [inner.name for inner in folders] == [split.name] and layout.entries(folders[0])[1]
+    return folders[0] if doubled else split
+
+
+def _is_labelled(split: Path) -> bool:
+    """Test images with withheld labels often lie in one folder that names no class."""
+    inner = [folder.name.lower() for folder in layout.entries(_class_root(split))[1]]
+    return len(inner) > 1 or inner[0] not in ("images", "unknown", "unlabeled", split.name.lower())
 
 
 def _open_classes(folder: Path, options: ReadOptions) -> Source[LabelledImage]:

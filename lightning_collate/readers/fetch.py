@@ -95,7 +95,7 @@ def _download(url: str, folder: Path, expected: tuple[str, str] | None) -> Path:
             return Path(pooch.retrieve(url, known_hash, name, folder, downloader=downloader))
         except OSError as error:  # the errors of `requests` are among these
             raise InputError(
-                f"{url} could not be downloaded ({error}); with a copy on disk, set datamodule.path="
+                f"{url} could not be downloaded ({error}); set datamodule.path= to a local copy"
             ) from None
         except ValueError as error:
             reason = " ".join(str(error).split())

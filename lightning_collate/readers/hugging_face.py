@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,8 @@ def class_names(dataset: Any, column: str) -> list[str]:
 def as_table(dataset: Any, name: str) -> Table:
     classes = {column: class_names(dataset, column) for column in dataset.features or {}}
 
-    def records(batch_size: int) -> Iterator[dict[str, Any]]:
-        for batch in dataset.iter(batch_size=batch_size):
+    def records() -> Iterator[dict[str, Any]]:
+        for batch in dataset.iter(batch_size=HEAD_ROWS):
             for column, known in classes.items():
                 if known:  # -1 stands for a withheld label
                     batch[column] = [
@@ -50,14 +51,14 @@ def as_table(dataset: Any, name: str) -> Table:
             for cells in zip(*batch.values(), strict=True):
                 yield flatten(dict(zip(batch, cells, strict=True)))
 
-    head = [record for record, _ in zip(records(HEAD_ROWS), range(HEAD_ROWS), strict=False)]
+    head = list(islice(records(), HEAD_ROWS))
     if not head:
         raise InputError(f"{name} holds no rows")
     columns = list(dict.fromkeys(key for record in head for key in record))
 
     def select(wanted: Sequence[int], notes: Notes) -> Rows:
         keys = [columns[i] for i in wanted]
-        for index, record in enumerate(records(HEAD_ROWS)):
+        for index, record in enumerate(records()):
             where = f"{name}[{index}]"
             yield [cell_text(record.get(key), key, where) for key in keys], where
 

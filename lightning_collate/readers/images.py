@@ -1,7 +1,6 @@
 """Image files -> pixels as they are displayed."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.limits import MAX_IMAGE_PIXELS
@@ -22,9 +21,15 @@ IMAGE_SUFFIXES = {
 }
 # Not every format of Pillow's: a mislabelled EPS file would be handed to Ghostscript.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-
-# Our own pixel limit stands in for Pillow's warning.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Frame(NamedTuple):
@@ -57,7 +62,9 @@ def to_pixels(image: Image.Image, channels: int | None = None) -> np.ndarray:
     """Upright 8-bit pixels. Without `channels`, grey images keep one and others get three."""
     if channels not in (None, 1, 3):
         raise InputError(f"images have 1 or 3 channels, not {channels}")
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    if (orientation := _orientation(image)) != 1:
+        image = image.transpose(UPRIGHT[orientation])
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
@@ -85,6 +92,12 @@ def skip_or_raise(fault: InputError, where: str, options: ReadOptions, notes: No
     notes.drop("corrupt or missing file", where)
 
 
+def _orientation(image: Image.Image) -> int:
+    """Read in one place, so that pixels and boxes cannot disagree."""
+    stated = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(stated) if stated in UPRIGHT else 1
+
+
 def _check(path: Path) -> Frame | InputError:
     try:
         with _opened(path, str(path)) as image:
@@ -93,8 +106,7 @@ def _check(path: Path) -> Frame | InputError:
             image.load()
             # Pillow turns a TIFF upright while it loads, and then removes the tag.
             size = image.size if image.format == "TIFF" else size
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-            return Frame(*size, int(orientation) if orientation in range(1, 9) else 1)
+            return Frame(*size, _orientation(image))
     except InputError as fault:
         return fault
 

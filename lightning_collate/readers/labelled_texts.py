@@ -25,9 +25,13 @@ def keep_complete(
     records: Iterable[LabelledText], separator: str | None, notes: Notes
 ) -> Iterator[LabelledText]:
     """Cut each label at `separator`, and drop the records that lack a text or a label."""
+    spellings: dict[str, str] = {}
     for record in records:
         if separator:
             record = record._replace(label=record.label.partition(separator)[0].strip())
+        other = spellings.setdefault(record.label.casefold(), record.label)
+        if other != record.label:
+            notes.tell(f"the labels {other!r} and {record.label!r} are two classes")
         if record.text and record.label:
             yield record
         else:

@@ -17,7 +17,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(["val", "valid", "validation", "dev", "devset", "valset", "newsdev"], "val"),
     **dict.fromkeys(["test", "testing", "testset", "newstest"], "test"),
 }
-SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
+SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
 DOCUMENT = re.compile(
     r"(read_?me|_about)\b.*|(licen[cs]es?|copying|notice|changelog|citation)(\.txt)?"
     r"|dataset_(infos?|dict)\.json|.*\.(md|rst|pdf|html?|py|ipynb|sh|log|bak|cff|docx?)|.*~",

@@ -1,6 +1,5 @@
 """The one place where bytes become text."""
 
-import codecs
 import gzip
 import zlib
 from collections.abc import Iterator
@@ -33,11 +32,9 @@ def _open(path: Path, encoding: str) -> IO[str]:
 @contextmanager
 def _explained(path: Path, encoding: str) -> Iterator[None]:
     try:
-        codecs.lookup(encoding)
+        yield
     except LookupError:
         raise InputError(f"datamodule.encoding={encoding} is not a known encoding") from None
-    try:
-        yield
     except UnicodeError:
         raise _wrong_encoding(path, encoding) from None
     except (OSError, EOFError, zlib.error) as error:

@@ -148,6 +148,8 @@ def _load(path: Path, key: str) -> np.ndarray:
                 )
             if math.prod(shape) * dtype.itemsize > allowed:
                 raise InputError(f"{path}:{key} unpacks past the limit of {allowed:,} bytes")
+            if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
+                raise InputError(f"{path}:{key} is damaged: it is smaller than its shape {shape}")
             file.seek(0)
             return np.lib.format.read_array(file, allow_pickle=False)
 

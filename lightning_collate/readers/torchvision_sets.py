@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
 from PIL import Image
 
@@ -51,7 +52,7 @@ def open_torchvision(name: str, root: Path, arguments: dict[str, Any]) -> Source
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(root / f"{kind.__name__}.lock"):
                 dataset = kind(**shared, **splits[split])
-        except (OSError, RuntimeError, ValueError, TypeError, ImportError) as error:
+        except Exception as error:  # each data set fails in its own way
             reason = " ".join(str(error).split())
             raise InputError(
                 f"torchvision could not download or open {kind.__name__} in {root}: {reason}"
@@ -68,11 +69,7 @@ def _records(dataset: Any, name: str) -> Iterator[LabelledImage]:
         classes = [f"{number} {text}" for number, text in enumerate(classes)]
     for index in range(len(dataset)):
         image, target = dataset[index][:2]
-        if (
-            not isinstance(image, Image.Image)
-            or getattr(target, "ndim", 0)
-            or not hasattr(target, "__index__")
-        ):
+        if not isinstance(image, Image.Image) or not isinstance(target, int | np.integer):
             raise InputError(f"{name} does not give images with one class number each")
         number = int(target)
         label = classes[number] if 0 <= number < len(classes) else str(number)

@@ -64,6 +64,8 @@ def _texts(file: Path, options: ReadOptions, notes: Notes) -> Iterator[tuple[str
         return
     # A format stated for the training data says nothing about this file.
     table = open_table(file, replace(options, format=None))
+    if TABLE_SUFFIXES[suffix_of(file)] == "tsv" and not any(table.columns):
+        table = open_table(file, replace(options, format=None, delimiter=options.delimiter or "\t"))
     column = text_alone(table, options)
     notes.tell(f"{file}: text from {table.describe(column)}")
     yield from ((text, where) for [text], where in table.select([column], notes))

@@ -59,11 +59,11 @@ def annotated_images(
             continue
         width, height = frame.displayed
         inside = corners.clip(0, [width, height, width, height]).astype(np.float32)
-        sound = (inside[:, 2:] > inside[:, :2]).all(1)
+        sound = (inside[:, 2] > inside[:, 0]) & (inside[:, 3] > inside[:, 1])
         if (abs(inside - corners)[sound] > 1).any():
             notes.tell("boxes that pass the edge of their image are cut at it")
         kept = []
-        for box, is_sound in zip(annotation.boxes, sound, strict=True):
+        for box, is_sound in zip(annotation.boxes, sound.tolist(), strict=True):
             if is_sound:
                 kept.append(box)
             else:

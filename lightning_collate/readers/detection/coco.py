@@ -35,15 +35,18 @@ DECODER = json.JSONDecoder(object_hook=_without_outlines)
 def open_coco(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None:
     root = root_of(data)
     files = layout.walk(root)
-    every = [file for file in files if suffix_of(file) == ".json" and file.is_relative_to(data)]
+    every = [file for file in files if suffix_of(file) == ".json"] if data.is_dir() else [data]
     wanted = [file for file in every if not file.name.startswith(OTHER_TASKS)] or every
     categories = {file: _categories(file, options.encoding) for file in wanted}
     found = [file for file in wanted if categories[file] is not None]
+    if not found and not data.is_dir():
+        text = read_whole(data, options.encoding, limits.MAX_DOCUMENT_CHARACTERS)
+        parse_json(text, str(data), DECODER)
     if not found:
         return None
     groups = {"train": found}
     if data.is_dir():
-        groups = layout.group_by_split(found, partial(layout.split_of_path, root=data))
+        groups = layout.group_by_split(found, partial(layout.split_of_path, root=root))
     used = [file for group in groups.values() for file in group]
     index = ImageIndex(root, files)
     remarks = layout.ignoring(file for file in every if file not in used)
@@ -67,8 +70,8 @@ def _categories(path: Path, encoding: str) -> dict[int, dict[str, Any]] | None:
     """Only this list is parsed, which keeps opening quick. None: the file is not COCO."""
     text = read_whole(path, encoding, limits.MAX_DOCUMENT_CHARACTERS)
     if not re.search(r'"images"\s*:\s*\[', text):
-        if text.lstrip()[:2] == "[[" or '"images"' in text:
-            parse_json(text, str(path), DECODER)
+        if '"categories"' in text or '"annotations"' in text:
+            parse_json(text, str(path), DECODER)  # a broken COCO file is not just another file
         return None
     for match in re.finditer(r'"categories"\s*:\s*(?=\[\s*[{\]])', text):
         try:
@@ -127,7 +130,7 @@ def _annotations(
     for image, where in images:
         name = str(image["file_name"])
         width, height = numbers([image.get("width") or 0, image.get("height") or 0], where)
-        file = index.find(name, path) or index.root / name
+        file = index.find(name, path) or path.parent / name
         yield Annotation(file, boxes[_key(image["id"])], where, (width, height))
 
 

@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.images import is_image
-from lightning_collate.readers.layout import split_of_path
+from lightning_collate.readers.layout import SPLITS, split_of_path, walk
+from lightning_collate.readers.lines import suffix_of
 
 PARTS_OF_A_DATA_SET = {"annotations", "annotation", "labels", "images", "jpegimages"}
 
@@ -14,7 +15,11 @@ PARTS_OF_A_DATA_SET = {"annotations", "annotation", "labels", "images", "jpegima
 def root_of(data: Path) -> Path:
     """The folder that holds both the annotations and the images."""
     folder = data if data.is_dir() else data.parent
-    return folder.parent if folder.name.lower() in PARTS_OF_A_DATA_SET else folder
+    if folder.name.lower() not in PARTS_OF_A_DATA_SET:
+        return folder
+    files = walk(folder)
+    annotated = any(suffix_of(file) in (".xml", ".json", ".txt") for file in files)
+    return folder if annotated and any(map(is_image, files)) else folder.parent
 
 
 class ImageIndex:
@@ -26,10 +31,21 @@ class ImageIndex:
             for key in (image.name, image.stem):
                 self._by_name.setdefault(key.casefold(), []).append(image)
 
+    def by_folder(self, files: Sequence[Path]) -> dict[str, list[Path]]:
+        """Files by the split that their folders state. Without a train folder, the rest train."""
+        groups: dict[str | None, list[Path]] = {}
+        for file in files:
+            groups.setdefault(split_of_path(file.parent, self.root), []).append(file)
+        groups.setdefault("train", groups.get(None, []))
+        return {split: groups[split] for split in SPLITS if groups.get(split)}
+
     def find(self, name: str, annotation: Path) -> Path | None:
         """`name` is a path, with or without its suffix, that the file `annotation` refers to."""
         stated = PurePosixPath(name.strip().replace("\\", "/"))
         found = self._by_name.get(stated.name.casefold(), [])
+        # Splits often reuse file names, and one's image must not stand in for another's.
+        if own := split_of_path(annotation.parent, self.root):
+            found = [f for f in found if split_of_path(f.parent, self.root) in (own, None)]
         if len(found) < 2:
             return found[0] if found else None
         split = split_of_path(annotation, self.root)

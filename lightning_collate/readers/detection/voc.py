@@ -40,6 +40,10 @@ def open_voc(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None:
     ]
     # A member of a split is an XML file, or an image that has none and so has no objects.
     groups = _listed(lists, documents, index, options) or _by_folder(documents, index, options)
+    if lists and "train" not in groups:  # CVAT lists the images of no subset in default.txt
+        listed = {member for group in groups.values() for member in group}
+        if rest := [document for document in documents if document not in listed]:
+            groups = {"train": rest, **groups}
     used = {member for group in groups.values() for member in group}
 
     def annotations(group: Sequence[Path], notes: Notes) -> Iterator[Annotation]:
@@ -96,11 +100,7 @@ def _by_folder(
     pictured = {_image(document, index, options) for document in documents}
     folders = {image.parent for image in pictured if image}
     bare = [image for image in index.images if image.parent in folders and image not in pictured]
-    groups: dict[str | None, list[Path]] = {}
-    for member in [*documents, *bare]:
-        groups.setdefault(layout.split_of_path(member.parent, index.root), []).append(member)
-    groups.setdefault("train", groups.get(None, []))
-    return {split: groups[split] for split in layout.SPLITS if groups.get(split)}
+    return index.by_folder([*documents, *bare])
 
 
 def _image(path: Path, index: ImageIndex, options: ReadOptions) -> Path | None:

@@ -21,7 +21,7 @@ def open_yolo(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None
     root = root_of(data)
     index = ImageIndex(root, files := layout.walk(root))
     config = find_config(data, index, files, options.encoding)
-    groups = config.splits or _by_folder(index)
+    groups = config.splits or index.by_folder(index.images)
     labels = {image: _label_file(image) for group in groups.values() for image in group}
     used = {file for file in labels.values() if file}
     if not used:
@@ -66,14 +66,6 @@ def open_yolo(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None
     return layout.telling(source, config.remarks + remarks)
 
 
-def _by_folder(index: ImageIndex) -> dict[str, list[Path]]:
-    groups: dict[str | None, list[Path]] = {}
-    for image in index.images:
-        groups.setdefault(layout.split_of_path(image.parent, index.root), []).append(image)
-    groups.setdefault("train", groups.get(None, []))
-    return {split: groups[split] for split in layout.SPLITS if groups.get(split)}
-
-
 def _label_file(image: Path) -> Path | None:
     """Under `labels` in place of the innermost `images`, or else beside the image."""
     parts = image.with_suffix(".txt").parts
@@ -93,6 +85,8 @@ def _boxes(path: Path, config: Config, encoding: str) -> Iterator[Box]:
         where = f"{path}:{number}"
         label, *values = numbers(line.split(), where)
         values = values[:4] if config.has_keypoints else values
+        if len(values) == 5 and values[4].is_integer():
+            values.pop()  # CVAT appends a track id
         if not label.is_integer() or label < 0 or (config.names and label not in config.names):
             raise InputError(f"{where}: {label:g} is not one of the class numbers")
         if len(values) == 4:

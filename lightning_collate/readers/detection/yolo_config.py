@@ -26,18 +26,28 @@ class Config:
 
 
 def find_config(data: Path, index: ImageIndex, files: Sequence[Path], encoding: str) -> Config:
-    inside = [file for file in files if file.suffix.lower() in (".yaml", ".yml")]
-    found = _with_names(inside if data.is_dir() else [data], encoding)
+    found = _with_names(list(filter(_is_yaml, files)) if data.is_dir() else [data], encoding)
     if len(found) > 1:
         raise InputError(f"{data}: point datamodule.path= at one of {layout.listing(found)}")
     if found:
         [(path, settings)] = found.items()
         return _from_yaml(path, settings, index, encoding)
-    if layout.split_of(index.root.name):  # one split's folder of a Roboflow export
-        above = [f for f in layout.entries(index.root.parent)[0] if f.suffix in (".yaml", ".yml")]
-        for path, settings in _with_names(above, encoding).items():
-            return Config(_names(settings["names"], path), files=[path])
+    if layout.split_of(index.root.name):  # `valid` or `images/val`, given on its own
+        parent = index.root.parent
+        above, _ = layout.entries(parent.parent if parent.name.lower() == "images" else parent)
+        for path, settings in _with_names(list(filter(_is_yaml, above)), encoding).items():
+            names = _names(settings["names"], path)
+            return Config(names, files=[path], has_keypoints="kpt_shape" in settings)
+        files = [*files, *filter(_is_name_list, above)]
     return _from_darknet(index, files, encoding)
+
+
+def _is_yaml(file: Path) -> bool:
+    return file.suffix.lower() in (".yaml", ".yml")
+
+
+def _is_name_list(file: Path) -> bool:
+    return file.name.lower() in NAME_FILES or file.suffix == ".names"
 
 
 def _with_names(paths: Sequence[Path], encoding: str) -> dict[Path, dict[str, Any]]:
@@ -110,14 +120,15 @@ def _image_list(path: Path, index: ImageIndex, encoding: str) -> list[Path]:
 def _from_darknet(index: ImageIndex, files: Sequence[Path], encoding: str) -> Config:
     config = Config()
     for file in files:
-        if file.name.lower() in NAME_FILES or file.suffix == ".names":
+        if _is_name_list(file):
             lines = enumerate(map(str.strip, read_lines(file, encoding)))
             names = {number: name for number, name in lines if name}
             if any(config.names.setdefault(n, name) != name for n, name in names.items()):
                 raise InputError(f"{file} and {config.files[0]} list different classes")
             config.files.append(file)
         elif file.suffix == ".txt" and (split := layout.SPLIT_WORDS.get(file.stem.lower())):
-            if any(is_image(Path(line.strip())) for line in first_lines(file, encoding, 1)):
+            first = "".join(first_lines(file, encoding, 1))
+            if is_image(Path(first.strip())):
                 config.splits.setdefault(split, []).extend(_image_list(file, index, encoding))
                 config.files.append(file)
     config.splits = {s: config.splits[s] for s in layout.SPLITS if s in config.splits}

@@ -23,7 +23,7 @@ def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
     if text is None and label is not None:
         text = _only(_wordy(table, [column for column in free if column != label]))
     if label is None and text is not None:
-        label = _only(free)
+        label = _only([column for column in free if _repeats(table.values(column))])
     if text is None or label is None or text == label:
         raise _ambiguous(table, "the text and the label", "text_column", "label_column")
     return text, label
@@ -62,6 +62,14 @@ def text_alone(table: Table, options: ReadOptions) -> int:
         if (column := _named(table, known, plainest, [])) is not None:
             return column
     free = _wordy(table, _with_content(table, [_named(table, names.LABEL, "label", [])]))
+    has_classes = any(
+        len(set(table.values(c))) * 3 <= len(table.head) for c in range(len(table.columns))
+    )
+    if table.format == "csv" and not any(table.columns) and not has_classes:
+        raise InputError(
+            f"{table.name} has no header, so its commas may be text or may separate cells; "
+            "set datamodule.text_column=, or name it .txt to take each line whole"
+        )
     if len(free) == 2:  # text and label, or else source and target
         return free[1] if _more_like_label(table, *free) == free[0] else free[0]
     if len(free) != 1:
@@ -125,14 +133,19 @@ def _with_content(table: Table, taken: Collection[int | None]) -> list[int]:
 
     def is_bookkeeping(column: int) -> bool:
         values, words = table.values(column), names.words(table.columns[column])
+        distinct = len(set(values)) == len(values)
+        if all(map(names.is_attribution, values)):
+            return True
         if words and (words[-1] in names.BOOKKEEPING or words[0] == "unnamed"):
-            return True
-        if len(values) * 10 <= len(table.head) or all(map(names.is_attribution, values)):
-            return True
-        return not words and len(set(values)) == len(values) and all(map(str.isdecimal, values))
+            return distinct or len(table.columns) > 2
+        is_row_number = not words and distinct and all(map(str.isdecimal, values))
+        return len(table.columns) > 2 and (is_row_number or len(values) * 10 <= len(table.head))
 
-    free = [column for column in range(len(table.columns)) if column not in taken]
-    return free if len(table.columns) == 2 else [c for c in free if not is_bookkeeping(c)]
+    return [c for c in range(len(table.columns)) if c not in taken and not is_bookkeeping(c)]
+
+
+def _repeats(values: Sequence[str]) -> bool:
+    return len(values) < 20 or len(set(values)) < len(values)
 
 
 def _wordy(table: Table, columns: Sequence[int]) -> list[int]:

@@ -2,9 +2,8 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, takewhile
+from itertools import islice, repeat, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from lightning_collate.readers import limits
 from lightning_collate.readers.lines import read_lines, suffix_of
 from lightning_collate.readers.records import Notes, ReadOptions
 from lightning_collate.readers.tables import names
-from lightning_collate.readers.tables.header import find_start
+from lightning_collate.readers.tables.header import find_start, usual_width
 from lightning_collate.readers.tables.table import HEAD_ROWS, Rows, Table
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
@@ -42,9 +41,7 @@ def open_delimited(path: Path, options: ReadOptions) -> Table:
         list(_parse(sample, dialect, path, len(matches)))  # names the fault, if there is one
         raise InputError(f"{path} holds no rows")
     rows = [row for _, row in numbered]
-    width = _usual_width(rows)
-    titles, has_header = find_start(rows, width, options)
-    width = max(width, len(rows[titles])) if has_header else width
+    titles, has_header, width = find_start(rows, options)
     header = rows[titles] if has_header else []
     columns = header or directives.get("columns", "").split(dialect.delimiter)
     columns = (columns + [""] * width)[:width]
@@ -59,6 +56,8 @@ def open_delimited(path: Path, options: ReadOptions) -> Table:
             f"{'enclose cells' if dialect.quoted else 'are text'}, "
             + (f"header on line {start}" if has_header else "no header")
         )
+        if directives.get("html") == "true":
+            notes.tell(f"{path}: Anki's HTML markup is kept as text")
         for number, _ in numbered[:titles]:
             notes.drop("line above the table", f"{path}:{len(matches) + number}")
         lines = islice(read_lines(path, options.encoding), start - 1, None)
@@ -67,12 +66,13 @@ def open_delimited(path: Path, options: ReadOptions) -> Table:
         prefix = f"{path}:"
         for number, row in islice(parsed, int(has_header), None):
             where = f"{prefix}{number}"
-            if len(row) != width and any(map(str.strip, row)):
-                row = _fit(row, width, wanted, where, dialect)
-            cells = [row[i].strip() for i in wanted] if len(row) == width else []
-            if not any(cells) and not any(map(str.strip, row)):
+            if not "".join(row).strip():
                 notes.drop("empty row", where)
-            elif cells == heading:
+                continue
+            if len(row) != width:
+                row = _fit(row, width, wanted, where, dialect)
+            cells = [row[i].strip() for i in wanted]
+            if cells == heading and [cell.strip() for cell in row] == header:
                 notes.drop("repeated header", where)
             else:
                 yield cells, where
@@ -95,9 +95,14 @@ def _parse(
     lines: Iterable[str], dialect: Dialect, path: Path | str, skipped: int = 0
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with the number of its first line."""
-    if not dialect.quoted:
-        yield from enumerate((line.split(dialect.delimiter) for line in lines), skipped + 1)
-        return
+    if dialect.quoted:
+        return _parse_quoted(lines, dialect, path, skipped)
+    return enumerate(map(str.split, lines, repeat(dialect.delimiter)), skipped + 1)
+
+
+def _parse_quoted(
+    lines: Iterable[str], dialect: Dialect, path: Path | str, skipped: int
+) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
     reader = csv.reader(
         (line + "\n" for line in lines),
@@ -129,14 +134,6 @@ def _parse_sample(sample: Sequence[str], dialect: Dialect) -> list[tuple[int, li
     return rows
 
 
-def _usual_width(rows: Sequence[Sequence[str]]) -> int:
-    counts = Counter(len(row) for row in rows)
-    wide = {width: count for width, count in counts.items() if width > 1}
-    if not wide or counts[1] > max(3, sum(wide.values())):
-        return 1
-    return max(wide, key=lambda width: wide[width])
-
-
 def _dialect(
     path: Path, sample: Sequence[str], options: ReadOptions, directives: dict[str, str]
 ) -> Dialect:
@@ -159,7 +156,7 @@ def _dialect(
 
     def evidence(dialect: Dialect) -> tuple[bool, bool, float]:
         rows = [row for _, row in _parse_sample(sample, dialect)]
-        width = _usual_width(rows)
+        width = usual_width(rows)
         if width == 1:
             return False, False, 0
         share = sum(len(row) == width for row in rows) / len(rows)
@@ -187,7 +184,7 @@ def _is_quoted_tsv(sample: Sequence[str]) -> bool:
         if len(literal) > 1 and all(any(c.startswith('"') for c in row) for row in literal):
             return all(cell.startswith('"') for cell in literal[0] if not names.is_number(cell))
     numbered = _parse_sample(sample, Dialect("\t", True))
-    width = _usual_width([row for _, row in numbered])
+    width = usual_width([row for _, row in numbered])
 
     def misfits(rows: Iterable[Sequence[str]]) -> int:
         return sum(len(row) != width for row in rows)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lightning_collate.readers.records import ReadOptions
 from lightning_collate.readers.tables import names
@@ -11,49 +12,86 @@ TITLE_ROWS = 10
 Cells = Sequence[str]
 
 
-def find_start(rows: Sequence[Cells], width: int, options: ReadOptions) -> tuple[int, bool]:
-    """How many of the non-blank `rows` are a title, and whether a header follows them."""
+class Start(NamedTuple):
+    titles: int  # rows above the table
+    has_header: bool
+    width: int
+
+
+def usual_width(rows: Sequence[Cells]) -> int:
+    """The commonest number of cells, not counting a few titles."""
+    counts = Counter(len(row) for row in rows)
+    wide = {width: count for width, count in counts.items() if width > 1}
+    if not wide or counts[1] > max(3, sum(wide.values())):
+        return 1
+    return max(wide, key=lambda width: wide[width])
+
+
+def find_start(rows: Sequence[Cells], options: ReadOptions) -> Start:
+    """`rows` are the first rows that are not blank, with their cells stripped."""
+    width, top = usual_width(rows), rows[:TITLE_ROWS]
+    first = next((i for i, row in enumerate(top) if len(row) > 1 or width == 1), 0)
+    if options.header is False:
+        return Start(first, False, width)
     stated = [
         column
         for column in (options.text_column, options.label_column, options.source, options.target)
         if isinstance(column, str) and not column.isdecimal()
     ]
-    top = rows[:TITLE_ROWS]
-    first = next((i for i, row in enumerate(top) if len(row) >= width), 0)
-    if options.header is False:
-        return first, False
-    full = next((i for i, row in enumerate(top) if i >= first and _filled(row) > 1), first)
-    for index, row in enumerate(top):
-        if len(row) >= width and any(names.same_name(c, name) for c in row for name in stated):
-            return index, True
-    if _is_header(rows[full], rows[full + 1 :]):
-        return full, True
+    full = next((i for i, row in enumerate(top) if len(row) >= width and _filled(row) > 1), first)
+    for index, row in enumerate(top[: full + 1]):
+        if _filled(row) > 1 and _names_in(row, stated, rows[index + 1 :]) > 1:
+            return Start(index, True, len(row))
+    if _is_header(rows[full], stated, rows[full + 1 :]):
+        return Start(full, True, len(rows[full]))
     for index, row in enumerate(top):  # a title may be as wide as the table
-        known = {cell.casefold() for cell in row if cell.casefold() in names.KNOWN}
-        if len(known) > 1 and _is_header(row, rows[index + 1 :]):
-            return index, True
-    return (full, True) if options.header else (first, False)
+        if _names_in(row, stated, rows[index + 1 :]) > 1:
+            return Start(index, True, len(row))
+    if len(rows[0]) == 1 and _names_in(rows[0], stated, []):
+        return Start(0, True, 1)
+    return Start(full, True, len(rows[full])) if options.header else Start(first, False, width)
 
 
 def _filled(row: Cells) -> int:
     return sum(map(bool, row))
 
 
-def _is_header(row: Cells, below: Sequence[Cells]) -> bool:
-    cells = {i: cell for i, cell in enumerate(row) if cell}
-    columns = {i: [r[i] for r in below if i < len(r) and r[i] and r != row] for i in cells}
+def _column(index: int, header: Cells, below: Sequence[Cells]) -> list[str]:
+    return [row[index] for row in below if index < len(row) and row[index] and row != header]
+
+
+def _names_in(row: Cells, stated: Sequence[str], below: Sequence[Cells]) -> int:
+    """How many different cells are column names, and do not come back as values."""
+    found = {
+        cell.casefold()
+        for index, cell in enumerate(row)
+        if cell.casefold() in names.KNOWN or any(names.same_name(cell, name) for name in stated)
+        if cell not in _column(index, row, below)
+    }
+    return len(found)
+
+
+def _is_header(row: Cells, stated: Sequence[str], below: Sequence[Cells]) -> bool:
+    cells = {index: cell for index, cell in enumerate(row) if cell}
+    if any(names.same_name(cell, name) for cell in row for name in stated):
+        return True
+    columns = {index: _column(index, row, below) for index in cells}
     if not all(_could_be_name(cell) and cell not in columns[i] for i, cell in cells.items()):
         return False
     if any(cell.casefold() in names.KNOWN - set(names.LANGUAGES) for cell in cells.values()):
         return True
-    known = [cell for cell in cells.values() if names.KNOWN.intersection(names.words(cell))]
-    return len(known) > 1 or any(map(_is_uniform, columns.values()))
+    return sum(map(_has_known_word, row)) > 1 or any(map(_is_uniform, columns.values()))
 
 
 def _could_be_name(cell: str) -> bool:
-    return len(cell.split()) <= 4 and not (
-        names.is_number(cell) or re.search(r"[.!?。！？]$", cell)
-    )
+    is_sentence = len(cell.split()) > 4 or cell.endswith(tuple(".!?。！？"))
+    return not is_sentence and not names.is_number(cell)
+
+
+def _has_known_word(cell: str) -> bool:
+    """In a phrase, `it` and `de` are just words; in `text_de` they are languages."""
+    shortest = 4 if re.search(r"\w\s+\w", cell) else 1
+    return any(word in names.KNOWN and len(word) >= shortest for word in names.words(cell))
 
 
 def _is_uniform(values: Sequence[str]) -> bool:

@@ -20,7 +20,7 @@ from lightning_collate.readers.tables.table import (
     head_row,
 )
 
-DECODER = json.JSONDecoder(parse_int=str, strict=False)
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
 
 def open_json_lines(path: Path, encoding: str) -> Table:

@@ -22,7 +22,8 @@ _LANGUAGES = (
     "el ell greek;hu hun hungarian;da dan danish;th tha thai;heb hebrew;ind indonesian"
 )
 LANGUAGES = {name: group[:2] for group in _LANGUAGES.split(";") for name in group.split()}
-KNOWN = TEXT | LABEL | SOURCE | TARGET | BOOKKEEPING | set(LANGUAGES)
+OTHER = {"name", "surname", "word", "title", "language", "answer", "front", "back"}
+KNOWN = TEXT | LABEL | SOURCE | TARGET | BOOKKEEPING | OTHER | set(LANGUAGES)
 
 
 def words(name: str) -> list[str]:
