@@ -1,5 +1,6 @@
 """Labelled texts from a table."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def keep_complete(
     for record in records:
         if separator:
             record = record._replace(label=record.label.partition(separator)[0].strip())
+        if not record.label.isascii():  # `é` has two encodings, which would be two classes
+            record = record._replace(label=unicodedata.normalize("NFC", record.label))
         other = spellings.setdefault(record.label.casefold(), record.label)
         if other != record.label:
             notes.tell(f"the labels {other!r} and {record.label!r} are two classes")

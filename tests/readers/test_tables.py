@@ -75,6 +75,11 @@ def test_labels_that_differ_only_in_case_stay_apart_and_are_pointed_out(tmp_path
     assert "the labels 'pos' and 'Pos' are two classes" in notes.choices
 
 
+def test_composed_and_decomposed_accents_are_one_label(tmp_path):
+    path = one_file(tmp_path, "a.csv", "text,label\na,caf\u00e9\nb,cafe\u0301\n")
+    assert {label for _, label in rows(open_sequences, path)} == {"caf\u00e9"}
+
+
 def test_quotes_in_tsv_are_text(tmp_path):
     path = one_file(tmp_path, "a.tsv", 'ham\t"It starts here\nspam\tand ends"\nham\t"Whole one"\n')
     texts = [text for text, _ in rows(open_sequences, path)]
@@ -96,6 +101,7 @@ def test_tsv_from_a_spreadsheet_is_unquoted(tmp_path, text):
         ("a.csv", 'text,label\nok,x\n"open,y\nmore,z\n', r"a.csv:3: broken quoting"),
         ("a.csv", "title,abstract,label\na,b,x\n", r"'title', 'abstract', 'label'.*text_column="),
         ("a.csv", "id,text\n1,a\n2,b\n", r"cannot tell the text and the label"),
+        ("a.csv", "name,language\nLi,Chinese\nAbe,Japanese\n", "cannot tell the text"),
         ("a.csv", "", "holds no rows"),
         ("a.csv", CLEAN.encode("cp1252"), r"a.csv is not utf-8.*datamodule.encoding="),
         ("a.csv", "text,label\na,b\n".encode("utf-16-le"), r"datamodule.encoding="),

@@ -153,14 +153,15 @@ def _wordy(table: Table, columns: Sequence[int]) -> list[int]:
 
 
 def _more_like_label(table: Table, one: int, other: int) -> int | None:
-    """Labels repeat, and are shorter than texts."""
+    """Labels repeat. In a few rows they may not, but are then single words beside phrases."""
     for label, text in ((one, other), (other, one)):
         labels, texts = table.values(label), table.values(text)
         if not labels or not texts:
             return None
         kinds, text_kinds = len(set(labels)), len(set(texts))
-        shorter = 2 * fmean(map(len, labels)) < fmean(map(len, texts))
-        if kinds * 3 <= text_kinds * 2 or (shorter and kinds <= min(text_kinds, 20)):
+        words = all(len(cell.split()) == 1 for cell in labels)
+        phrases = fmean(len(cell.split()) for cell in texts) >= 2
+        if kinds * 3 <= text_kinds * 2 or (words and phrases and kinds <= min(text_kinds, 20)):
             return label
     return None
 
