@@ -1,0 +1,86 @@
+"""Cuts an ordering of samples into batches. A batch is a `(start, end)` span of that ordering."""
+
+import numpy as np
+
+OUTLIER_SAVING = 0.005  # of an epoch's cells, for each batch added
+BATCHES_AN_OUTLIER_BATCH = 32
+
+
+def cut_by_rows(samples: int, batch_size: int) -> np.ndarray:
+    """The short batch comes last, where grouping puts the longest samples."""
+    return _spans(np.arange(0, samples, batch_size), samples)
+
+
+def cut_off_outliers(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Give the few longest samples batches of their own, where that saves much padding."""
+    worthwhile = OUTLIER_SAVING * allocated_cells(spans, widths).sum()
+    for _ in range(len(spans) // BATCHES_AN_OUTLIER_BATCH):
+        saving, at = max(_best_cut(widths[:, start:end], start) for start, end in spans[-4:])
+        if saving <= worthwhile:
+            break
+        spans = _spans(np.sort(np.append(spans[:, 0], at)), widths.shape[1])
+    return spans
+
+
+def cut_by_budget(widths: np.ndarray, max_tokens: int, max_rows: int) -> np.ndarray:
+    """Greedy batches whose rows times summed `(sides, N)` widths stay within `max_tokens`."""
+    sides, samples = widths.shape
+    starts: list[int] = []
+    start, rows, lookahead = 0, 8, 1
+    while start < samples:
+        rows = _rows_that_fit(widths[:, start : start + max_rows], max_tokens, guess=rows)
+        # Grouped neighbours mostly take the same number of rows: try a run of them at once.
+        run = min(lookahead, (samples - start) // rows)
+        if run > 1:
+            block = widths[:, start : start + run * rows].reshape(sides, run, rows)
+            room = max_tokens // np.maximum(block.max(axis=2).sum(axis=0), 1)
+            different = np.flatnonzero(np.clip(room[1:], 1, max_rows) != rows)
+            run = int(different[0]) + 1 if len(different) else run
+        starts.extend(range(start, start + run * rows, rows))
+        start += run * rows
+        lookahead = 2 * run
+    return _spans(np.array(starts), samples)
+
+
+def split_to_count(spans: np.ndarray, count: int, widths: np.ndarray) -> np.ndarray:
+    """Halve the costliest batches until there are `count`, or every batch is one sample."""
+    while len(spans) < count:
+        divisible = np.flatnonzero(spans[:, 1] - spans[:, 0] > 1)
+        if not len(divisible):
+            break
+        by_cost = np.argsort(-allocated_cells(spans[divisible], widths), kind="stable")
+        chosen = divisible[by_cost[: count - len(spans)]]
+        middles = spans[chosen].sum(axis=1) // 2
+        spans = np.concatenate([spans, np.stack([middles, spans[chosen, 1]], axis=1)])
+        spans[chosen, 1] = middles
+    return spans
+
+
+def allocated_cells(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Rows times summed padded widths, for spans in any order that do not overlap."""
+    edges = np.unique(spans[spans < widths.shape[1]])
+    widest = np.maximum.reduceat(widths, edges, axis=1).sum(axis=0, dtype=np.int64)
+    return (spans[:, 1] - spans[:, 0]) * widest[np.searchsorted(edges, spans[:, 0])]
+
+
+def _rows_that_fit(widths: np.ndarray, max_tokens: int, guess: int) -> int:
+    while True:
+        guess *= 2
+        widest = np.maximum.accumulate(widths[:, :guess], axis=1).sum(axis=0)
+        cells = widest * np.arange(1, len(widest) + 1)
+        rows = int(cells.searchsorted(max_tokens, side="right"))
+        if rows < guess:
+            return max(rows, 1)  # an oversized sample goes alone
+
+
+def _best_cut(widths: np.ndarray, start: int) -> tuple[int, int]:
+    """The cells that one cut in this batch can save, and where."""
+    rows = widths.shape[1]
+    before = np.maximum.accumulate(widths, axis=1).sum(axis=0) * np.arange(1, rows + 1)
+    after = np.maximum.accumulate(widths[:, ::-1], axis=1).sum(axis=0) * np.arange(1, rows + 1)
+    savings = before[-1] - np.append(0, before[:-1]) - after[::-1]
+    return int(savings.max()), start + int(savings.argmax())
+
+
+def _spans(starts: np.ndarray, samples: int) -> np.ndarray:
+    return np.stack([starts, np.append(starts[1:], samples)], axis=1)

@@ -1,0 +1,73 @@
+"""Makes the batch for one step of a plan, in a worker or in the main process."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Dataset, Subset
+
+from lightning_collate.core.errors import naming_samples
+from lightning_collate.core.sequences import pad_and_pack, pad_batch
+from lightning_collate.loading.flat import FlatDataset
+from lightning_collate.loading.plan import Step
+from lightning_collate.loading.seeding import derive_seed, globals_restored, seed_globals
+
+
+class Staged(NamedTuple):
+    """A collator in two stages. `finish` runs in the main process, so a compact form travels."""
+
+    collate: Callable[[Any], Any]
+    finish: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Any:
+        return self.finish(self.collate(samples))
+
+
+class BatchMaker:
+    """A pure function of the step: its result is the same in any process."""
+
+    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any]) -> None:
+        self.dataset = dataset
+        self.finish: Callable[[Any], Any] | None = None
+        if isinstance(collate_fn, Staged):
+            collate_fn, self.finish = collate_fn
+        self.collate_fn = collate_fn
+        function = collate_fn.func if isinstance(collate_fn, partial) else collate_fn
+        # Seeding would take longer than making such a batch.
+        self._draws_nothing = type(dataset) is FlatDataset and function in (pad_batch, pad_and_pack)
+
+    def __call__(self, step: Step) -> Any:
+        if self._draws_nothing:
+            return self._collate(self.dataset.__getitems__(step.indices), step)
+        with globals_restored():
+            seed_globals(derive_seed(step.seed, "fetch"))
+            samples = _fetch(self.dataset, step.indices.tolist(), step)
+            torch.default_generator.manual_seed(step.seed)
+            return self._collate(samples, step)
+
+    def _collate(self, samples: Any, step: Step) -> Any:
+        with naming_samples(step.indices):
+            return self.collate_fn(samples)
+
+    def set_epoch(self, epoch: int) -> None:
+        for receiver in (self.dataset, self.collate_fn):
+            if hasattr(receiver, "set_epoch"):
+                receiver.set_epoch(epoch)
+
+
+def _fetch(dataset: Dataset[Any], indices: list[int], step: Step) -> Any:
+    if type(dataset) is Subset:
+        return _fetch(dataset.dataset, [dataset.indices[index] for index in indices], step)
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(indices)  # type: ignore[attr-defined]
+    if type(dataset) in (list, tuple):
+        return [dataset[index] for index in indices]
+    samples = []
+    seen: dict[int, int] = {}
+    for index in indices:
+        seen[index] = seen.get(index, 0) + 1
+        # Only torch is seeded for each sample: NumPy and Python cost ten times as much to seed.
+        torch.default_generator.manual_seed(derive_seed(step.sample_seed, index, seen[index]))
+        samples.append(dataset[index])
+    return samples

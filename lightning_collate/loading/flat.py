@@ -1,0 +1,137 @@
+"""Samples stored flat: values and offsets in arrays that every worker shares."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from lightning_collate.core.columns import Chained, Columns
+
+
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    def __init__(self, values: np.ndarray, offsets: np.ndarray) -> None:
+        self.values = values
+        self.offsets = offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def text(self, row: int) -> str:
+        return self[row].tobytes().decode("utf-8", "surrogateescape")
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.offsets[1:].take(rows) - self.offsets.take(rows)
+
+    def gather(self, rows: np.ndarray) -> Chained:
+        starts = self.offsets.take(rows)
+        lengths = self.offsets[1:].take(rows) - starts
+        ends = lengths.cumsum()
+        positions = (starts - ends + lengths).repeat(lengths)
+        positions += np.arange(len(positions))
+        return Chained(self.values.take(positions, axis=0), lengths)
+
+
+class Store:
+    """A folder of raw arrays, memory-mapped on first use. It pickles as its path."""
+
+    def __init__(self, folder: Path, layouts: dict[str, Any]) -> None:
+        self.folder = folder
+        self.layouts = layouts
+        self._open: dict[str, np.ndarray] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder, self.layouts)
+
+    def array(self, name: str) -> np.ndarray:
+        if name not in self._open:
+            dtype, shape = self.layouts[name]
+            if 0 in shape:  # an empty file cannot be mapped
+                self._open[name] = np.empty(shape, dtype)
+            else:  # a plain view: indexing the memmap subclass is several times slower
+                mapped = np.memmap(self.folder / f"{name}.bin", dtype, "r", shape=tuple(shape))
+                self._open[name] = mapped.view(np.ndarray)
+        return self._open[name]
+
+    def ragged(self, name: str) -> Ragged:
+        return Ragged(self.array(name), self.array(f"{name}.offsets"))
+
+
+class StoreWriter:
+    """Appends to the arrays of a store, so that building one takes bounded memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.layouts: dict[str, Any] = {}
+
+    def append(self, name: str, values: np.ndarray) -> None:
+        dtype, shape = self.layouts.setdefault(name, [values.dtype.str, [0, *values.shape[1:]]])
+        assert [dtype, shape[1:]] == [values.dtype.str, list(values.shape[1:])]
+        shape[0] += len(values)
+        with open(self.folder / f"{name}.bin", "ab") as file:
+            file.write(np.ascontiguousarray(values).data)
+
+    def append_chained(self, name: str, values: np.ndarray, lengths: Any) -> None:
+        if name not in self.layouts:
+            self.append(name, values[:0])
+            self.append(f"{name}.offsets", np.zeros(1, np.int64))
+        written = self.layouts[name][1][0]
+        self.append(f"{name}.offsets", written + np.cumsum(lengths, dtype=np.int64))
+        self.append(name, values)
+
+    def append_rows(self, name: str, rows: Sequence[np.ndarray]) -> None:
+        self.append_chained(name, np.concatenate(rows), [len(row) for row in rows])
+
+    def append_texts(self, name: str, texts: Sequence[str]) -> None:
+        encoded = [text.encode("utf-8", "surrogateescape") for text in texts]
+        values = np.frombuffer(b"".join(encoded), np.uint8)
+        self.append_chained(name, values, [len(text) for text in encoded])
+
+    def texts(self, name: str) -> Iterator[str]:
+        """Read back as a stream: mapped pages would count as this process's memory."""
+        offsets = self.written().array(f"{name}.offsets")
+        with open(self.folder / f"{name}.bin", "rb") as file:
+            for start in range(0, len(offsets), 4096):
+                for length in np.diff(offsets[start : start + 4097]).tolist():
+                    yield file.read(length).decode("utf-8", "surrogateescape")
+
+    def written(self) -> Store:
+        return Store(self.folder, self.layouts)
+
+
+class FlatDataset(Dataset[Any]):
+    """One split of a store. Samples are tuples of the named arrays; a batch is one gather each."""
+
+    def __init__(self, store: Store, split: str, *fields: str) -> None:
+        self.store = store
+        self.split = split
+        self.fields = fields
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.store.array(f"rows.{self.split}")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        sample = self.__getitems__([index])[0]
+        return tuple(field if field.is_floating_point() else field.long() for field in sample)
+
+    def __getitems__(self, indices: Any) -> Columns:
+        rows = self.rows.take(indices)
+        return Columns(*[self._gather(field, rows) for field in self.fields])
+
+    def lengths(self, field: str) -> np.ndarray:
+        return self.store.ragged(field).lengths(self.rows)
+
+    def _gather(self, field: str, rows: np.ndarray) -> Chained | np.ndarray:
+        if f"{field}.offsets" in self.store.layouts:
+            return self.store.ragged(field).gather(rows)
+        return self.store.array(field).take(rows, axis=0)

@@ -1,0 +1,30 @@
+"""What must stay the same for a stream of batches to be continued."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from lightning_collate.errors import InputError
+
+UNSHOWN = "#"  # marks a digest, which would mean nothing in a message
+
+
+def digest(array: np.ndarray | None) -> str | None:
+    if array is None:
+        return None
+    return UNSHOWN + hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:32]
+
+
+def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    changes = [
+        f"{name} changed"
+        if UNSHOWN in (str(saved[name])[:1], str(now.get(name))[:1])
+        else f"{name} changed from {saved[name]!r} to {now.get(name)!r}"
+        for name in saved
+        if saved[name] != now.get(name)
+    ]
+    if changes:
+        raise InputError(
+            f"cannot resume exactly: {'; '.join(changes)}. Restore that, or start a new run"
+        )

@@ -1,0 +1,39 @@
+"""Randomness keyed by position, so that there is no generator state to save."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive_seed(*key: int | str) -> int:
+    """32 bits hashed from the key: torch ignores the higher bits of a seed."""
+    text = "/".join(map(str, key))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest(), "little")
+
+
+def keyed_random(*key: int | str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(derive_seed(*key)))
+
+
+def seed_globals(seed: int) -> None:
+    # `torch.manual_seed` visits every device and takes 200 times as long.
+    torch.default_generator.manual_seed(seed)
+    # All three are Mersenne Twisters: one seed would give them the same bits.
+    np.random.seed(seed ^ 0x5BD1E995)
+    random.seed(seed)
+
+
+@contextmanager
+def globals_restored() -> Iterator[None]:
+    """Leave the CPU generators of torch, NumPy and Python as they were found."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
