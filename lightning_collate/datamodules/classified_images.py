@@ -1,0 +1,98 @@
+"""From a stored image to a normalised, mixed batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision.transforms.v2.functional import resize
+
+from lightning_collate.core.mixup import MixupCollator
+from lightning_collate.core.walk import collate
+from lightning_collate.datamodules.images import StoredImages, as_image
+from lightning_collate.datamodules.preparing import Schema
+from lightning_collate.loading.seeding import globals_restored
+
+LONGEST_UNSTATED_SIDE = 128
+
+
+class StoredClassifiedImages(StoredImages):
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        row = self.rows[index]
+        return self.image(row), int(self.store.array("labels")[row])
+
+
+@dataclass
+class TransformedImages(Dataset[Any]):
+    """Applies the user's transform, then resizes whatever is not yet of the batch's size."""
+
+    dataset: Any
+    transform: Callable[..., Any] | None
+    size: list[int]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        image, label = self.dataset[index]
+        image = as_image(image)
+        if self.transform is not None:
+            image = as_image(self.transform(image))
+        return image if list(image.shape[1:]) == self.size else resize(image, self.size), label
+
+
+@dataclass
+class Normalizer:
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Float images have been through the user's own normalisation."""
+        if images.dtype != torch.uint8:
+            return images
+        mean, std = (torch.tensor(v)[:, None, None] for v in (self.mean, self.std))
+        scale, shift = (
+            factor.to(images.device, non_blocking=True) for factor in (1 / (255 * std), -mean / std)
+        )
+        return images.float().mul_(scale).add_(shift)
+
+
+@dataclass
+class ImageCollator:
+    """`stack` leaves the images uint8, so that `finish` may run elsewhere."""
+
+    normalize: Normalizer
+    mixer: MixupCollator | None
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        return self.finish(self.stack(samples))
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.mixer is not None:
+            self.mixer.set_epoch(epoch)
+
+    def stack(self, samples: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        images, labels = collate(samples)
+        return images, labels.long()
+
+    def finish(self, batch: tuple[Tensor, Tensor]) -> Any:
+        images = self.normalize(batch[0])
+        return (images, batch[1]) if self.mixer is None else self.mixer.mix(images, batch[1])
+
+
+def output_size(transform: Callable[..., Any] | None, schema: Schema) -> list[int]:
+    """The size that the transform crops or resizes to; else the images' own, within reason."""
+    height, width = schema["median_size"]
+    if transform is not None:
+        with globals_restored():
+            blanks = (
+                torch.zeros(schema["channels"], n * height, m * width, dtype=torch.uint8)
+                for n, m in ((2, 3), (3, 2))
+            )
+            sizes = {as_image(transform(blank)).shape[1:] for blank in blanks}
+        if len(sizes) == 1:
+            return list(sizes.pop())
+    scale = min(1, LONGEST_UNSTATED_SIDE / max(height, width))
+    return [max(1, round(height * scale)), max(1, round(width * scale))]

@@ -1,0 +1,45 @@
+"""Finds the sizes of a user's samples, and what their collator will allocate for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from lightning_collate.core.measure import measure
+from lightning_collate.errors import InputError
+from lightning_collate.loading.checks import as_widths
+from lightning_collate.loading.flat import FlatDataset
+from lightning_collate.loading.seeding import globals_restored, seed_globals
+
+
+def read_each(dataset: Any, read: Callable[[Any], Any], count: int | None = None) -> list[Any]:
+    """`read` of each sample. Seeded, so that ranks agree even where the samples are augmented."""
+    indices = range(len(dataset) if count is None else count)
+    with globals_restored():
+        seed_globals(0)
+        progress = tqdm(indices, "Measuring samples", delay=2, leave=False, disable=None)
+        return [read(dataset[index]) for index in progress]
+
+
+def recipe_lengths(dataset: Any, collator: Any) -> list[list[int]]:
+    """The length of each padded, packed or chained field of each sample."""
+    lengths = read_each(dataset, lambda sample: [size for size, _ in measure(sample, collator)])
+    if not lengths[0]:
+        raise InputError("max_tokens needs sizes: pass length_fn, or override sample_sizes")
+    return lengths
+
+
+def allocated_widths(sizes: Any, dataset: Any, collator: Any) -> np.ndarray:
+    """`sizes`, cut and rounded as the recipes in the first sample of `dataset` say, if given."""
+    sides = as_widths(sizes)
+    fields = []
+    if dataset is not None and not isinstance(dataset, FlatDataset):
+        fields = read_each(dataset, lambda sample: measure(sample, collator), count=1)[0]
+    one_to_one = [length for length, _ in fields] == sides[:, 0].tolist()
+    for number, side in enumerate(sides):
+        matching = [rule for length, rule in fields if length == side[0]]
+        rules = [fields[number][1]] if one_to_one else matching
+        if rules:
+            side[:] = np.max([rule.allocated(side) for rule in rules], axis=0)
+    return sides.T

@@ -1,0 +1,146 @@
+"""Text to token ids and back, on the `tokenizers` library."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from lightning_collate.core.columns import Chained
+from lightning_collate.datamodules.cache import file_digest
+from lightning_collate.errors import InputError
+from lightning_collate.loading.checks import require_count
+
+PAD, SOS, EOS, UNK = "<pad>", "<s>", "</s>", "<unk>"
+TRAINED_KINDS = ("chars", "words", "bpe")
+# The names under which pretrained tokenizers keep these. PAD is never one of the others.
+KNOWN_NAMES = {
+    "pad_id": (PAD, "[PAD]"),
+    "sos_id": (SOS, "<bos>", "[CLS]"),
+    "eos_id": (EOS, "<eos>", "[SEP]", "<|endoftext|>"),
+    "unk_id": (UNK, "[UNK]"),
+}
+UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+WORD = rf"▁?(?:[{UNSPACED_SCRIPTS}]|[\w&&[^{UNSPACED_SCRIPTS}]]+|[^\w▁])"
+
+
+class Vocabulary:
+    """A tokenizer and its special ids. It is stored as the tokenizer's JSON."""
+
+    pad_id: int
+    sos_id: int
+    eos_id: int
+    unk_id: int
+
+    def __init__(self, json: str) -> None:
+        self.tokenizer = Tokenizer.from_str(json)
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        for attribute, names in KNOWN_NAMES.items():
+            known = [name for name in names if self.tokenizer.token_to_id(name) is not None]
+            name = (known or names)[0]
+            self.tokenizer.add_special_tokens([name])
+            setattr(self, attribute, self.tokenizer.token_to_id(name))
+        self.tokenizer.encode_special_tokens = True  # a literal "<pad>" in the data stays text
+        self.size = max(self.tokenizer.get_vocab().values()) + 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, (self.tokenizer.to_str(),)
+
+    def encode(
+        self,
+        texts: Sequence[str],
+        *,
+        sos: bool = False,
+        eos: bool = False,
+        max_length: int | None = None,
+    ) -> tuple[Chained, int]:
+        """int32 ids, and how many texts were cut. `max_length` counts SOS and EOS, which stay."""
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        before, after = [self.sos_id] * sos, [self.eos_id] * eos
+        room = max_length and max_length - sos - eos
+        # A normaliser can leave nothing of a text, and an empty row cannot be packed.
+        rows = [before + encoding.ids[:room] + after or [self.unk_id] for encoding in encodings]
+        cut = sum(len(encoding) > room for encoding in encodings) if room else 0
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        values = np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum())
+        return Chained(values, lengths), cut
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        markers = (self.pad_id, self.sos_id, self.eos_id)
+        tokens = [[token for token in row if token not in markers] for row in rows]
+        texts = self.tokenizer.decode_batch(tokens, skip_special_tokens=False)
+        return [text.strip() for text in texts]
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """`tokenizer` is chars, words, bpe, a `tokenizer.json` or its folder, or a hub name."""
+
+    tokenizer: str
+    max_vocab_size: int
+    min_frequency: int
+    lowercase: bool
+    max_length: int | None
+
+    def __post_init__(self) -> None:
+        require_count(least=5, max_vocab_size=self.max_vocab_size)
+        require_count(least=3, max_length=self.max_length)
+        require_count(min_frequency=self.min_frequency)
+
+    def cache_key(self) -> list[Any]:
+        file = self._file()
+        return [vars(self), file and file_digest(file)]
+
+    def fit(self, training_texts: Iterable[str]) -> str:
+        """The tokenizer's JSON."""
+        if self.tokenizer in TRAINED_KINDS:
+            return self._train(training_texts).to_str()
+        file = self._file()
+        try:
+            if file:
+                return Tokenizer.from_file(str(file)).to_str()
+            return Tokenizer.from_pretrained(self.tokenizer).to_str()
+        except Exception as error:  # the library raises plain Exception
+            raise InputError(
+                f"datamodule.tokenizer={self.tokenizer!r} is not chars, words or bpe, and could "
+                f"not be loaded as a file or hub name: {str(error).strip().splitlines()[0]}"
+            ) from error
+
+    def _file(self) -> Path | None:
+        path = Path(self.tokenizer).expanduser()
+        files = [file for file in (path, path / "tokenizer.json") if file.is_file()]
+        return files[0] if files and self.tokenizer not in TRAINED_KINDS else None
+
+    def _train(self, texts: Iterable[str]) -> Tokenizer:
+        settings: dict[str, Any] = {
+            "vocab_size": self.max_vocab_size,
+            "min_frequency": self.min_frequency,
+            "special_tokens": [PAD, SOS, EOS, UNK],
+            "show_progress": False,
+        }
+        trainer: Any
+        if self.tokenizer == "bpe":
+            tokenizer = Tokenizer(models.BPE())
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+            tokenizer.decoder = decoders.ByteLevel()
+            alphabet = pre_tokenizers.ByteLevel.alphabet()
+            trainer = trainers.BpeTrainer(initial_alphabet=alphabet, **settings)
+        else:
+            tokenizer = Tokenizer(models.WordLevel(unk_token=UNK))
+            trainer = trainers.WordLevelTrainer(**settings)
+            if self.tokenizer == "words":
+                words = pre_tokenizers.Split(Regex(WORD), "isolated")
+                spaces = pre_tokenizers.Metaspace()
+                tokenizer.pre_tokenizer = pre_tokenizers.Sequence([spaces, words])
+                tokenizer.decoder = decoders.Metaspace()
+            else:
+                tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+                tokenizer.decoder = decoders.Fuse()
+        steps = [normalizers.NFC(), *[normalizers.Lowercase()] * self.lowercase]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        tokenizer.train_from_iterator(texts, trainer)
+        return tokenizer
