@@ -1,0 +1,135 @@
+"""What the reference models share: the optimiser, and scores that no device count changes."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torchmetrics import MeanMetric
+from torchmetrics.classification import MulticlassAccuracy
+
+from lightning_collate.core.mixup_loss import mixup_loss
+from lightning_collate.errors import InputError
+
+LOWEST_LEARNING_RATE = 0.01  # as a share of the highest
+
+
+class ReferenceModel(LightningModule):
+    """AdamW, warming up and then, if `decay_epochs` is set, falling in a line over that many.
+
+    The schedule ignores the Trainer's limits, so stopping early and going on changes nothing.
+    """
+
+    monitor = "val/accuracy"
+
+    def __init__(
+        self,
+        *,
+        lr: float = 1e-3,
+        weight_decay: float = 0.01,
+        warmup_steps: int = 50,
+        decay_epochs: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        if not isinstance(lr, int | float) or lr <= 0:
+            raise InputError(f"model.lr must be a number above 0, not {lr!r}")
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.warmup_steps = warmup_steps
+        self.decay_epochs = decay_epochs
+        self.train_loss = MeanMetric(nan_strategy="disable")
+
+    def configure_optimizers(self) -> Any:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        # Lightning cannot clip gradients for a fused optimiser under loss scaling.
+        fused = "mixed" not in str(self.trainer.precision)
+        optimizer = torch.optim.AdamW(groups, self.lr, betas=(0.9, 0.98), fused=fused)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._lr_share(step))
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def _lr_share(self, step: int) -> float:
+        share = min(1.0, (step + 1) / max(1, self.warmup_steps))
+        if not self.decay_epochs or step == 0:
+            return share
+        batches = self.trainer.fit_loop.epoch_loop.batch_idx + 1
+        epochs = self.current_epoch + batches / self.trainer.num_training_batches
+        return share * max(LOWEST_LEARNING_RATE, 1 - epochs / self.decay_epochs)
+
+    def log_training_loss(self, loss: Tensor, weight: int | Tensor) -> None:
+        """`weight` is the samples or tokens that `loss` is the mean of."""
+        self.train_loss.update(loss.detach(), weight)
+        self.log("train/loss", self.train_loss, on_step=False, on_epoch=True, batch_size=1)
+        self.log("train/step_loss", loss, prog_bar=True, batch_size=1)
+
+    def validation_step(self, batch: Any) -> None:
+        self._evaluate_unless_filler(batch)
+
+    def test_step(self, batch: Any) -> None:
+        self._evaluate_unless_filler(batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self.log_scores("val", self.scores("val"))
+
+    def on_test_epoch_end(self) -> None:
+        self.log_scores("test", self.scores("test"))
+
+    def evaluate(self, batch: Any, indices: list[int]) -> None:
+        """Add a batch, whose samples have these dataset indices, to the scores."""
+        raise NotImplementedError
+
+    def scores(self, split: str) -> dict[str, Any]:
+        """Name to a torchmetrics Metric, or to a value that is the same on all ranks."""
+        raise NotImplementedError
+
+    def log_scores(self, split: str, scores: dict[str, Any]) -> None:
+        for name, score in scores.items():
+            value = score.compute() if hasattr(score, "compute") else score
+            # The ranks already agree; unlike their mean, their maximum cannot round.
+            self.log(f"{split}/{name}", value, prog_bar=True, sync_dist=True, reduce_fx="max")
+            if hasattr(score, "reset"):
+                score.reset()
+
+    def _evaluate_unless_filler(self, batch: Any) -> None:
+        info = self.trainer.datamodule.batch_info  # type: ignore[attr-defined]
+        if not info.is_filler:
+            self.evaluate(batch, info.indices)
+
+
+class Classifier(ReferenceModel):
+    """`forward` gives logits."""
+
+    def __init__(self, num_classes: int, label_smoothing: float, **optimizer: Any) -> None:
+        super().__init__(**optimizer)
+        self.label_smoothing = label_smoothing
+        self.loss = MeanMetric(nan_strategy="disable")
+        self.accuracy = MulticlassAccuracy(max(2, num_classes), average="micro")
+
+    def training_step(self, batch: Any) -> Tensor:
+        inputs, targets = batch
+        logits = self(inputs)
+        loss = mixup_loss(logits, targets, label_smoothing=self.label_smoothing)
+        self.log_training_loss(loss, len(logits))
+        return loss
+
+    def evaluate(self, batch: Any, indices: list[int]) -> None:
+        inputs, labels = batch
+        logits = self(inputs).float()
+        self.loss.update(mixup_loss(logits, labels), len(labels))
+        self.accuracy.update(logits.argmax(dim=1), labels)
+
+    def scores(self, split: str) -> dict[str, Any]:
+        return {"loss": self.loss, "accuracy": self.accuracy}
+
+    def predict_step(self, batch: Any) -> Tensor:
+        return self(batch[0]).argmax(dim=1)
+
+
+def choice(option: str, name: str, choices: dict[str, Any]) -> Any:
+    if str(name).lower() not in choices:
+        raise InputError(f"model.{option} must be one of {', '.join(choices)}, not {name!r}")
+    return choices[name.lower()]

@@ -1,0 +1,143 @@
+"""torchvision's Faster R-CNN, and its mean average precision."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torchmetrics.detection import MeanAveragePrecision
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredictor, TwoMLPHead
+from torchvision.ops import MultiScaleRoIAlign
+
+from lightning_collate.core.ranks import from_all_ranks
+from lightning_collate.errors import InputError
+from lightning_collate.models.base import ReferenceModel
+from lightning_collate.models.images import convolution, load_pretrained
+
+SMALL_SHORT_SIDE = 240
+# COCO's evaluation ignores an object past its largest area, and what matches it: that is how
+# Pascal VOC treats a difficult one.
+IGNORED_AREA = 1e12
+
+
+class Detector(ReferenceModel):
+    """`architecture` is `small`, for CPUs, or one of torchvision's `fasterrcnn_*` builders."""
+
+    monitor = "val/map"
+
+    def __init__(
+        self,
+        *,
+        num_classes: int,
+        short_side: int = SMALL_SHORT_SIDE,
+        architecture: str = "small",
+        weights: str | None = None,
+        min_size: int | None = None,
+        dropout: float = 0.0,
+        **optimizer: Any,
+    ) -> None:
+        super().__init__(**optimizer)
+        if architecture == "small":
+            size = min_size or min(max(short_side, 64), SMALL_SHORT_SIDE)
+            self.network = _small_faster_rcnn(num_classes, size)
+        else:
+            self.network = _from_torchvision(architecture, weights, num_classes, min_size)
+        heads = self.network.roi_heads
+        heads.box_head = nn.Sequential(heads.box_head, nn.Dropout(dropout))
+        self.pretrained = weights is not None
+        self._results: list[tuple[int, Any]] = []
+
+    def forward(self, images: list[Tensor]) -> list[dict[str, Tensor]]:
+        return self.network(images)
+
+    def training_step(self, batch: Any) -> Tensor:
+        if self.pretrained:  # a detector's batches are too small to improve on these statistics
+            for module in self.network.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
+        images, targets = batch
+        loss = torch.stack(list(self.network(images, targets).values())).sum()
+        self.log_training_loss(loss, len(images))
+        return loss
+
+    def predict_step(self, batch: Any) -> list[dict[str, Tensor]]:
+        # One at a time: the network pads a batch, which would let its images affect each other.
+        return [self([image])[0] for image in batch[0]]
+
+    def evaluate(self, batch: Any, indices: list[int]) -> None:
+        for index, found, target in zip(indices, self.predict_step(batch), batch[1], strict=True):
+            truth = {key: target[key] for key in ("boxes", "labels", "iscrowd") if key in target}
+            if "difficult" in target:
+                difficult = torch.as_tensor(target["difficult"], device=self.device)
+                truth["area"] = target["area"].masked_fill(difficult.bool(), IGNORED_AREA)
+            self._results.append((index, (_on_cpu(found), _on_cpu(truth))))
+
+    def scores(self, split: str) -> dict[str, Any]:
+        # The metric's own sync aborts the process when ranks hold different numbers of images.
+        found, truths = zip(*from_all_ranks(self._results), strict=True)
+        self._results = []
+        metric = MeanAveragePrecision(backend="faster_coco_eval", sync_on_compute=False)
+        metric.update(list(found), list(truths))
+        scores = metric.compute()
+        return {"map": scores["map"].item(), "map_50": scores["map_50"].item()}
+
+
+def _on_cpu(fields: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = {name: torch.as_tensor(value).cpu() for name, value in fields.items()}
+    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+class _SmallBackbone(nn.Module):
+    out_channels = 64
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fine = nn.Sequential(
+            convolution(3, 16, 2),
+            convolution(16, 32, 2),
+            convolution(32, 64, 2),
+            convolution(64, 64),
+        )
+        self.coarse = nn.Sequential(
+            convolution(64, 64, 2), convolution(64, 64), convolution(64, 64)
+        )
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        fine = self.fine(images.contiguous(memory_format=torch.channels_last))
+        context = nn.functional.interpolate(self.coarse(fine), size=fine.shape[2:])
+        return OrderedDict({"0": fine + context})
+
+
+def _small_faster_rcnn(classes: int, size: int) -> Any:
+    anchor_sizes = tuple(round(size * share) for share in (0.09, 0.2, 0.3, 0.5))
+    return FasterRCNN(
+        _SmallBackbone(),
+        min_size=size,
+        max_size=2 * size,
+        rpn_anchor_generator=AnchorGenerator((anchor_sizes,), ((0.6, 1.0, 1.7),)),
+        rpn_pre_nms_top_n_train=600,
+        rpn_post_nms_top_n_train=128,
+        rpn_pre_nms_top_n_test=600,
+        rpn_post_nms_top_n_test=150,
+        box_roi_pool=MultiScaleRoIAlign(["0"], output_size=4, sampling_ratio=1),
+        box_head=TwoMLPHead(_SmallBackbone.out_channels * 4 * 4, 256),
+        box_predictor=FastRCNNPredictor(256, classes),
+        box_batch_size_per_image=96,
+        box_positive_fraction=0.5,
+        size_divisible=16,
+    )
+
+
+def _from_torchvision(name: str, weights: str | None, classes: int, min_size: int | None) -> Any:
+    builders = torchvision.models.list_models(include="fasterrcnn_*")
+    if name not in builders:
+        raise InputError(f"model.architecture must be small or one of {builders}, not {name!r}")
+    sizes = {"min_size": min_size, "max_size": 2 * min_size} if min_size else {}
+    network = torchvision.models.get_model(
+        name, num_classes=classes, weights_backbone=None, **sizes
+    )
+    if weights is not None:
+        load_pretrained(network, name, weights)
+    return network
