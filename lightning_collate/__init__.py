@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_collate.app.checkpointing import ExactCheckpoint
+    from lightning_collate.app.predicting import predict
     from lightning_collate.core.collator import Collator
     from lightning_collate.core.detection import detection_collate
     from lightning_collate.core.errors import CollateError
@@ -32,8 +34,36 @@ if TYPE_CHECKING:
     )
     from lightning_collate.core.walk import collate
     from lightning_collate.core.wrappers import chain, keep, pack, pad, pad2d, pad2d8, pad8
+    from lightning_collate.datamodules.base import CollateDataModule
+    from lightning_collate.datamodules.detection import DetectionDataModule
+    from lightning_collate.datamodules.gathering import GatherPredictions
+    from lightning_collate.datamodules.mixup import MixUpDataModule
+    from lightning_collate.datamodules.rnn import RNNDataModule
+    from lightning_collate.datamodules.seq2seq import Seq2SeqDataModule
+    from lightning_collate.errors import InputError
+    from lightning_collate.loading.loader import PlannedLoader
+    from lightning_collate.loading.plan import BatchPlan
+    from lightning_collate.models.detection import Detector
+    from lightning_collate.models.images import ImageClassifier
+    from lightning_collate.models.rnn import RNNClassifier
+    from lightning_collate.models.seq2seq import Translator
 
 _MODULES = {
+    "BatchPlan": "loading.plan",
+    "PlannedLoader": "loading.loader",
+    "CollateDataModule": "datamodules.base",
+    "RNNDataModule": "datamodules.rnn",
+    "Seq2SeqDataModule": "datamodules.seq2seq",
+    "MixUpDataModule": "datamodules.mixup",
+    "DetectionDataModule": "datamodules.detection",
+    "GatherPredictions": "datamodules.gathering",
+    "RNNClassifier": "models.rnn",
+    "Translator": "models.seq2seq",
+    "ImageClassifier": "models.images",
+    "Detector": "models.detection",
+    "ExactCheckpoint": "app.checkpointing",
+    "predict": "app.predicting",
+    "InputError": "errors",
     "Collator": "core.collator",
     "detection_collate": "core.detection",
     "CollateError": "core.errors",
@@ -64,10 +94,24 @@ _MODULES = {
 }
 
 __all__ = [
+    "BatchPlan",
+    "CollateDataModule",
     "CollateError",
     "Collator",
+    "DetectionDataModule",
+    "Detector",
+    "ExactCheckpoint",
+    "GatherPredictions",
+    "ImageClassifier",
+    "InputError",
+    "MixUpDataModule",
     "MixupCollator",
+    "PlannedLoader",
+    "RNNClassifier",
+    "RNNDataModule",
     "Recipe",
+    "Seq2SeqDataModule",
+    "Translator",
     "chain",
     "collate",
     "collate_variable_length",
@@ -83,6 +127,7 @@ __all__ = [
     "pad_and_pack",
     "pad_batch",
     "pad_collate",
+    "predict",
     "track_batch",
     "track_lengths",
     "track_mask",

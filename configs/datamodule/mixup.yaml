@@ -1,0 +1,44 @@
+defaults:
+  # Chooses this task's model in our own app. In any other app it is not found, and does nothing.
+  - optional /lightning_collate_task@_global_: mixup
+  - _self_
+
+_target_: lightning_collate.MixUpDataModule
+
+path: null  # a file, folder, archive[#inner/path] or URL; null for a generated sample
+val_path: null
+test_path: null
+checksum: null
+format: null
+encoding: utf-8
+cache_dir: null
+val_fraction: null  # held out where the data has no such split; null is 0.1
+test_fraction: null
+split_seed: 0
+
+batch_size: null  # null is 64
+balance_classes: false
+steps_per_epoch: null
+seed: null  # null follows seed_everything
+num_workers: 0
+pin_memory: null
+multiprocessing_context: null
+
+torchvision_dataset: null  # read where path is null, as in CIFAR10
+torchvision_arguments: {}
+skip_corrupt: false
+normalize_on_device: false
+train_transforms: []  # like [{_target_: torchvision.transforms.v2.RandomHorizontalFlip}]
+eval_transforms: []
+image_size: null
+mean: null  # null takes the training split's
+std: null
+
+alpha: 0.25
+cutmix_alpha: 0.0
+cutmix_prob: 0.5
+prob: 1.0
+per_sample: false
+off_epoch: null
+soft_labels: false
+label_smoothing: 0.0

@@ -1,0 +1,16 @@
+# @package _global_
+defaults:
+  - override /datamodule: detection
+
+datamodule:
+  path: ???  # the BCCD folder, in Pascal VOC layout
+  batch_size: 2
+  train_transforms:
+    - _target_: torchvision.transforms.v2.RandomHorizontalFlip
+    - _target_: torchvision.transforms.v2.RandomVerticalFlip
+
+model:
+  decay_epochs: 12
+
+trainer:
+  max_epochs: ${model.decay_epochs}

@@ -1,0 +1,14 @@
+# @package _global_
+defaults:
+  - override /datamodule: rnn
+
+datamodule:
+  path: ???  # the folder with JapaneseVowels_TRAIN.ts and JapaneseVowels_TEST.ts
+  batch_size: 16
+
+model:
+  label_smoothing: 0.1
+  decay_epochs: 40
+
+trainer:
+  max_epochs: ${model.decay_epochs}

@@ -1,0 +1,26 @@
+app_name: lightning-collate
+header: ""
+footer: ""
+template: |-
+  lightning-collate: train on variable-size data, in fast and exact batches.
+
+  What to type
+    lightning-collate datamodule=seq2seq                      a generated sample; or rnn, mixup, detection
+    lightning-collate datamodule=rnn datamodule.path=my.csv   your own file, folder, archive or URL
+    lightning-collate mode=inspect datamodule=rnn datamodule.path=my.csv
+    lightning-collate ... trainer=ddp                         on every GPU
+    lightning-collate ... ckpt_path=runs/a/checkpoints/last.ckpt
+    lightning-collate mode=test ckpt_path=runs/a/checkpoints/best.ckpt
+    lightning-collate mode=predict ckpt_path=runs/a/checkpoints/best.ckpt input=new.txt
+    lightning-collate -m datamodule=seq2seq datamodule.max_tokens=2000,4000 seed=1,2
+
+  What there is (group=option; --config-dir adds your own)
+    datamodule  rnn, seq2seq, mixup, detection
+    model       rnn, seq2seq, mixup, detection; by default the datamodule's
+    experiment  surnames, vowels, tatoeba, fashion_mnist, cifar10, bccd
+    trainer     default, ddp
+    logger      csv, tensorboard, none
+    search      optuna
+
+  Keys (key=value), for the options on this command line
+  $CONFIG

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: mixup
+
+trainer:
+  max_epochs: 15

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: rnn
+
+trainer:
+  max_epochs: 8

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: seq2seq
+
+trainer:
+  max_epochs: 6

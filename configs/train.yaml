@@ -1,0 +1,33 @@
+defaults:
+  - _self_
+  - trainer: default
+  - logger: csv
+  - model: null  # the datamodule chooses its task's, through lightning_collate_task/
+  - datamodule: seq2seq
+  - experiment: null
+  - search: null
+  - override hydra/help: lightning_collate
+  - override hydra/job_logging: none
+
+mode: train  # train, test, predict or inspect
+output_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
+seed: 0
+ckpt_path: null  # to continue, test or predict from; `last` continues output_dir's run, if any
+input: null  # what mode=predict reads
+trust_checkpoint: false  # let a checkpoint's config import and call anything
+
+checkpoint:
+  every_minutes: 10  # last.ckpt is also written after each epoch, and on SIGTERM
+  every_n_steps: null
+  monitor: null  # what best.ckpt is best at; by default the model's `monitor`, or val/loss
+  mode: null  # min or max; by default min for a loss
+
+hydra:
+  run:
+    dir: ${output_dir}
+  sweep:
+    dir: ${output_dir}
+    subdir: ${hydra.job.num}
+  callbacks:
+    sweep_table:
+      _target_: lightning_collate.app.sweeps.SweepTable

@@ -1,0 +1,24 @@
+# The arguments of Lightning's Trainer. Add any other with a +.
+max_epochs: 10
+max_steps: -1
+min_epochs: null
+max_time: null
+accelerator: auto
+devices: 1
+num_nodes: 1
+strategy: auto
+precision: 32-true
+accumulate_grad_batches: 1
+gradient_clip_val: null
+val_check_interval: null
+check_val_every_n_epoch: 1
+num_sanity_val_steps: 0
+limit_train_batches: null
+limit_val_batches: null
+limit_test_batches: null
+log_every_n_steps: 10
+enable_progress_bar: true
+enable_model_summary: false
+deterministic: null
+sync_batchnorm: false
+fast_dev_run: false

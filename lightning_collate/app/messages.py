@@ -1,0 +1,75 @@
+"""What the terminal shows: one-line errors, tables, and users' text as plain text."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from lightning_collate.config_folder import CONFIG_FOLDER
+from lightning_collate.errors import InputError
+
+
+def printable(text: Any) -> str:
+    """Control characters, which a terminal would obey, are spelled out."""
+    control = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]"
+    return re.sub(control, lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
+
+
+def table(rows: Sequence[Sequence[Any]]) -> list[str]:
+    cells = [[f"{c:.4f}" if isinstance(c, float) else printable(c) for c in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
+    """The message for an error that the user can fix; `None` for any other."""
+    text = str(error).strip()
+    if isinstance(error, InputError):
+        return printable(text)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = did_you_mean(name, error.options)
+        return printable(f"there is no {group}={name} (only {', '.join(error.options)}){hint}")
+    if isinstance(error, MissingMandatoryValue):
+        return f"set {error.full_key}="
+    if not isinstance(error, HydraException | OmegaConfBaseException):
+        return None
+    if unknown := re.match(r"Could not override '(.*?)'", text):
+        hint = did_you_mean(unknown[1], _known_keys(arguments))
+        return printable(f"there is no key {unknown[1]}{hint or '; a + before it adds a new key'}")
+    return printable(text.splitlines()[0]) + " (quote a value that has special characters)" * (
+        "Parse" in type(error).__name__
+    )
+
+
+def _known_keys(arguments: Sequence[str]) -> list[str]:
+    groups = [folder.name for folder in CONFIG_FOLDER.iterdir() if folder.is_dir()]
+    pairs = (argument.partition("=") for argument in arguments)
+    chosen = [
+        f"{group}={name}"
+        for group, _, name in pairs
+        if group in groups and (CONFIG_FOLDER / group / f"{name}.yaml").is_file()
+    ]
+    with initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
+        return [*groups, *_dotted(OmegaConf.to_container(compose("train", chosen)))]
+
+
+def _dotted(config: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in config.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")

@@ -1,0 +1,105 @@
+"""`mode=predict`, and the same from Python."""
+
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_collate.app.building import Config, build_trainer
+from lightning_collate.app.checkpointing import ExitOnSigterm
+from lightning_collate.app.quiet import quiet_frameworks
+from lightning_collate.app.stored_run import KEY, changes_in, read_checkpoint, rebuild
+from lightning_collate.datamodules.gathering import GatherPredictions
+from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# They describe the training files, and say nothing of the new ones.
+FILE_OPTIONS = ("format", "encoding", "delimiter", "header", "checksum", "skip_corrupt")
+
+
+def predict(
+    ckpt_path: str | Path,
+    inputs: str | Path | Iterable[Any],
+    *,
+    accelerator: str = "auto",
+    trust_checkpoint: bool = False,
+    **datamodule_options: Any,
+) -> list[Any]:
+    """Labels, sentences or boxes for `inputs`, in order, from a checkpoint of the command line.
+
+    `inputs` is a path, or a list of texts, series, images or image paths.
+
+    >>> predict("missing.ckpt", ["I like tea."])
+    Traceback (most recent call last):
+    lightning_collate.errors.InputError: ckpt_path: missing.ckpt is not a file
+    """
+    trainer = {"accelerator": accelerator, "devices": 1, "enable_progress_bar": False}
+    config = {
+        "ckpt_path": ckpt_path,
+        "input": inputs if isinstance(inputs, str | Path) else list(inputs),
+        "trainer": trainer | {"enable_model_summary": False},
+        "trust_checkpoint": trust_checkpoint,
+    }
+    if config["input"] == []:
+        return []
+    with quiet_frameworks():
+        _, lines = _predict(config, {"datamodule": datamodule_options})
+    return [line["prediction"] for line in lines]
+
+
+def write_predictions(config: Config) -> None:
+    trainer, lines = _predict(config, changes_in(config))
+    if trainer.is_global_zero:
+        path = Path(config["output_dir"]) / "predictions.jsonl"
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        log.info("Wrote %d prediction(s) to %s", len(lines), path)
+
+
+def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[dict[str, Any]]]:
+    checkpoint = read_checkpoint(config["ckpt_path"])
+    stored = checkpoint[KEY]
+    is_task, inputs = stored["schema"] is not None, config["input"]
+    if is_task == (inputs is None):
+        raise InputError(
+            "set input= to a text file, a table, an image or a folder"
+            if is_task
+            else "this DataModule reads no input=: it predicts on its own `predict` split"
+        )
+    for option in FILE_OPTIONS if is_task else ():
+        stored["config"]["datamodule"].pop(option, None)
+    datamodule, model = rebuild(checkpoint, changes, config["trust_checkpoint"])
+    gather = GatherPredictions()
+    trainer = build_trainer(config, [gather, ExitOnSigterm()])
+    warnings.filterwarnings("ignore", ".*get a filler batch")
+    # Inputs are read once, so they stay out of the lasting cache.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        if isinstance(datamodule, TaskDataModule):
+            datamodule.cache_dir = Path(scratch)
+            datamodule.oversized = "alone"
+            given = inputs if isinstance(inputs, list) else str(inputs)
+            datamodule._restore(stored["schema"], inputs=given)
+        trainer.predict(model, datamodule=datamodule, return_predictions=False)
+        return trainer, [_line(datamodule, *found) for found in enumerate(gather.predictions)]
+
+
+def _line(datamodule: Any, index: int, prediction: Any) -> dict[str, Any]:
+    if not isinstance(datamodule, TaskDataModule):
+        return {"index": index, "prediction": _plain(prediction)}
+    where = datamodule._prepared[0].ragged("where").text(index)
+    return {"index": index, "input": where, "prediction": datamodule._in_users_terms(prediction)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

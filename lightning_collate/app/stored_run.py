@@ -1,0 +1,148 @@
+"""What a checkpoint holds so as to be enough by itself, and how a run is rebuilt from it."""
+
+import copy
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+import lightning_collate
+from lightning_collate.app.building import Config, build_datamodule, build_model
+from lightning_collate.datamodules.base import CHECKPOINT_FORMAT, require_known_format
+from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.errors import InputError
+from lightning_collate.models.base import ReferenceModel
+
+KEY = "lightning_collate"
+PATH_OPTIONS = ("path", "val_path", "test_path")
+
+
+class StoreRun(Callback):
+    """Adds the config and what was fitted to the data to each checkpoint, as primitives."""
+
+    def __init__(self, config: Config, datamodule: Any) -> None:
+        stored = copy.deepcopy({key: config[key] for key in ("datamodule", "model", "seed")})
+        for option in PATH_OPTIONS:
+            location = stored["datamodule"].get(option)
+            if isinstance(location, str) and "://" not in location:
+                stored["datamodule"][option] = str(Path(location).expanduser().absolute())
+        is_task = isinstance(datamodule, TaskDataModule)
+        self.stored = {
+            "format_version": CHECKPOINT_FORMAT,
+            "config": stored,
+            "data_info": getattr(datamodule, "data_info", {}),
+            "schema": datamodule._schema if is_task else None,
+            "training_data": datamodule._data_identity["the training data"] if is_task else None,
+        }
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[KEY] = self.stored
+
+
+def read_checkpoint(path: str | Path | None) -> dict[str, Any]:
+    if path is None:
+        raise InputError("set ckpt_path= to a checkpoint, such as runs/a/checkpoints/best.ckpt")
+    file = Path(str(path)).expanduser()
+    if not file.is_file():
+        raise InputError(f"ckpt_path: {path} is not a file")
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise InputError(
+            f"ckpt_path: {path} is damaged, or holds more than tensors and plain values"
+        ) from error
+    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+        raise InputError(f"ckpt_path: {path} was not written by lightning-collate or train.py")
+    require_known_format(checkpoint[KEY]["format_version"])
+    return checkpoint
+
+
+def changes_in(config: Config) -> dict[str, Config]:
+    """The datamodule and model options that were typed on the command line."""
+    changes: dict[str, Config] = {"datamodule": {}, "model": {}}
+    for group, key, *_ in (f"{path}.".split(".") for path in config["overridden"]):
+        if group in changes and key in config[group]:
+            changes[group][key] = config[group][key]
+    return changes
+
+
+def rebuild(
+    checkpoint: dict[str, Any], changes: dict[str, Config], trusted: bool
+) -> tuple[Any, Any]:
+    """The DataModule, still to be given its schema, and the trained model."""
+    stored = copy.deepcopy(checkpoint[KEY]["config"])
+    if not trusted:
+        _require_harmless(stored["datamodule"], LightningDataModule)
+        _require_harmless(stored["model"], LightningModule)
+    # Where files are written is for this machine's user to say.
+    stored["datamodule"].pop("cache_dir", None)
+    if "root" in (stored["datamodule"].get("torchvision_arguments") or {}) and not trusted:
+        stored["datamodule"]["torchvision_arguments"]["download"] = False
+    datamodule = build_datamodule(stored["datamodule"] | changes.get("datamodule", {}))
+    model_options = stored["model"] | changes.get("model", {})
+    if issubclass(_imported(model_options["_target_"]) or object, ReferenceModel):
+        model_options.pop("weights", None)  # no download: the checkpoint has them all
+    model = build_model(model_options, checkpoint[KEY]["data_info"])
+    load_weights(model, checkpoint)
+    return datamodule, model
+
+
+def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        first = " ".join(str(error).split()[:40])
+        raise InputError(f"the checkpoint is of another model or other data: {first}") from error
+
+
+def _require_harmless(options: Config, base: type) -> None:
+    found = _imported(options.get("_target_"))
+    is_ours_or_users = found is not None and not found.__module__.startswith("lightning.")
+    if not (is_ours_or_users and issubclass(found, base)):  # type: ignore[arg-type]
+        raise _untrusted(options.get("_target_"))
+    for value in options.values():
+        _require_only_torchvision(value, within_target=False)
+
+
+def _require_only_torchvision(value: Any, within_target: bool) -> None:
+    if isinstance(value, dict):
+        if "_target_" in value and not _is_torchvision(value["_target_"]):
+            raise _untrusted(value["_target_"])
+        for item in value.values():
+            _require_only_torchvision(item, within_target or "_target_" in value)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _require_only_torchvision(item, within_target)
+    elif within_target and isinstance(value, str) and "${" in value:  # Hydra would resolve it
+        raise _untrusted(value)
+
+
+def _is_torchvision(target: Any) -> bool:
+    import torchvision.transforms.v2
+
+    module, _, name = str(target).rpartition(".")
+    if module == "torchvision.models":
+        return name in torchvision.models.list_models(torchvision.models)
+    found = _imported(target)
+    return found is not None and found.__module__.startswith("torchvision.transforms.")
+
+
+def _imported(target: Any) -> type | None:
+    """The class of that name, if finding it imports nothing but this package."""
+    module, _, name = str(target).rpartition(".")
+    if module == "lightning_collate":
+        found = getattr(lightning_collate, name, None)
+    else:
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return found if isinstance(found, type) else None
+
+
+def _untrusted(target: Any) -> InputError:
+    return InputError(
+        f"the checkpoint asks to call {target!r}, which is not ours, torchvision's or an imported "
+        "subclass; if you trust it, set trust_checkpoint=true"
+    )
