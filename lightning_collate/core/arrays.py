@@ -13,6 +13,9 @@ from lightning_collate.core.errors import MAX_DEPTH, Field
 
 NUMBERS = (int, float, Number, np.bool_)
 
+# From this size on, copying each row to its place beats chaining the rows first.
+_LONG_ROW_BYTES = 1 << 15
+
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in (
@@ -20,6 +23,7 @@ _NUMPY_DTYPES = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
+TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
 
 def is_array(value: Any) -> bool:
@@ -39,12 +43,16 @@ def is_array(value: Any) -> bool:
     return False
 
 
-def numpy_view(tensor: Tensor) -> np.ndarray | None:
-    """The same memory in NumPy, whose calls cost a fraction of torch's; None if it has no view."""
+def prefer_numpy(tensor: Tensor) -> np.ndarray | Tensor:
+    """The same memory in NumPy, whose calls cost a fraction of torch's, where it can be had."""
     try:
         return tensor.numpy()
     except (TypeError, RuntimeError):  # another device, bfloat16, or a gradient to keep
-        return None
+        return tensor
+
+
+def to_torch(values: np.ndarray | Tensor) -> Tensor:
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
 
 
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
@@ -96,7 +104,7 @@ def row_lengths(rows: Sequence[Any], field: Field) -> np.ndarray:
     kinds = set(map(type, rows))
     try:
         if kinds == {Tensor}:  # len() of a tensor runs Python code
-            return np.array([row.shape[0] for row in rows], np.int64)
+            return np.fromiter([row.shape[0] for row in rows], np.int64, len(rows))
         if all(issubclass(kind, (list, tuple, np.ndarray, Tensor)) for kind in kinds):
             return np.fromiter(map(len, rows), np.int64, len(rows))
     except (TypeError, IndexError):
@@ -166,20 +174,19 @@ def common_dtype(tensors: Sequence[Tensor], rows: Sequence[int], field: Field) -
         ) from None
 
 
-def long_numpy_rows(rows: Sequence[Any], min_bytes: int) -> list[np.ndarray] | None:
+def long_numpy_rows(rows: Sequence[Any]) -> list[np.ndarray] | None:
     """NumPy views of rows that are uniform and long enough to be worth copying one by one.
 
     None sends the caller down its general path, which also explains what is wrong with a row.
     """
     try:
-        probe = rows[:: len(rows) // 4 + 1]
-        if sum([row.nbytes for row in probe]) < min_bytes * len(probe):
+        if isinstance(rows[0], list) or rows[0].nbytes + rows[-1].nbytes < 2 * _LONG_ROW_BYTES:
             return None
         views = [row if isinstance(row, np.ndarray) else row.numpy() for row in rows]
     except (AttributeError, TypeError, RuntimeError):
         return None
     kinds = {(view.dtype, view.ndim, view.shape[1:]) for view in views}
-    usable = len(kinds) == 1 and views[0].ndim and views[0].dtype in _NUMPY_DTYPES.values()
+    usable = len(kinds) == 1 and views[0].ndim and views[0].dtype in TORCH_DTYPES
     return views if usable else None
 
 

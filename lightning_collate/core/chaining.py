@@ -10,27 +10,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_collate.core.arrays import aligned_tensors
+from lightning_collate.core.arrays import TORCH_DTYPES, aligned_tensors, prefer_numpy
 from lightning_collate.core.errors import Field
 
 
 class Flat(NamedTuple):
-    """`values` `(sum(lengths), *)`, which alias no sample, and int64 `lengths` `(B,)`."""
+    """`values` `(sum(lengths), *)`, which alias no sample, and int64 `lengths` `(B,)`.
 
-    values: Tensor
+    The values are a tensor only when NumPy cannot hold them.
+    """
+
+    values: np.ndarray | Tensor
     lengths: np.ndarray
 
 
 def chain_rows(rows: Sequence[Any], field: Field) -> Flat:
-    """Rows `(T, *)` of any kind -> one new tensor, in the promoted dtype."""
+    """Rows `(T, *)` of any kind -> one new array, in the promoted dtype."""
     try:
         flat = _chain_alike(rows)
-    except (RuntimeError, TypeError, ValueError, struct.error):
+    except (RuntimeError, TypeError, ValueError, OverflowError, struct.error):
         flat = None  # the checks below mend the rows, or say what is wrong with them
     if flat is not None:
         return flat
     tensors, _ = aligned_tensors(rows, field)
-    return Flat(torch.cat(tensors), np.array([row.shape[0] for row in tensors], np.int64))
+    lengths = np.array([row.shape[0] for row in tensors], np.int64)
+    return Flat(prefer_numpy(torch.cat(tensors)), lengths)
 
 
 def _chain_alike(rows: Sequence[Any]) -> Flat | None:
@@ -42,7 +46,8 @@ def _chain_alike(rows: Sequence[Any]) -> Flat | None:
         # torch.cat lets an empty float row turn token ids into floats.
         if np.count_nonzero(sizes) < len(rows) or values.layout != torch.strided:
             return None
-        return Flat(values, sizes if values.ndim == 1 else sizes // values.shape[1:].numel())
+        lengths = sizes if values.ndim == 1 else sizes // values.shape[1:].numel()
+        return Flat(prefer_numpy(values), lengths)
     if kinds == {list}:
         numbers: list[Any] = reduce(iadd, rows, [])
         if not numbers or type(numbers[0]) not in (int, float):
@@ -51,11 +56,11 @@ def _chain_alike(rows: Sequence[Any]) -> Flat | None:
         code = "q" if type(numbers[0]) is int else "f"
         packed = struct.Struct(f"{len(numbers)}{code}").pack(*numbers)
         array = np.frombuffer(bytearray(packed), np.int64 if code == "q" else np.float32)
-    elif kinds <= {np.ndarray, np.memmap}:
+    elif kinds <= {np.ndarray, np.memmap} and rows[0].dtype in TORCH_DTYPES:
         array = np.concatenate(rows, dtype=rows[0].dtype, casting="no")
     else:
         return None
-    return Flat(torch.from_numpy(array), np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Flat(array, np.fromiter(map(len, rows), np.int64, len(rows)))
 
 
 def row_positions(lengths: np.ndarray) -> np.ndarray:

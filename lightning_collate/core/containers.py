@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from lightning_collate.core.arrays import NUMBERS, describe
 from lightning_collate.core.errors import MAX_DEPTH, Field
 
 
+@lru_cache(maxsize=256)
 def family(kind: type) -> str | None:
     """How values of this type are opened: "mapping", "dataclass", "sequence", or not at all."""
     if issubclass(kind, (Tensor, np.ndarray, int, float, str, bytes)):
@@ -96,7 +98,7 @@ def copied(value: Any, field: Field, row: int) -> Any:
     parts = parts_of(value)
     if parts and field.depth >= MAX_DEPTH:
         raise field.too_deep(row)
-    inner = field._replace(depth=field.depth + 1)
+    inner = Field(field.path, field.positions, field.depth + 1)
     clone = rebuild(value, {key: copied(part, inner, row) for key, part in parts.items()})
     return tuple(clone) if isinstance(value, tuple) and isinstance(clone, list) else clone
 
@@ -138,6 +140,7 @@ def _transpose_by_presence(
                 f"{field.sample(rows[0])} has this key but {field.sample(lacking)} does not. Add "
                 "it to every sample, or use chain(..., allow_missing_keys=True)."
             )
-        present = field.child(key)._replace(positions=[field.positions[row] for row in rows])
+        present = field.child(key)
+        present.positions = [field.positions[row] for row in rows]
         parts[key] = [mappings[row][key] for row in rows], present
     return parts

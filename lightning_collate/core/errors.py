@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_collate.errors import InputError
 
@@ -34,19 +34,22 @@ def naming_samples(indices: Any) -> Iterator[None]:
         _dataset_indices.reset(token)
 
 
-class Field(NamedTuple):
+class Field:
     """Where a list of values comes from: its path, and each value's position in the batch."""
 
-    path: str
-    positions: Sequence[int]
-    depth: int = 0
+    __slots__ = ("depth", "path", "positions")
+
+    def __init__(self, path: str, positions: Sequence[int], depth: int = 0) -> None:
+        self.path = path
+        self.positions = positions
+        self.depth = depth
 
     @classmethod
     def of(cls, batch: Sequence[Any]) -> "Field":
         """The whole sample, in a batch that must not be empty."""
-        if len(batch) == 0:
+        if (count := len(batch)) == 0:
             raise CollateError("the batch is empty. Collating needs at least one sample.")
-        return cls("", range(len(batch)))
+        return cls("", range(count))
 
     def child(self, key: object) -> "Field":
         if self.depth >= MAX_DEPTH:

@@ -9,78 +9,74 @@ from torch import Tensor
 
 from lightning_collate.core.arrays import empty
 
-# Blending goes by blocks of about this many elements, so that each stays in the cache between
-# being gathered and being blended, and no temporary is as large as the batch.
-_BLOCK_ELEMENTS = 1 << 16
+# Images of this many elements are blended one by one: they need no stacking first, and what is
+# computed on the way stays in the cache. Smaller ones would spend their time on the calls.
+LARGE_IMAGE = 1 << 14
+
+
+class Share(NamedTuple):
+    """The share `lam` that a sample keeps: blended, or outside a `box` of rows and columns."""
+
+    lam: float = 1.0
+    box: tuple[slice, slice] | None = None
 
 
 class Mix(NamedTuple):
-    """For each sample: its partner, its own share, and whether it is cut rather than blended.
+    """Sample `i` mixes with sample `i - shift`, around the batch. One share for all, or one each.
 
-    `boxes` is `(B, 4)`: top, bottom, left and right of what a cut sample takes from its partner.
+    A rotation gives each sample a uniform choice among the others, and needs no gather.
     """
 
-    partners: np.ndarray
-    lam: np.ndarray
-    cut: np.ndarray
-    boxes: np.ndarray
+    shift: int
+    shares: list[Share]
 
 
 def mix_images(images: Tensor | Sequence[Tensor], mix: Mix) -> Tensor:
-    """A stacked batch, or equal images not yet stacked -> a new mixed `(B, *)` of their dtype."""
-    weights = np.where(mix.cut, 1.0, mix.lam)
-    if (weights == 1).all():
+    """A stacked batch, or equal CPU images not yet stacked -> a new `(B, *)` of their dtype."""
+    weights = [1.0 if share.box else share.lam for share in mix.shares]
+    if min(weights) == 1:
         mixed = images.clone() if isinstance(images, Tensor) else torch.stack(list(images))
     elif isinstance(images, Tensor) and (images.requires_grad or not images.is_cpu):
-        partners = images[torch.from_numpy(mix.partners).to(images.device)]
-        mixed = _blend(images, partners, weights).to(images.dtype)
+        mixed = _blend(images, images.roll(mix.shift, 0), weights).to(images.dtype)
+    elif isinstance(images, Tensor) and images.numel() < LARGE_IMAGE * images.shape[0]:
+        mixed, k = empty(images.shape, images), mix.shift
+        head, tail = (weights[:k], weights[k:]) if len(weights) > 1 else (weights, weights)
+        _blend_into(mixed[:k], images[:k], images[-k:], head)
+        _blend_into(mixed[k:], images[k:], images[:-k], tail)
     else:
-        mixed = _blend_blocks(list(images), mix.partners.tolist(), weights)
-    _paste_boxes(mixed, images, mix)
+        rows = list(images)
+        mixed = empty((len(rows), *rows[0].shape), rows[0])
+        for i, target in enumerate(mixed.unbind()):
+            _blend_into(target, rows[i], rows[i - mix.shift], [weights[i % len(weights)]])
+    if any(share.box for share in mix.shares):
+        _paste_boxes(mixed, images, mix)
     return mixed
 
 
-def _blend_blocks(images: list[Tensor], partners: list[int], weights: np.ndarray) -> Tensor:
-    first = images[0]
-    mixed = empty((len(images), *first.shape), first)
-    step = max(1, _BLOCK_ELEMENTS // max(1, first.numel()))
-    for start in range(0, len(images), step):
-        block = slice(start, start + step)
-        own = _stacked(images[block])
-        other = _stacked([images[partner] for partner in partners[block]])
-        if first.is_floating_point():
-            torch.lerp(other, own, _weight(weights[block], own), out=mixed[block])
-        else:
-            mixed[block] = _blend(own, other, weights[block])
-    return mixed
-
-
-def _stacked(images: list[Tensor]) -> Tensor:
-    return images[0][None] if len(images) == 1 else torch.stack(images)
-
-
-def _blend(own: Tensor, other: Tensor, weights: np.ndarray) -> Tensor:
+def _blend(own: Tensor, other: Tensor, weights: list[float]) -> Tensor:
     if own.is_floating_point():
         return torch.lerp(other, own, _weight(weights, own))
     own = own.float()
     return other.float().lerp_(own, _weight(weights, own)).round_()
 
 
-def _weight(weights: np.ndarray, like: Tensor) -> Any:
-    if (weights == weights[0]).all():
-        return float(weights[0])
-    return torch.from_numpy(weights).to(like).view(-1, *[1] * (like.ndim - 1))
+def _blend_into(target: Tensor, own: Tensor, other: Tensor, weights: list[float]) -> None:
+    if own.is_floating_point():
+        torch.lerp(other, own, _weight(weights, own), out=target)
+    else:  # NumPy narrows floats to bytes several times faster than torch
+        np.copyto(target.numpy(), _blend(own, other, weights).numpy(), casting="unsafe")
+
+
+def _weight(weights: list[float], like: Tensor) -> Any:
+    if len(weights) == 1:
+        return weights[0]
+    return like.new_tensor(weights).view(-1, *[1] * (like.ndim - 1))
 
 
 def _paste_boxes(mixed: Tensor, images: Tensor | Sequence[Tensor], mix: Mix) -> None:
-    if not mix.cut.any():
+    if isinstance(images, Tensor) and len(mix.shares) == 1 and (box := mix.shares[0].box):
+        mixed[..., *box] = images[..., *box].roll(mix.shift, 0)
         return
-    if isinstance(images, Tensor) and mix.cut.all() and (mix.boxes == mix.boxes[0]).all():
-        top, bottom, left, right = mix.boxes[0].tolist()
-        partners = torch.from_numpy(mix.partners).to(images.device)
-        mixed[..., top:bottom, left:right] = images[..., top:bottom, left:right][partners]
-        return
-    for row in np.flatnonzero(mix.cut).tolist():
-        top, bottom, left, right = mix.boxes[row].tolist()
-        partner = images[int(mix.partners[row])]
-        mixed[row, ..., top:bottom, left:right] = partner[..., top:bottom, left:right]
+    for row in range(len(images)):
+        if box := mix.shares[row % len(mix.shares)].box:
+            mixed[row, ..., *box] = images[row - mix.shift][..., *box]

@@ -1,7 +1,9 @@
 """MixUp and CutMix as a collator. This half draws the parameters; `mixing` applies them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -9,16 +11,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from lightning_collate.core.arrays import as_tensor
 from lightning_collate.core.batches import MixedBatch, MixedTargets
 from lightning_collate.core.errors import CollateError, Field
-from lightning_collate.core.mixing import Mix, mix_images
+from lightning_collate.core.mixing import LARGE_IMAGE, Mix, Share, mix_images
 from lightning_collate.core.mixup_loss import mixup_loss, smoothed
 from lightning_collate.core.pairs import split_pairs
-from lightning_collate.core.walk import Walk
+from lightning_collate.core.walk import Walk, as_samples
 from lightning_collate.core.widths import positive_int
 from lightning_collate.errors import InputError
 
 __all__ = ["MixupCollator", "mixup_loss"]
+
+
+class _Unstacked(list[Tensor]):
+    """CPU images of one shape and dtype."""
 
 
 @dataclass(eq=False)
@@ -84,78 +91,81 @@ class MixupCollator:
             if not isinstance(collated, (tuple, list)) or len(collated) != 2:
                 raise CollateError("base_collate must return (images, labels).")
             return self.mix(*collated)
-        images, labels = split_pairs(list(batch), field)
-        if not _mixable_unstacked(images):
-            images = Walk().visit(images, field.child(0), None)
-            return self.mix(images, Walk().visit(labels, field.child(1), None))
-        return self._mix(images, Walk().visit(labels, field.child(1), None))
+        images, labels = split_pairs(as_samples(batch), field)
+        batched = _large_alike(images, field.child(0)) or Walk().visit(images, field.child(0), None)
+        return self._mix(batched, Walk().visit(labels, field.child(1), None))
 
     def mix(self, images: Tensor, labels: Tensor) -> MixedBatch:
         """Mix a stacked batch `(B, *)` on any device, with the draws that a call would make."""
-        if not isinstance(images, Tensor) or images.ndim == 0 or len(images) == 0:
-            raise CollateError("mixing needs the images as one tensor (B, *). Convert them.")
         return self._mix(images, labels)
 
-    def _mix(self, images: Tensor | Sequence[Tensor], labels: Tensor) -> MixedBatch:
-        first, count = images[0], len(images)
+    def _mix(self, images: Tensor | _Unstacked, labels: Tensor) -> MixedBatch:
+        if isinstance(images, _Unstacked):
+            count, shape, dtype = len(images), images[0].shape, images[0].dtype
+        elif isinstance(images, Tensor) and images.ndim and images.numel():
+            count, shape, dtype = images.shape[0], images.shape[1:], images.dtype
+        else:
+            raise CollateError("mixing needs images that are tensors or arrays. Convert them.")
         if not isinstance(labels, Tensor) or labels.shape[:1] != (count,):
             raise CollateError(
                 f"mixing needs one label for each of the {count} images: a class number, or a "
                 "tensor of class weights."
             )
-        if not first.is_floating_point() and first.dtype != torch.uint8:
-            raise CollateError(f"cannot mix {first.dtype} images. Convert them to float or uint8.")
-        if self.cutmix_alpha and first.ndim < 2:
-            raise CollateError(f"CutMix needs images (*, H, W), not {tuple(first.shape)}.")
-        mix = self._draw(count, first.shape)
+        if not dtype.is_floating_point and dtype != torch.uint8:
+            raise CollateError(f"cannot mix {dtype} images. Convert them to float or uint8.")
+        if self.cutmix_alpha and len(shape) < 2:
+            raise CollateError(f"CutMix needs images (*, H, W), not {tuple(shape)}.")
+        mix = self._draw(count, shape)
         return MixedBatch(mix_images(images, mix), self._targets(labels, mix))
 
     def _draw(self, count: int, shape: Sequence[int]) -> Mix:
-        # One draw from torch seeds the rest: NumPy's Beta is quicker, and exact at small alphas.
-        rng = np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu")))
+        # One draw from torch seeds the rest, which are far cheaper in plain Python.
+        rng = Random(int(torch.randint(1 << 62, (), device="cpu")))
         draws = count if self.per_sample else 1
-        switched_off = self.off_epoch is not None and self.epoch >= self.off_epoch
-        is_on = count > 1 and not switched_off and bool(self.alpha or self.cutmix_alpha)
-        mixes = rng.random(draws) < (self.prob if is_on else 0)
-        lam, cut, boxes = np.ones(draws), np.zeros(draws, bool), np.zeros((draws, 4), np.int64)
-        if self.alpha:
-            lam = np.where(mixes, rng.beta(self.alpha, self.alpha, draws), lam)
-        if self.cutmix_alpha:
-            cut = mixes & (rng.random(draws) < (self.cutmix_prob if self.alpha else 1))
-            boxes, kept = _draw_boxes(rng, self.cutmix_alpha, draws, np.array(shape[-2:]))
-            lam = np.where(cut, kept, lam)
-        partners = rng.permutation(count) if mixes.any() else np.arange(count)
-        return Mix(partners, *(each.repeat(count // draws, axis=0) for each in (lam, cut, boxes)))
+        if count == 1 or (self.off_epoch is not None and self.epoch >= self.off_epoch):
+            return Mix(0, [Share()] * draws)
+        shares = [self._draw_share(rng, shape) for _ in range(draws)]
+        mixes = any(share.lam < 1 for share in shares)
+        return Mix(rng.randrange(1, count) if mixes else 0, shares)
+
+    def _draw_share(self, rng: Random, shape: Sequence[int]) -> Share:
+        if rng.random() >= self.prob:
+            return Share()
+        if self.cutmix_alpha and (not self.alpha or rng.random() < self.cutmix_prob):
+            scale = math.sqrt(1 - rng.betavariate(self.cutmix_alpha, self.cutmix_alpha))
+            rows, columns = (_draw_span(rng, size, scale) for size in shape[-2:])
+            area = (rows.stop - rows.start) * (columns.stop - columns.start)
+            return Share(1 - area / (shape[-2] * shape[-1]), (rows, columns))
+        return Share(rng.betavariate(self.alpha, self.alpha)) if self.alpha else Share()
 
     def _targets(self, labels: Tensor, mix: Mix) -> MixedTargets | Tensor:
-        partners = torch.from_numpy(mix.partners).to(labels.device)
-        if self.num_classes is None and not self.per_sample:
-            return MixedTargets(labels.clone(), labels[partners], float(mix.lam[0]))
-        lam = torch.from_numpy(mix.lam.astype(np.float32)).to(labels.device)
+        lam: Any = mix.shares[0].lam
+        if self.per_sample:
+            lam = labels.new_tensor([share.lam for share in mix.shares], dtype=torch.float32)
         if self.num_classes is None:
-            return MixedTargets(labels.clone(), labels[partners], lam)
+            return MixedTargets(labels.clone(), labels.roll(mix.shift, 0), lam)
         soft = _class_weights(labels, self.num_classes)
-        soft = torch.lerp(soft[partners], soft, lam[:, None])
+        soft = soft.roll(mix.shift, 0).lerp_(soft, lam[:, None] if self.per_sample else lam)
         return smoothed(soft, self.label_smoothing, self.multi_label)
 
 
-def _mixable_unstacked(images: Sequence[Any]) -> bool:
-    """Plain, equal CPU tensors are mixed straight into the batch, which saves stacking them."""
-    if not all(issubclass(kind, Tensor) for kind in set(map(type, images))):
-        return False
-    kinds = {(x.shape, x.dtype, x.is_cpu and not x.requires_grad) for x in images}
-    return len(kinds) == 1 and kinds.pop()[2]
+def _large_alike(images: Sequence[Any], field: Field) -> _Unstacked | None:
+    """The images, if they can be mixed straight into the batch and are large enough to gain."""
+    arrays = (Tensor, np.ndarray)
+    if not isinstance(images[0], arrays) or math.prod(images[0].shape) < LARGE_IMAGE:
+        return None
+    if not all(isinstance(image, arrays) for image in images):
+        return None
+    tensors = _Unstacked(as_tensor(image, field, row) for row, image in enumerate(images))
+    kinds = {(x.shape, x.dtype, x.is_cpu and not x.requires_grad) for x in tensors}
+    return tensors if len(kinds) == 1 and kinds.pop()[2] else None
 
 
-def _draw_boxes(
-    rng: np.random.Generator, alpha: float, count: int, size: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Boxes about uniform centres, clipped to the image; and the share of pixels outside each."""
-    extent = (np.sqrt(1 - rng.beta(alpha, alpha, (count, 1))) * size).round().astype(np.int64)
-    start = rng.integers(size, size=(count, 2)) - extent // 2
-    low, high = start.clip(0, size), (start + extent).clip(0, size)
-    boxes = np.stack([low[:, 0], high[:, 0], low[:, 1], high[:, 1]], axis=1)
-    return boxes, 1 - (high - low).prod(axis=1) / size.prod()
+def _draw_span(rng: Random, size: int, scale: float) -> slice:
+    """A stretch of `scale * size` about a uniform centre, clipped to the image."""
+    extent = round(scale * size)
+    start = rng.randrange(size) - extent // 2
+    return slice(max(start, 0), min(start + extent, size))
 
 
 def _class_weights(labels: Tensor, num_classes: int) -> Tensor:
@@ -166,12 +176,14 @@ def _class_weights(labels: Tensor, num_classes: int) -> Tensor:
             f"labels are {labels.dtype} of shape {tuple(labels.shape)}. Soft targets need class "
             f"numbers (B,), or class weights (B, {num_classes})."
         )
-    if labels.is_cpu:  # elsewhere, reading the answer would stall the device
-        outside = (labels < 0) | (labels.long() >= num_classes)
-        if outside.any():
-            row = int(outside.nonzero()[0])
-            raise CollateError(
-                f"{Field('', range(len(labels))).sample(row)} has the label {int(labels[row])}, "
-                f"outside 0 to {num_classes - 1}. Correct it, or raise num_classes."
-            )
-    return torch.nn.functional.one_hot(labels.long(), num_classes).float()
+    weights = labels.new_zeros((labels.shape[0], num_classes), dtype=torch.float32)
+    try:
+        return weights.scatter_(1, labels.long().unsqueeze(1), 1.0)
+    except (RuntimeError, IndexError):
+        for row, label in enumerate(labels.tolist()):
+            if not 0 <= label < num_classes:
+                raise CollateError(
+                    f"{Field('', range(len(labels))).sample(row)} has the label {label}, outside "
+                    f"0 to {num_classes - 1}. Correct it, or raise num_classes."
+                ) from None
+        raise

@@ -41,6 +41,8 @@ def mixup_loss(
 
 def smoothed(targets: Tensor, smoothing: float, multi_label: bool) -> Tensor:
     """Move `(B, C)` targets toward uniform: over the classes, or over each class's yes and no."""
+    if not smoothing:
+        return targets
     return targets * (1 - smoothing) + smoothing / (2 if multi_label else targets.shape[1])
 
 

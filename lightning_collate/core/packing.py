@@ -1,4 +1,4 @@
-"""The packing kernel: rows to a `PackedSequence`, with no padded copy in between."""
+"""The packing kernel: rows to a `PackedSequence`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_collate.core.arrays import long_numpy_rows, numpy_view
+from lightning_collate.core.arrays import long_numpy_rows
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.errors import Field
 from lightning_collate.core.padding import prefix_mask
-
-# From this size on, sending each row to its places beats chaining the rows and gathering.
-_LONG_ROW_BYTES = 4096
 
 
 class PackOrder:
@@ -22,19 +19,25 @@ class PackOrder:
 
     def __init__(self, lengths: np.ndarray) -> None:
         self.sorted_indices = (-lengths).argsort(kind="stable")
-        self.unsorted_indices = np.empty_like(self.sorted_indices)
-        self.unsorted_indices[self.sorted_indices] = np.arange(len(lengths))
+        self.unsorted_indices = self.sorted_indices.argsort(kind="stable")
         self.batch_sizes = len(lengths) - np.bincount(lengths)[:-1].cumsum()
 
-    def gather(self, values: Tensor, starts: np.ndarray, stride: int = 1) -> Tensor:
+    def gather(self, values: np.ndarray | Tensor, starts: np.ndarray, stride: int = 1) -> Tensor:
         """The pack's data, where step `t` of row `i` is `values[starts[i] + t * stride]`."""
         steps = np.arange(0, len(self.batch_sizes) * stride, stride)
         cells = steps[:, None] + starts[self.sorted_indices]
         index = cells[prefix_mask(self.batch_sizes, len(starts))]
-        array = numpy_view(values)
-        if array is None:
+        if isinstance(values, Tensor):
             return values.index_select(0, torch.from_numpy(index).to(values.device))
-        return torch.from_numpy(array.take(index, axis=0))
+        return torch.from_numpy(values.take(index, axis=0))
+
+    def select(self, values: np.ndarray, lengths: np.ndarray) -> Tensor:
+        """The pack's data, from chained scalars: moving them costs less than `gather`'s index."""
+        mask = prefix_mask(lengths, len(self.batch_sizes))
+        grid = np.empty(mask.shape, values.dtype)
+        grid[mask] = values
+        by_step = grid.take(self.sorted_indices, axis=0).T
+        return torch.from_numpy(by_step[prefix_mask(self.batch_sizes, len(lengths))])
 
     def scatter(self, rows: list[np.ndarray]) -> Tensor:
         """The pack's data, from separate rows."""
@@ -49,11 +52,11 @@ class PackOrder:
         order = [torch.from_numpy(self.sorted_indices), torch.from_numpy(self.unsorted_indices)]
         if not data.is_cpu:
             order = [indices.to(data.device) for indices in order]
-        return PackedSequence(data, torch.from_numpy(self.batch_sizes), *order)
+        return PackedSequence._make((data, torch.from_numpy(self.batch_sizes), *order))
 
 
 def pack_rows(rows: Sequence[Any], field: Field) -> PackedSequence:
-    views = long_numpy_rows(rows, _LONG_ROW_BYTES)
+    views = long_numpy_rows(rows)
     if views is None:
         return pack_flat(chain_rows(rows, field), field)
     order = _order(np.fromiter(map(len, views), np.int64, len(views)), field)
@@ -62,6 +65,8 @@ def pack_rows(rows: Sequence[Any], field: Field) -> PackedSequence:
 
 def pack_flat(flat: Flat, field: Field) -> PackedSequence:
     order = _order(flat.lengths, field)
+    if isinstance(flat.values, np.ndarray) and flat.values.ndim == 1:
+        return order.sequence(order.select(flat.values, flat.lengths))
     return order.sequence(order.gather(flat.values, flat.lengths.cumsum() - flat.lengths))
 
 

@@ -11,19 +11,21 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from lightning_collate.core.arrays import (
+    TORCH_DTYPES,
     aligned_tensors,
     axis_sizes,
     empty,
     long_numpy_rows,
-    numpy_view,
+    prefer_numpy,
     row_lengths,
+    to_torch,
 )
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.errors import Field
 from lightning_collate.core.widths import WidthRule
 
-# From this size on, a slice copy for each row beats chaining the rows and scattering them.
-_LONG_ROW_BYTES = 4096
+# Up to this width the mask rows are kept as a real table, from which `take` is quickest.
+_TABLE_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Padding:
             return self._pad_blocks(rows, field)
         if self.rules[0].max_length is not None:
             rows = self._cut_rows(rows, field, self.rules[0].max_length)
-        views = long_numpy_rows(rows, _LONG_ROW_BYTES) if self.dtype is None else None
+        views = long_numpy_rows(rows) if self.dtype is None else None
         if views is not None:
             return self._pad_long(views, field)
         flat = chain_rows(rows, field)
@@ -52,18 +54,20 @@ class Padding:
 
     def pad_flat(self, flat: Flat, field: Field) -> Tensor:
         """Pad chained rows, already cut to length, by one masked scatter."""
-        values = flat.values if self.dtype is None else flat.values.to(self.dtype)
+        values = flat.values
+        if self.dtype is not None:
+            values = prefer_numpy(to_torch(values).to(self.dtype))
         self._check_value(values.dtype, field)
-        mask = prefix_mask(flat.lengths, self._width(flat.lengths, 0, field), self.left)
-        array = numpy_view(values)
-        if array is None:
+        mask = self._axis_mask(flat.lengths, 0, field)
+        if isinstance(values, Tensor):
             padded = values.new_full(mask.shape + values.shape[1:], self.value)
             cells = torch.from_numpy(np.flatnonzero(mask)).to(values.device)
             padded = padded.flatten(0, 1).index_copy_(0, cells, values).view(padded.shape)
             return self._ordered(padded)
-        out = np.empty(mask.shape + array.shape[1:], array.dtype)
-        out.fill(self.value)
-        out[mask] = array
+        out = np.zeros(mask.shape + values.shape[1:], values.dtype)
+        if self.value:
+            out.fill(self.value)
+        out[mask] = values
         return self._ordered(torch.from_numpy(out))
 
     def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
@@ -76,12 +80,9 @@ class Padding:
 
     def mask(self, sizes: np.ndarray, field: Field) -> Tensor:
         """True on real data: bool `(B, *padded axes)`."""
-        columns = [sizes] if sizes.ndim == 1 else list(sizes.T)
-        mask, *others = [
-            prefix_mask(column, self._width(column, i, field), self.left)
-            for i, column in enumerate(columns)
-        ]
-        for other in others:
+        mask = self._axis_mask(sizes if sizes.ndim == 1 else sizes[:, 0], 0, field)
+        for i in range(1, len(self.axes)):
+            other = self._axis_mask(sizes[:, i], i, field)
             mask = mask[..., None] & np.expand_dims(other, tuple(range(1, mask.ndim)))
         return self._ordered(torch.from_numpy(mask))
 
@@ -124,16 +125,19 @@ class Padding:
             cut[row] = cut[row][-limit:] if self.cut_left else cut[row][:limit]
         return cut
 
+    def _axis_mask(self, lengths: np.ndarray, axis_number: int, field: Field) -> np.ndarray:
+        return prefix_mask(lengths, self._width(lengths, axis_number, field), self.left)
+
     def _width(self, lengths: np.ndarray, axis_number: int, field: Field) -> int:
         rule = self.rules[axis_number]
         longest = int(lengths.argmax())
         length = int(lengths[longest])
-        if not rule.fits(length):
+        if rule.widths is not None and not rule.fits(length):
             raise field.error(f"{field.sample(longest)} has {rule.overflow(length)}")
         return int(rule.allocated(length))
 
-    def _check_value(self, dtype: torch.dtype, field: Field) -> None:
-        if self.value != 0 and not _holds(dtype, self.value):
+    def _check_value(self, dtype: Any, field: Field) -> None:
+        if self.value != 0 and not _holds(TORCH_DTYPES.get(dtype, dtype), self.value):
             raise field.error(
                 f"{dtype} cannot hold the padding value {self.value!r}. Choose another value, or "
                 "a wider type with pad(x, dtype=...)."
@@ -145,7 +149,8 @@ class Padding:
 
 def prefix_mask(lengths: np.ndarray, width: int, left: bool = False) -> np.ndarray:
     """Bool `(B, width)`, True on the first `lengths[i]` cells of row `i` (the last if `left`)."""
-    return _mask_rows(width, left)[lengths]
+    rows = _mask_rows(width, left)
+    return rows.take(lengths, axis=0) if width <= _TABLE_WIDTH else rows[lengths]
 
 
 @lru_cache(maxsize=512)
@@ -153,7 +158,8 @@ def _mask_rows(width: int, left: bool) -> np.ndarray:
     """Every possible mask row, as windows on one strip: copying a row beats comparing cells."""
     strip = np.repeat([not left, left], width)
     windows = sliding_window_view(strip, width)
-    return windows if left else windows[::-1]
+    rows = windows if left else windows[::-1]
+    return rows.copy() if width <= _TABLE_WIDTH else rows
 
 
 @lru_cache(maxsize=64)

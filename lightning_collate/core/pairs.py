@@ -15,19 +15,22 @@ from lightning_collate.core.stacking import stack_values
 
 def split_pairs(batch: Sequence[Any], field: Field) -> tuple[Any, Any]:
     """All the xs and all the ys. From `Columns`, these are its two columns."""
-    if isinstance(batch, Columns) and len(batch.columns) == 2:
+    if type(batch) is Columns and len(batch.columns) == 2:
         return batch.columns[0], batch.columns[1]
-    if not (set(map(type, batch)) <= {tuple, list} and set(map(len, batch)) == {2}):
-        for row, sample in enumerate(batch):
-            is_sequence = isinstance(sample, (tuple, list))
-            if not is_sequence or len(sample) != 2:
-                found = f"{len(sample)} items" if is_sequence else describe(sample)
-                raise field.error(
-                    f"{field.sample(row)} is {found}, not an (x, y) pair. Return pairs from the "
-                    "Dataset, or use collate."
-                )
-    xs, ys = zip(*batch, strict=True)
-    return xs, ys
+    if set(map(type, batch)) == {tuple}:
+        try:
+            return [x for x, _ in batch], [y for _, y in batch]
+        except ValueError:
+            pass
+    for row, sample in enumerate(batch):
+        is_sequence = isinstance(sample, (tuple, list))
+        if not is_sequence or len(sample) != 2:
+            found = f"{len(sample)} items" if is_sequence else describe(sample)
+            raise field.error(
+                f"{field.sample(row)} is {found}, not an (x, y) pair. Return pairs from the "
+                "Dataset, or use collate."
+            )
+    return [x for x, _ in batch], [y for _, y in batch]
 
 
 def integer_labels(labels: Any, field: Field) -> Tensor:
@@ -37,6 +40,8 @@ def integer_labels(labels: Any, field: Field) -> Tensor:
     stacked = stack_values(list(labels), field)
     if not isinstance(stacked, Tensor):
         raise field.error(f"{field.sample(0)} has the label {labels[0]!r}. Number the classes.")
+    if stacked.dtype == torch.int64:
+        return stacked
     integers = stacked.long()
     if stacked.is_floating_point() and (changed := (integers != stacked).nonzero()).numel():
         row = int(changed[0, 0])

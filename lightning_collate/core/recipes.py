@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from lightning_collate.core.arrays import row_lengths
+from lightning_collate.core.arrays import row_lengths, to_torch
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.containers import copied
 from lightning_collate.core.errors import Field
@@ -110,10 +109,10 @@ class Chain(Layout, ArrayRecipe):
     allow_missing_keys: bool = False
 
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
-        return flat.values
+        return to_torch(flat.values)
 
     def _apply(self, values: Sequence[Any], field: Field) -> Any:
-        return chain_rows(values, field).values
+        return to_torch(chain_rows(values, field).values)
 
 
 class Pack(Layout, ArrayRecipe):
@@ -126,7 +125,7 @@ class Pack(Layout, ArrayRecipe):
 
 class Keep(Layout):
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
-        return list(torch.split(flat.values, flat.lengths.tolist()))
+        return list(to_torch(flat.values).split(flat.lengths.tolist()))
 
     def _apply(self, values: Sequence[Any], field: Field) -> Any:
         return [copied(value, field, row) for row, value in enumerate(values)]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_collate.core.arrays import prefer_numpy, to_torch
 from lightning_collate.core.batches import PackedBatch, Seq2SeqBatch
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.columns import Chained
@@ -113,7 +114,7 @@ def pack_padded_sequence(
         )
     order, rows = PackOrder(sizes), np.arange(count)
     starts, stride = (rows * steps, 1) if batch_first else (rows, count)
-    data = order.gather(input.flatten(0, 1), starts, stride)
+    data = order.gather(prefer_numpy(input.flatten(0, 1)), starts, stride)
     if enforce_sorted:
         return PackedSequence(data, torch.from_numpy(order.batch_sizes))
     return order.sequence(data)
@@ -151,18 +152,19 @@ def _stored(column: Chained) -> Flat:
     values = column.values
     if values.dtype.kind in "iu":  # stored narrow; embeddings and losses want int64
         values = values.astype(np.int64, copy=False)
-    return Flat(torch.from_numpy(values), column.lengths.astype(np.int64, copy=False))
+    return Flat(values, column.lengths.astype(np.int64, copy=False))
 
 
 def _pad_ids(rows: Any, padding: Padding, field: Field) -> Tensor:
     flat = _stored(rows) if isinstance(rows, Chained) else chain_rows(rows, field)
-    if flat.values.dtype != torch.int64:
-        ids = flat.values.long()
-        if flat.values.is_floating_point() and (changed := (ids != flat.values).nonzero()).numel():
+    if flat.values.dtype != np.int64:
+        values = to_torch(flat.values)
+        ids = values.long()
+        if values.is_floating_point() and (changed := (ids != values).nonzero()).numel():
             row = int(flat.lengths.cumsum().searchsorted(int(changed[0, 0]), side="right"))
             raise field.error(
                 f"{field.sample(row)} has values that are not whole numbers, so not token ids. "
                 "Use collate with pad() for features."
             )
-        flat = Flat(ids, flat.lengths)
+        flat = Flat(prefer_numpy(ids), flat.lengths)
     return padding.pad_flat(flat, field)

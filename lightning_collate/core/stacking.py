@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from lightning_collate.core.arrays import NUMBERS, as_tensor, common_dtype, describe
 from lightning_collate.core.errors import Field
@@ -24,12 +24,14 @@ def stack_values(values: Sequence[Any], field: Field) -> Any:
         raise field.is_none(next(row for row, value in enumerate(values) if value is None))
     if isinstance(first, (str, bytes)):
         return values[:]
+    if kinds == {Tensor} and first.layout == torch.strided and not _shares(first, len(values)):
+        with suppress(RuntimeError):  # the checks below say what is wrong
+            return torch.stack(list(values))
     if isinstance(first, (Tensor, np.ndarray)):
         return _stack_arrays(values, field)
-    if kinds == {int}:
-        with suppress(OverflowError):
-            return torch.from_numpy(np.fromiter(values, np.int64, len(values)))
     try:
+        if kinds == {int}:
+            return torch.from_numpy(np.fromiter(values, np.int64, len(values)))
         # Beyond numbers, this finds the types that a user has registered with torch.
         return default_collate(list(values))
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -42,6 +44,10 @@ def stack_values(values: Sequence[Any], field: Field) -> Any:
         ) from None
 
 
+def _shares(tensor: Tensor, count: int) -> bool:
+    return get_worker_info() is not None and tensor.nbytes * count >= _SHARED_BYTES
+
+
 def _stack_arrays(values: Sequence[Any], field: Field) -> Tensor:
     tensors = [as_tensor(value, field, row) for row, value in enumerate(values)]
     shape = tensors[0].shape
@@ -52,7 +58,7 @@ def _stack_arrays(values: Sequence[Any], field: Field) -> Tensor:
                 f"{tuple(tensor.shape)}. Wrap the field in pad() or chain(), or make them equal."
             )
     dtype = common_dtype(tensors, range(len(tensors)), field)
-    if tensors[0].nbytes * len(tensors) >= _SHARED_BYTES and all(
+    if _shares(tensors[0], len(tensors)) and all(
         tensor.dtype == dtype and tensor.is_cpu and not tensor.requires_grad for tensor in tensors
     ):
         return default_collate(tensors)

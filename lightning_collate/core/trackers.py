@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_collate.core.arrays import prefer_numpy
 from lightning_collate.core.chaining import Flat, row_positions
 from lightning_collate.core.errors import Field
 from lightning_collate.core.recipes import ArrayRecipe, Layout, Pad, Recipe, Wrapped
@@ -34,23 +35,29 @@ class Tracker(ArrayRecipe):
         sizes = self.layout.sizes(values, field)
         if self.kind == "lengths":
             return torch.from_numpy(sizes)  # on the CPU, where packing wants them
-        device = next((row.device for row in values if isinstance(row, Tensor)), None) or "cpu"
         if self.kind == "mask" and isinstance(self.layout, Pad):
-            return self.layout.padding.mask(sizes, field).to(device)
+            return _beside(values, self.layout.padding.mask(sizes, field))
         if sizes.ndim > 1:
             raise field.error(
                 f"track_{self.kind} follows one axis, and this field is padded on "
                 f"{sizes.shape[1]}. Use track_mask or track_lengths."
             )
         if self.kind == "offsets":
-            return torch.from_numpy(np.append(0, sizes).cumsum(dtype=np.int32)).to(device)
+            return _beside(values, torch.from_numpy(np.append(0, sizes).cumsum(dtype=np.int32)))
         if self.kind == "batch":
             steps, fill = np.repeat(np.asarray(field.positions, np.int64), sizes), -1
         elif self.kind == "positions":
             steps, fill = row_positions(sizes), 0
         else:
             steps, fill = np.ones(sizes.sum(), bool), 0
-        return self.layout.arrange(Flat(torch.from_numpy(steps).to(device), sizes), fill, field)
+        flat = Flat(prefer_numpy(_beside(values, torch.from_numpy(steps))), sizes)
+        return self.layout.arrange(flat, fill, field)
+
+
+def _beside(rows: Sequence[Any], tracked: Tensor) -> Tensor:
+    """On the device of the rows."""
+    row = rows[0] if isinstance(rows[0], Tensor) or len(rows[0]) else max(rows, key=len)
+    return tracked.to(row.device) if isinstance(row, Tensor) and not row.is_cpu else tracked
 
 
 def track_mask(input: Any) -> Wrapped:

@@ -53,8 +53,11 @@ class Walk:
     def applies(self, recipe: Recipe, values: Sequence[Any], field: Field) -> bool:
         if not isinstance(recipe, ArrayRecipe):
             return not _holds_wrapper(values[0], field.depth)
-        # An empty list could be one of strings as well as of numbers: a later sample tells.
-        return is_array(next((v for v in values if type(v) is not list or v), values[0]))
+        for value in values:
+            # An empty list could be one of strings as well as of numbers: a later sample tells.
+            if type(value) is not list or value:
+                return is_array(value)
+        return True
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> Any:
         return recipe._apply(values, field)

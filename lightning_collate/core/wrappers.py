@@ -55,14 +55,12 @@ def pad(
     >>> collate([pad(x, side="left", value=-1, max_length=2) for x in ([1, 2, 3], [4])]).tolist()
     [[1, 2], [-1, 4]]
     """
+    given = value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype
     try:
-        recipe = _pad_recipe(
-            value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype
-        )
-    except TypeError:  # an option is a list, which the cache cannot hash
-        given = value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype
-        recipe = _pad_recipe(*map(_hashable, given))
-    return Wrapped(obj, recipe)
+        recipe = PAD if given == _DEFAULTS else _pad_recipe(*given)
+    except (TypeError, ValueError):  # an option is a list or an array, which cannot be hashed
+        recipe = None
+    return Wrapped(obj, _pad_recipe(*map(_hashable, given)) if recipe is None else recipe)
 
 
 def pad8(obj: Any) -> Wrapped:
@@ -155,7 +153,7 @@ def _pad_recipe(
     axes = axes if isinstance(axes, tuple) else (axes,)
     if not axes or not all(isinstance(a, Integral) for a in axes) or len(set(axes)) < len(axes):
         raise InputError(f"axes must be one or more different integers, not {axes!r}.")
-    torch_dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    torch_dtype: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype is not None and not isinstance(torch_dtype, torch.dtype):
         raise InputError(f"dtype must be a torch dtype or its name, like 'int64', not {dtype!r}.")
     rules = tuple(
@@ -195,7 +193,8 @@ def _hashable(option: Any) -> Any:
     return tuple(option) if isinstance(option, Iterable) and not isinstance(option, str) else option
 
 
-PAD = _pad_recipe()
+_DEFAULTS = (0, "right", 1, None, None, None, None, 0, True, None)
+PAD = _pad_recipe(*_DEFAULTS)
 PAD8 = _pad_recipe(multiple=8)
 PAD2D = _pad_recipe(axes=(0, 1))
 PAD2D8 = _pad_recipe(axes=(0, 1), multiple=(1, 8))
