@@ -28,12 +28,8 @@ TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
 def is_array(value: Any) -> bool:
     """Whether this has an axis to pad or chain. Of a list, only the first element is looked at."""
-    if isinstance(value, Tensor):
-        return value.ndim > 0
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0
     if not isinstance(value, list):
-        return False
+        return isinstance(value, (Tensor, np.ndarray)) and value.ndim > 0
     for _ in range(MAX_DEPTH):
         if not isinstance(value, list):
             return isinstance(value, NUMBERS)
@@ -105,7 +101,9 @@ def row_lengths(rows: Sequence[Any], field: Field) -> np.ndarray:
     try:
         if kinds == {Tensor}:  # len() of a tensor runs Python code
             return np.fromiter([row.shape[0] for row in rows], np.int64, len(rows))
-        if all(issubclass(kind, (list, tuple, np.ndarray, Tensor)) for kind in kinds):
+        if kinds == {list} or all(
+            issubclass(kind, (list, tuple, np.ndarray, Tensor)) for kind in kinds
+        ):
             return np.fromiter(map(len, rows), np.int64, len(rows))
     except (TypeError, IndexError):
         pass

@@ -69,7 +69,7 @@ class Collator:
         fits = np.array([rule.fits(lengths) for rule in rules])
         fits |= ~fits.any(axis=0)
         each = zip(rules, fits, strict=True)
-        return np.max([rule.allocated(lengths * fit) for rule, fit in each], axis=0)
+        return np.max([rule.allocated(lengths * fit) * fit for rule, fit in each], axis=0)
 
 
 class KeyedWalk(Walk):

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,8 +13,7 @@ from lightning_collate.core.arrays import NUMBERS, describe
 from lightning_collate.core.errors import MAX_DEPTH, Field
 
 
-@lru_cache(maxsize=256)
-def family(kind: type) -> str | None:
+def _family(kind: type) -> str | None:
     """How values of this type are opened: "mapping", "dataclass", "sequence", or not at all."""
     if issubclass(kind, (Tensor, np.ndarray, int, float, str, bytes)):
         return None
@@ -23,6 +22,10 @@ def family(kind: type) -> str | None:
     if dataclasses.is_dataclass(kind):
         return "dataclass"
     return "sequence" if issubclass(kind, Sequence) else None
+
+
+# Cached: checks against abstract base classes are slow.
+family: Callable[[type], str | None] = lru_cache(maxsize=256)(_family)
 
 
 def parts_of(container: Any) -> Mapping[Any, Any]:

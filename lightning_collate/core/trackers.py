@@ -56,7 +56,9 @@ class Tracker(ArrayRecipe):
 
 def _beside(rows: Sequence[Any], tracked: Tensor) -> Tensor:
     """On the device of the rows."""
-    row = rows[0] if isinstance(rows[0], Tensor) or len(rows[0]) else max(rows, key=len)
+    row = rows[0]
+    if isinstance(row, list) and not row:
+        row = max(rows, key=len)
     return tracked.to(row.device) if isinstance(row, Tensor) and not row.is_cpu else tracked
 
 
