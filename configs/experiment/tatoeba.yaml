@@ -6,8 +6,8 @@ datamodule:
   path: https://download.pytorch.org/tutorial/data.zip#data/eng-fra.txt
   val_fraction: 0.01
   test_fraction: 0.02
-  max_vocab_size: 5000
-  max_tokens: 2500
+  max_vocab_size: 4000
+  max_tokens: 2000
 
 model:
   hidden_size: 160

@@ -3,4 +3,4 @@ defaults:
   - override /model: mixup
 
 trainer:
-  max_epochs: 15
+  max_epochs: 10

@@ -3,4 +3,4 @@ defaults:
   - override /model: seq2seq
 
 trainer:
-  max_epochs: 6
+  max_epochs: 5

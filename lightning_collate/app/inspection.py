@@ -81,7 +81,7 @@ def _stored_facts(datamodule: TaskDataModule) -> dict[str, Any]:
 
 def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     plan = datamodule._plan("train")
-    widths = plan._widths
+    widths = plan._arranger.widths
     largest = max(
         (step.indices for step in plan._steps(0)),
         key=lambda rows: len(rows) * widths[:, rows].max(axis=1).sum(),
@@ -95,7 +95,7 @@ def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     if np.ndim(datamodule._padded_widths("train")):
         widest = widths[:, largest].max(axis=1).tolist()
         facts["largest_batch"] |= {"widths": widest, "cells": len(largest) * sum(widest)}
-    if left_out := plan.sample_count - len(plan._kept):
+    if left_out := plan.sample_count - len(plan._arranger.kept):
         facts["oversized_left_out"] = left_out
     return facts
 

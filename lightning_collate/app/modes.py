@@ -39,7 +39,6 @@ def warm_cache(config: Config) -> None:
 def _set_up_process(config: Config) -> None:
     if not isinstance(config["seed"], int) or not 0 <= config["seed"] < 2**32:
         raise InputError(f"seed must be a whole number from 0 to 2**32, not {config['seed']!r}")
-    logging.getLogger("hydra").setLevel(logging.CRITICAL)  # it logs the errors that it raises
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # workers never tokenise
     seed_everything(config["seed"], verbose=False)
     handler = logging.StreamHandler(sys.stdout)

@@ -49,7 +49,7 @@ def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
 
 def _lengths(figure: Figure, datamodule: CollateDataModule) -> None:
     histogram, *panels = figure.subplots(1, 3)
-    widths = datamodule._plan("train")._widths
+    widths = datamodule._plan("train")._arranger.widths
     edges = np.arange(widths.min(), widths.max() + 2, 1 + np.ptp(widths) // 80)
     for side, name in zip(widths, ("input", "target", *map(str, range(3, 99))), strict=False):
         histogram.hist(

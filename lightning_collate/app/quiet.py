@@ -19,7 +19,7 @@ IDLE_WARNINGS = (
 
 @contextmanager
 def quiet_frameworks() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    loggers = [logging.getLogger(name) for name in ("", "lightning.pytorch", "lightning.fabric")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         for pattern in IDLE_WARNINGS:

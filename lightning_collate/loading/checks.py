@@ -57,7 +57,7 @@ def settle_oversized(
     if policy not in ("alone", "drop", "error"):
         raise InputError(f"oversized must be alone, drop or error, not {policy!r}")
     everything = np.arange(widths.shape[1], dtype=np.int64)
-    if max_tokens is None:
+    if max_tokens is None or widths.max(axis=1).sum() <= max_tokens:
         return everything
     cells = widths.sum(axis=0, dtype=np.int64)
     too_large = cells > max_tokens

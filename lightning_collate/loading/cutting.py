@@ -4,6 +4,7 @@ import numpy as np
 
 OUTLIER_SAVING = 0.005  # of an epoch's cells, for each batch added
 BATCHES_AN_OUTLIER_BATCH = 32
+RUN_SLACK = 1.01  # a run goes on through batches this much short of full
 
 
 def cut_by_rows(samples: int, batch_size: int) -> np.ndarray:
@@ -24,21 +25,21 @@ def cut_off_outliers(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
 
 def cut_by_budget(widths: np.ndarray, max_tokens: int, max_rows: int) -> np.ndarray:
     """Greedy batches whose rows times summed `(sides, N)` widths stay within `max_tokens`."""
-    sides, samples = widths.shape
+    samples = widths.shape[1]
     starts: list[int] = []
-    start, rows, lookahead = 0, 8, 1
+    start, rows, run = 0, 8, 1
     while start < samples:
         rows = _rows_that_fit(widths[:, start : start + max_rows], max_tokens, guess=rows)
-        # Grouped neighbours mostly take the same number of rows: try a run of them at once.
-        run = min(lookahead, (samples - start) // rows)
-        if run > 1:
-            block = widths[:, start : start + run * rows].reshape(sides, run, rows)
-            room = max_tokens // np.maximum(block.max(axis=2).sum(axis=0), 1)
-            different = np.flatnonzero(np.clip(room[1:], 1, max_rows) != rows)
-            run = int(different[0]) + 1 if len(different) else run
+        # Grouped neighbours mostly take as many rows: try a run of such batches at once.
+        run = min(4 * run, (samples - start) // rows)
+        block = widths[:, start : start + run * rows]
+        cells = np.maximum.reduceat(block, np.arange(0, run * rows, rows), axis=1).sum(axis=0)
+        too_wide = cells > (max_tokens // rows if rows > 1 else np.inf)
+        ends_run = too_wide | (cells * RUN_SLACK <= max_tokens // (rows + 1)) & (rows < max_rows)
+        ends_run[0] = False
+        run = int(ends_run.argmax()) or run
         starts.extend(range(start, start + run * rows, rows))
         start += run * rows
-        lookahead = 2 * run
     return _spans(np.array(starts), samples)
 
 
@@ -58,7 +59,8 @@ def split_to_count(spans: np.ndarray, count: int, widths: np.ndarray) -> np.ndar
 
 def allocated_cells(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """Rows times summed padded widths, for spans in any order that do not overlap."""
-    edges = np.unique(spans[spans < widths.shape[1]])
+    edges = np.sort(spans[spans < widths.shape[1]])
+    edges = edges[np.diff(edges, prepend=-1) > 0]
     widest = np.maximum.reduceat(widths, edges, axis=1).sum(axis=0, dtype=np.int64)
     return (spans[:, 1] - spans[:, 0]) * widest[np.searchsorted(edges, spans[:, 0])]
 

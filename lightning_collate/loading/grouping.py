@@ -1,9 +1,12 @@
 """Orders samples so that neighbours have similar sizes on every side."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 # Tiny batches would never trade members if the blur shrank with them.
 MIN_BLUR_ROWS = 16
+CHUNK = 2**15  # samples at a time: temporaries then stay in the processor's cache
 
 
 def size_groups(widths: np.ndarray, rows_a_batch: float) -> np.ndarray:
@@ -17,57 +20,61 @@ def size_groups(widths: np.ndarray, rows_a_batch: float) -> np.ndarray:
     groups = _dense_rank(widths[0])
     for side in range(1, sides):
         least = rows_a_batch * batches ** (1 - side / sides) / 5
-        strips = _merge_small(groups, least)
-        ranks = _dense_rank(widths[side])
-        top = int(ranks.max())
+        counts = np.bincount(groups)
+        strip = _dense_rank(((np.cumsum(counts) - counts) // least).astype(np.int64)).astype(int)
         # The last strip runs upward, so that the path ends at the largest samples.
-        downward = (strips.max() - strips) % 2 == 1
-        groups = _dense_rank(strips * np.int64(top + 1) + np.where(downward, top - ranks, ranks))
+        downward = (strip.max() - strip) % 2
+        top = int(widths[side].max())
+        places = (1 - 2 * downward)[groups]
+        places *= widths[side]
+        places += (strip * (top + 1) + downward * top)[groups]
+        groups = _dense_rank(places)
     return groups
 
 
 def blurred_order(
-    groups: np.ndarray, rows: float | np.ndarray, randomness: float, random: np.random.Generator
+    groups: np.ndarray, rows: np.ndarray, randomness: float, random: np.random.Generator
 ) -> np.ndarray:
-    """Sort by group, shuffle within groups, and blur over `randomness` batches of `rows`."""
+    """Sort by group, shuffle within groups, and blur over `randomness` batches of `rows[group]`."""
+    samples = len(groups)
     counts = np.bincount(groups)
-    places = random.random(len(groups))
-    places *= counts[groups]
-    places += (np.cumsum(counts) - counts)[groups]
-    drift = random.random(len(groups))
-    drift -= 0.5
-    drift *= randomness * np.maximum(rows, MIN_BLUR_ROWS)
-    # The blur fades at the long end, where one stray outlier would pad a whole batch.
-    drift *= np.minimum((len(groups) - places) / (2 * rows), 1)
-    places += drift
-    return _stable_order(places)
+    firsts = np.cumsum(counts) - counts
+    blurs = randomness * np.maximum(rows, MIN_BLUR_ROWS)
+    reach = blurs.max()
+
+    def places(chunk: slice) -> np.ndarray:
+        group = groups[chunk].astype(np.intp)
+        within, drift = random.random((2, len(group)))
+        place = firsts[group] + within * counts[group]
+        # The blur fades at the long end, where one stray outlier would pad a whole batch.
+        fade = np.minimum((samples - place) / (2 * rows[group]), 1)
+        return (place + (drift - 0.5) * fade * blurs[group] + reach) / (samples + 2 * reach)
+
+    return _order_by(places, samples)
 
 
 def shuffled(count: int, random: np.random.Generator) -> np.ndarray:
-    # Built on raw uniforms: NumPy may change `permutation`, and a resume must not notice.
-    return _stable_order(random.random(count))
+    # Built on plain uniforms: NumPy may change `permutation`, and a resume must not notice.
+    return _order_by(lambda chunk: random.random(chunk.stop - chunk.start), count)
 
 
-def _stable_order(keys: np.ndarray) -> np.ndarray:
-    """Argsort of floats, which it overwrites. Sorting key and index as one integer is faster."""
-    index_bits = len(keys).bit_length()
-    keys -= keys.min()
-    keys *= 2.0 ** (62 - index_bits) / (keys.max() or 1.0)
-    packed = keys.astype(np.int64)
-    packed <<= index_bits
-    packed |= np.arange(len(keys))
+def _order_by(keys_of: Callable[[slice], np.ndarray], count: int) -> np.ndarray:
+    """A stable argsort of keys from 0 to 1. Sorting key and index as one integer is faster."""
+    index_bits = count.bit_length()
+    packed = np.empty(count, np.int64)
+    for start in range(0, count, CHUNK):
+        chunk = slice(start, min(start + CHUNK, count))
+        keys = (keys_of(chunk) * 2.0 ** (62 - index_bits)).astype(np.int64)
+        packed[chunk] = keys << index_bits | np.arange(chunk.start, chunk.stop)
     packed.sort()
     packed &= (1 << index_bits) - 1
     return packed
 
 
 def _dense_rank(values: np.ndarray) -> np.ndarray:
+    """Each value's rank among the distinct values, in the smallest dtype that holds it."""
     if values.max() > 4 * len(values):
-        return np.unique(values, return_inverse=True)[1].astype(np.int32)
-    return (np.cumsum(np.bincount(values) > 0, dtype=np.int32) - 1)[values]
-
-
-def _merge_small(groups: np.ndarray, least: float) -> np.ndarray:
-    """Join neighbouring groups into strips of about `least` samples or more."""
-    counts = np.bincount(groups)
-    return _dense_rank(((np.cumsum(counts) - counts) // least).astype(np.int64))[groups]
+        distinct, ranks = np.unique(values, return_inverse=True)
+        return ranks.astype(np.min_scalar_type(len(distinct)))
+    ranks = np.cumsum(np.bincount(values) > 0) - 1
+    return ranks.astype(np.min_scalar_type(ranks[-1]))[values]
