@@ -19,5 +19,17 @@ def real_data():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not os.environ.get("LIGHTNING_COLLATE_HUB"):
+        pytest.skip("LIGHTNING_COLLATE_HUB is not set")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LIGHTNING_COLLATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)

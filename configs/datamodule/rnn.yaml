@@ -5,9 +5,10 @@ defaults:
 
 _target_: lightning_collate.RNNDataModule
 
-path: null  # a file, folder, archive[#inner/path] or URL; null for a generated sample
+path: null  # a file, folder, archive or URL; null for a generated sample
 val_path: null
 test_path: null
+member: null  # a path inside the archive
 checksum: null
 format: null
 encoding: utf-8

@@ -3,7 +3,8 @@ defaults:
   - override /datamodule: rnn
 
 datamodule:
-  path: https://download.pytorch.org/tutorial/data.zip#data/names
+  path: https://download.pytorch.org/tutorial/data.zip
+  member: [data/names, .]
   tokenizer: chars
 
 model:

@@ -3,7 +3,8 @@ defaults:
   - override /datamodule: seq2seq
 
 datamodule:
-  path: https://download.pytorch.org/tutorial/data.zip#data/eng-fra.txt
+  path: https://download.pytorch.org/tutorial/data.zip
+  member: [data/eng-fra.txt, .]
   val_fraction: 0.01
   test_fraction: 0.02
   max_vocab_size: 4000

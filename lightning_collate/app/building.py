@@ -8,13 +8,14 @@ from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_collate.app.messages import did_you_mean
 from lightning_collate.app.progress import Progress
+from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.errors import InputError
 
 Config = dict[str, Any]
@@ -24,7 +25,7 @@ REFUSALS = (TypeError, ValueError, ImportError, InstantiationException, Misconfi
 
 
 def build_datamodule(options: Config) -> Any:
-    return _build("datamodule", options, LightningDataModule, {})
+    return _build("datamodule", options, CollateDataModule, {})
 
 
 def build_model(options: Config | None, data_info: dict[str, Any]) -> Any:

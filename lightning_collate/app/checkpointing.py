@@ -95,10 +95,10 @@ class ExactCheckpoint(Checkpoint):
         self._save_last(trainer, due=True)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        logged = trainer.callback_metrics.get(self.monitor)
-        if trainer.state.fn != "fit" or trainer.sanity_checking or logged is None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        score = trainer.strategy.broadcast(float(logged))
+        # The first rank decides: one that had only a filler may have logged nothing.
+        score = trainer.strategy.broadcast(float(trainer.callback_metrics.get(self.monitor, "nan")))
         # Among equal scores the later wins: it has trained for longer.
         better = {"min": min, "max": max}[self.mode]
         if not math.isnan(score) and (

@@ -12,7 +12,6 @@ from lightning_collate.app.messages import say, table
 from lightning_collate.app.pictures import draw_data
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.datamodules.task import TaskDataModule
-from lightning_collate.errors import InputError
 from lightning_collate.loading.flat import Ragged
 
 MOST_CLASSES_SHOWN = 30
@@ -21,8 +20,6 @@ MOST_PLACES_SHOWN = 3
 
 def inspect_data(config: Config) -> None:
     datamodule = build_datamodule(config["datamodule"])
-    if not isinstance(datamodule, CollateDataModule):
-        raise InputError("mode=inspect needs a CollateDataModule")
     datamodule.prepare_data()
     datamodule.setup()
     facts: dict[str, Any] = {

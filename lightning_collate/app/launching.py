@@ -26,9 +26,12 @@ from lightning_collate.errors import InputError
 
 def launch(config: Config) -> float | None:
     already_ranked = "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_NTASKS", 1)) > 1
+    if already_ranked or config["mode"] == "inspect":
+        return run(config)
     with quiet_frameworks():
-        ranks = 1 if already_ranked or config["mode"] == "inspect" else local_rank_count(config)
-    if ranks == 1:
+        ranks = local_rank_count(config)
+    # Even one DDP rank runs apart: its process group would outlive it, into a sweep's next job.
+    if ranks == 1 and config["trainer"].get("strategy", "auto") == "auto":
         return run(config)
     warm_cache(config)
     with tempfile.TemporaryDirectory() as name:

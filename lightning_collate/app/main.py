@@ -40,6 +40,8 @@ def _job(composed: DictConfig) -> float | None:
     config["output_dir"] = runtime.runtime.output_dir
     overrides = runtime.overrides.task
     config["overridden"] = [override.lstrip("+~").partition("=")[0] for override in overrides]
+    direction = runtime.mode == RunMode.MULTIRUN and runtime.sweeper.get("direction")
+    config["direction"] = getattr(direction, "name", None)
     # A user's `_target_` may lie in the working folder, or beside their configs.
     folders = [Path(s.path) for s in runtime.runtime.config_sources if s.provider == "command-line"]
     for folder in (Path.cwd(), *folders, *(folder.parent for folder in folders)):

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -40,6 +40,8 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
     text = str(error).strip()
     if isinstance(error, InputError):
         return printable(text)
+    if isinstance(error, OSError) and error.filename:
+        return printable(f"{error.filename}: {error.strerror}")
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         hint = did_you_mean(name, error.options)
@@ -51,9 +53,9 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
     if unknown := re.match(r"Could not override '(.*?)'", text):
         hint = did_you_mean(unknown[1], _known_keys(arguments))
         return printable(f"there is no key {unknown[1]}{hint or '; a + before it adds a new key'}")
-    return printable(text.splitlines()[0]) + " (quote a value that has special characters)" * (
-        "Parse" in type(error).__name__
-    )
+    if isinstance(error, OverrideParseException):
+        return printable(f"cannot read {error.override}: quote a value, as in key=\"'a b=c'\"")
+    return printable(text.splitlines()[0])
 
 
 def _known_keys(arguments: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from lightning.pytorch import seed_everything
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_collate.app.building import Config, build_datamodule
 from lightning_collate.app.inspection import inspect_data
@@ -25,7 +26,13 @@ def run(config: Config) -> float | None:
         raise InputError(f"mode must be one of {', '.join(MODES)}, not {config['mode']!r}{hint}")
     _set_up_process(config)
     with quiet_frameworks():
-        return MODES[config["mode"]](config)
+        try:
+            return MODES[config["mode"]](config)
+        except (MisconfigurationException, ValueError) as error:
+            # Lightning checks some of the Trainer's options only once it has the loaders.
+            if isinstance(error, MisconfigurationException) or "`val_check_interval`" in str(error):
+                raise InputError(f"trainer: {' '.join(str(error).split())}") from error
+            raise
 
 
 def warm_cache(config: Config) -> None:

@@ -40,6 +40,8 @@ def predict(
     Traceback (most recent call last):
     lightning_collate.errors.InputError: ckpt_path: missing.ckpt is not a file
     """
+    if hasattr(inputs, "getexif") or getattr(inputs, "ndim", 0) in (2, 3):
+        raise InputError("inputs must be a path or a list: write [image], or list(array)")
     trainer = {"accelerator": accelerator, "devices": 1, "enable_progress_bar": False}
     config = {
         "ckpt_path": ckpt_path,
@@ -93,8 +95,10 @@ def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[
 def _line(datamodule: Any, index: int, prediction: Any) -> dict[str, Any]:
     if not isinstance(datamodule, TaskDataModule):
         return {"index": index, "prediction": _plain(prediction)}
-    where = datamodule._prepared[0].ragged("where").text(index)
-    return {"index": index, "input": where, "prediction": datamodule._in_users_terms(prediction)}
+    store = datamodule._prepared[0]
+    is_blank = "input.text" in store.layouts and not store.ragged("input.text").text(index)
+    answer = None if is_blank else datamodule._in_users_terms(prediction)
+    return {"index": index, "input": store.ragged("where").text(index), "prediction": answer}
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """What a checkpoint holds so as to be enough by itself, and how a run is rebuilt from it."""
 
 import copy
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from lightning_collate.datamodules.base import CHECKPOINT_FORMAT, require_known_
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
+from lightning_collate.readers.fetch import needs_download
 
 KEY = "lightning_collate"
 PATH_OPTIONS = ("path", "val_path", "test_path")
@@ -41,6 +43,10 @@ class StoreRun(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint[KEY] = self.stored
+        # Objects there would stop the file loading safely, and the stored config rebuilds them.
+        for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+            if key in checkpoint:
+                checkpoint[key] = {k: v for k, v in checkpoint[key].items() if _is_plain(v)}
 
 
 def read_checkpoint(path: str | Path | None) -> dict[str, Any]:
@@ -57,6 +63,10 @@ def read_checkpoint(path: str | Path | None) -> dict[str, Any]:
         ) from error
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise InputError(f"ckpt_path: {path} was not written by lightning-collate or train.py")
+    try:  # through JSON: a loaded mapping could carry attributes that fool the checks below
+        checkpoint[KEY] = json.loads(json.dumps(checkpoint[KEY]))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"ckpt_path: the config in {path} is not plain values") from error
     require_known_format(checkpoint[KEY]["format_version"])
     return checkpoint
 
@@ -74,21 +84,38 @@ def rebuild(
     checkpoint: dict[str, Any], changes: dict[str, Config], trusted: bool
 ) -> tuple[Any, Any]:
     """The DataModule, still to be given its schema, and the trained model."""
-    stored = copy.deepcopy(checkpoint[KEY]["config"])
+    stored = checkpoint[KEY]["config"]
     if not trusted:
         _require_harmless(stored["datamodule"], LightningDataModule)
         _require_harmless(stored["model"], LightningModule)
     # Where files are written is for this machine's user to say.
     stored["datamodule"].pop("cache_dir", None)
-    if "root" in (stored["datamodule"].get("torchvision_arguments") or {}) and not trusted:
-        stored["datamodule"]["torchvision_arguments"]["download"] = False
     datamodule = build_datamodule(stored["datamodule"] | changes.get("datamodule", {}))
+    if isinstance(datamodule, TaskDataModule) and not checkpoint[KEY]["schema"]:
+        raise InputError("the checkpoint lacks the vocabulary and classes of its data")
+    data_info = checkpoint[KEY]["data_info"]
     model_options = stored["model"] | changes.get("model", {})
     if issubclass(_imported(model_options["_target_"]) or object, ReferenceModel):
-        model_options.pop("weights", None)  # no download: the checkpoint has them all
-    model = build_model(model_options, checkpoint[KEY]["data_info"])
+        for options in (model_options, data_info):
+            options.pop("weights", None)  # no download: the checkpoint has them all
+    model = build_model(model_options, data_info)
     load_weights(model, checkpoint)
     return datamodule, model
+
+
+def forbid_stored_downloads(datamodule: TaskDataModule, typed: Config) -> None:
+    """What only the checkpoint names is read if it is here already, and never fetched."""
+    for option in ("test_path",) if datamodule.test_path else PATH_OPTIONS:
+        location = str(getattr(datamodule, option))
+        if option not in typed and needs_download(location, datamodule.cache_dir):
+            raise InputError(
+                f"the checkpoint names {location}: to fetch it, set datamodule.{option}="
+            )
+    arguments = getattr(datamodule, "torchvision_arguments", {})
+    if "root" in arguments and "torchvision_arguments" not in typed and not datamodule.test_path:
+        raise _untrusted(f"torchvision.datasets with root={arguments['root']}")
+    if "torchvision_dataset" not in typed and hasattr(datamodule, "torchvision_arguments"):
+        arguments["download"] = False
 
 
 def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -97,6 +124,14 @@ def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
     except RuntimeError as error:
         first = " ".join(str(error).split()[:40])
         raise InputError(f"the checkpoint is of another model or other data: {first}") from error
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return _is_plain(list(value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (str, int, float, bool, type(None), torch.Tensor)
 
 
 def _require_harmless(options: Config, base: type) -> None:

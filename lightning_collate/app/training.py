@@ -18,6 +18,7 @@ from lightning_collate.app.stored_run import (
     KEY,
     StoreRun,
     changes_in,
+    forbid_stored_downloads,
     load_weights,
     read_checkpoint,
     rebuild,
@@ -29,6 +30,7 @@ from lightning_collate.models.base import ReferenceModel
 
 log = logging.getLogger(__name__)
 
+KEPT_BY_THE_OPTIMISER = ("lr", "weight_decay")
 FREE_TO_CHANGE = ("num_workers", "pin_memory", "multiprocessing_context", "cache_dir", "path")
 
 
@@ -48,13 +50,17 @@ def train(config: Config) -> float | None:
     settings = config["checkpoint"]
     monitor = settings["monitor"] or getattr(model, "monitor", "val/loss")
     saver, history = ExactCheckpoint(folder, **settings | {"monitor": monitor}), History()
+    if config["direction"] and not config["direction"].startswith(saver.mode):
+        raise InputError(f"to search on {monitor}, set hydra.sweeper.direction={saver.mode}imize")
     trainer = build_trainer(config, [store, history, saver, ExitOnSigterm()], logs=True)
-    if trainer.is_global_zero and not resumed:
+    if trainer.is_global_zero and not (resumed and resumed.parent.resolve() == folder.resolve()):
         _set_aside(folder)
     trainer.fit(model, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
 
     # A run that had already ended trains no further, and writes nothing.
     written = [path for path in (folder / "best.ckpt", *_near(resumed)) if path.exists()]
+    if not trainer.strategy.broadcast(bool(written)):
+        raise InputError("nothing was trained: the Trainer's limits allow no step")
     best = read_checkpoint(written[0])["state_dict"] if trainer.is_global_zero else None
     model.load_state_dict(trainer.strategy.broadcast(best))
     score = _evaluate(trainer, model, datamodule, output_dir).get(monitor)
@@ -74,6 +80,8 @@ def test(config: Config) -> None:
     datamodule, model = rebuild(checkpoint, changes, config["trust_checkpoint"])
     _spare_filler_warning(model)
     if isinstance(datamodule, TaskDataModule):
+        if not config["trust_checkpoint"]:
+            forbid_stored_downloads(datamodule, changes["datamodule"])
         datamodule._restore(checkpoint[KEY]["schema"])
         identity = datamodule._data_identity["the training data"]
         if datamodule.test_path is None and identity != checkpoint[KEY]["training_data"]:
@@ -129,6 +137,10 @@ def _require_same_run(checkpoint: Config, now: Config, datamodule: Any, model: A
     for group in ("datamodule", "model"):
         for key, value in now["config"][group].items():
             if value != then[group].get(key, value) and key not in FREE_TO_CHANGE:
+                if group == "model" and key in KEPT_BY_THE_OPTIMISER:
+                    raise InputError(
+                        f"model.{key} must stay {then[group][key]} to continue this run"
+                    )
                 log.warning("Warning: %s.%s was %r until now", group, key, then[group][key])
 
 

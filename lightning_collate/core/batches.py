@@ -1,5 +1,6 @@
 """The batch types. NamedTuples, since those survive workers, pinning and device moves."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,14 @@ class Seq2SeqBatch(NamedTuple):
 
     inputs: tuple[Tensor, Tensor]
     targets: Tensor
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Seq2SeqBatch":
+        """With `move` applied to each tensor, and to Y only once."""
+        x, y = map(move, self.inputs)
+        return Seq2SeqBatch((x, y), y if self.targets is self.inputs[1] else move(self.targets))
+
+    def pin_memory(self) -> "Seq2SeqBatch":
+        return self.moved(lambda tensor: tensor.pin_memory())
 
 
 class MixedTargets(NamedTuple):

@@ -4,12 +4,10 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lightning_collate.core import wrappers
 from lightning_collate.core.containers import family, rebuild
 from lightning_collate.core.errors import Field
-from lightning_collate.core.recipes import ArrayRecipe, Layout, Recipe, Wrapped
+from lightning_collate.core.recipes import ArrayRecipe, Recipe, Wrapped
 from lightning_collate.core.trackers import TRACKERS, Tracker
 from lightning_collate.core.walk import Walk, as_samples, innermost
 from lightning_collate.errors import InputError
@@ -48,28 +46,6 @@ class Collator:
 
     def __repr__(self) -> str:
         return f"Collator({self._entries})"
-
-    def padded_widths(self, lengths: np.ndarray) -> np.ndarray:
-        """The widths allocated for raw `lengths` `(N, sides)`, after truncation and rounding.
-
-        Side i follows the i-th padded, packed or chained field. If their counts differ, every
-        side gets the widest that any of those fields would give it.
-
-        >>> Collator({"x": "pad8", "y": "pad"}).padded_widths(np.array([[3, 3]])).tolist()
-        [[8, 3]]
-        """
-        lengths = np.asarray(lengths, dtype=np.int64)
-        recipes = [entry.recipe for entry in self._entries.values()]
-        rules = [r.rule for r in recipes if isinstance(r, Layout) and isinstance(r, ArrayRecipe)]
-        if not rules:
-            return lengths
-        if lengths.ndim == 2 and lengths.shape[1] == len(rules):
-            return np.stack([rule.allocated(lengths[:, i]) for i, rule in enumerate(rules)], 1)
-        # A length too great for one field may belong to another: only fitting none is an error.
-        fits = np.array([rule.fits(lengths) for rule in rules])
-        fits |= ~fits.any(axis=0)
-        each = zip(rules, fits, strict=True)
-        return np.max([rule.allocated(lengths * fit) * fit for rule, fit in each], axis=0)
 
 
 class KeyedWalk(Walk):

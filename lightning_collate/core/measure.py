@@ -7,19 +7,21 @@ from lightning_collate.core.arrays import axis_sizes, is_array
 from lightning_collate.core.collator import Collator, KeyedWalk
 from lightning_collate.core.errors import Field
 from lightning_collate.core.recipes import Chain, Pack, Pad, Recipe
+from lightning_collate.core.widths import WidthRule
 
 _NO_KEYS = Collator({})
 
 
-def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, int]]:
-    """`(raw length, allocated width)` of each padded, packed or chained field of one sample.
+def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, WidthRule]]:
+    """The raw length and the width rule of each padded, packed or chained field of one sample.
 
     A `Collator`'s fields come first, in its order, then those wrapped in the sample. A field
     padded on several axes is measured along the first of them.
 
     >>> from lightning_collate import pad, track_mask
-    >>> measure({"x": pad([1, 2, 3], multiple=8), "mask": track_mask([1, 2, 3]), "y": 0})
-    [(3, 8)]
+    >>> [(length, rule)] = measure({"x": pad([1, 2], multiple=8), "mask": track_mask([1, 2])})
+    >>> length, rule.allocated(length)
+    (2, 8)
     """
     walk = _Measuring(collate_fn if isinstance(collate_fn, Collator) else _NO_KEYS)
     walk.run([sample])
@@ -31,7 +33,7 @@ class _Measuring(KeyedWalk):
 
     def __init__(self, collator: Collator) -> None:
         super().__init__(collator)
-        self.sizes: dict[str, list[tuple[int, int]]] = {}
+        self.sizes: dict[str, list[tuple[int, WidthRule]]] = {}
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> None:
         if not isinstance(recipe, (Pad, Pack, Chain)):
@@ -40,7 +42,7 @@ class _Measuring(KeyedWalk):
         length = len(values[0]) if axes == (0,) else int(axis_sizes(values, field, axes)[0, 0])
         if not recipe.rule.fits(length):
             raise field.error(f"{field.sample(0)} has {recipe.rule.overflow(length)}")
-        self.sizes.setdefault(field.path, []).append((length, int(recipe.rule.allocated(length))))
+        self.sizes.setdefault(field.path, []).append((length, recipe.rule))
 
     def stack(self, values: Sequence[Any], field: Field) -> None:
         return None

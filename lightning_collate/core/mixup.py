@@ -15,13 +15,11 @@ from lightning_collate.core.arrays import as_tensor
 from lightning_collate.core.batches import MixedBatch, MixedTargets
 from lightning_collate.core.errors import CollateError, Field
 from lightning_collate.core.mixing import LARGE_IMAGE, Mix, Share, mix_images
-from lightning_collate.core.mixup_loss import mixup_loss, smoothed
+from lightning_collate.core.mixup_loss import smoothed
 from lightning_collate.core.pairs import split_pairs
 from lightning_collate.core.walk import Walk, as_samples
 from lightning_collate.core.widths import positive_int
 from lightning_collate.errors import InputError
-
-__all__ = ["MixupCollator", "mixup_loss"]
 
 
 class _Unstacked(list[Tensor]):

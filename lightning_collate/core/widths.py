@@ -57,16 +57,3 @@ class WidthRule(NamedTuple):
             f"length {length}, beyond the largest allowed width, {max(self.widths or [0])}. "
             "Allow a larger width, or truncate with max_length=."
         )
-
-
-def padded_widths(
-    lengths: np.ndarray, multiple: int = 1, widths: Iterable[int] | None = None
-) -> np.ndarray:
-    """The width to which a batch is padded, for each of `lengths` as its longest row.
-
-    >>> padded_widths(np.array([3, 8, 9]), multiple=8).tolist()
-    [8, 8, 16]
-    >>> padded_widths(np.array([3, 8, 9]), widths=[4, 32]).tolist()
-    [4, 32, 32]
-    """
-    return WidthRule.checked(multiple, widths).allocated(np.asarray(lengths, dtype=np.int64))

@@ -35,7 +35,7 @@ class StoredAnnotatedImages(StoredImages):
 
 @dataclass
 class TransformedAnnotations(Dataset[Any]):
-    """Moves the boxes with the image, and drops with all their fields those that lose their area."""
+    """Moves the boxes with the image, and drops those that lose their area, with their fields."""
 
     dataset: Any
     transform: Callable[..., Any] | None
@@ -53,6 +53,11 @@ class TransformedAnnotations(Dataset[Any]):
             wanted = wanted[torch.as_tensor(target["iscrowd"]) == 0]
         kept, moved = wanted, boxes[wanted]
         if self.transform is not None:
+            if unmoved := {"masks", "keypoints"} & set(target):
+                raise InputError(
+                    f"train_transforms move boxes only, and sample {index} has {min(unmoved)}: "
+                    "transform in your Dataset instead"
+                )
             image, moved, kept = _transformed(self.transform, image, moved, wanted)
         height, width = image.shape[1:]
         moved = moved.clamp(min=0).minimum(torch.tensor([width, height, width, height]))
@@ -104,6 +109,10 @@ def _transformed(
 
 
 def _rows_of(name: str, value: Any, kept: Tensor, count: int) -> Any:
-    if name in IMAGE_FIELDS or isinstance(value, str | dict) or np.shape(value)[:1] != (count,):
+    if name in IMAGE_FIELDS or len(kept) == count:
         return value
-    return value[kept] if isinstance(value, Tensor) else [value[row] for row in kept.tolist()]
+    if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (count,):
+        return value[kept.numpy()]
+    if isinstance(value, list | tuple) and len(value) == count:
+        return [value[row] for row in kept.tolist()]
+    return value

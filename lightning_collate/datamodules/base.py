@@ -1,5 +1,6 @@
 """The base of every DataModule: splitting, planning, workers, seeding, sharding and resuming."""
 
+import multiprocessing
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -13,7 +14,7 @@ from torch.utils.data import Subset
 
 from lightning_collate.core.walk import collate
 from lightning_collate.core.widths import WidthRule
-from lightning_collate.datamodules.fingerprint import fingerprint
+from lightning_collate.datamodules.fingerprint import fingerprint, input_keys
 from lightning_collate.datamodules.resuming import TrainingProgress
 from lightning_collate.datamodules.sizing import allocated_widths, read_each, recipe_lengths
 from lightning_collate.datamodules.splitting import split_rows
@@ -73,6 +74,8 @@ class CollateDataModule(LightningDataModule):
         fractions = [val_fraction or 0, test_fraction or 0]
         if not all(isinstance(f, Real) and f >= 0 for f in fractions) or sum(fractions) >= 1:
             raise InputError("val_fraction and test_fraction must be 0 or more, and sum to under 1")
+        if multiprocessing_context not in (None, *multiprocessing.get_all_start_methods()):
+            raise InputError(f"there is no multiprocessing_context {multiprocessing_context!r}")
         self._batch_size = batch_size
         self.max_tokens = max_tokens
         self.oversized = oversized
@@ -230,7 +233,7 @@ class CollateDataModule(LightningDataModule):
             return datasets
         whole = datasets["train"]
         labels = self.sample_labels(whole, "train")
-        rows = split_rows(np.arange(len(whole)), labels, fractions, self.split_seed)
+        rows = split_rows(input_keys(whole), labels, fractions, self.split_seed)
         return datasets | {name: _Part(whole, found.tolist()) for name, found in rows.items()}
 
     def _fractions_to_make(self, present: Mapping[str, Any], default: float) -> dict[str, float]:

@@ -12,7 +12,7 @@ from torchvision.transforms.v2.functional import resize
 from lightning_collate.core.mixup import MixupCollator
 from lightning_collate.core.walk import collate
 from lightning_collate.datamodules.images import StoredImages, as_image
-from lightning_collate.datamodules.preparing import Schema
+from lightning_collate.errors import InputError
 from lightning_collate.loading.seeding import globals_restored
 
 LONGEST_UNSTATED_SIDE = 128
@@ -82,17 +82,28 @@ class ImageCollator:
         return (images, batch[1]) if self.mixer is None else self.mixer.mix(images, batch[1])
 
 
-def output_size(transform: Callable[..., Any] | None, schema: Schema) -> list[int]:
-    """The size that the transform crops or resizes to; else the images' own, within reason."""
-    height, width = schema["median_size"]
+def output_size(
+    transform: Callable[..., Any] | None, image: Tensor, median: list[int]
+) -> list[int]:
+    """The size that the transform crops or resizes to; else the median, within reason."""
+    height, width = median
     if transform is not None:
-        with globals_restored():
-            blanks = (
-                torch.zeros(schema["channels"], n * height, m * width, dtype=torch.uint8)
-                for n, m in ((2, 3), (3, 2))
-            )
-            sizes = {as_image(transform(blank)).shape[1:] for blank in blanks}
+        stretched = (resize(image, [n * height, m * width]) for n, m in ((2, 3), (3, 2)))
+        sizes = {_tried(transform, each).shape[1:] for each in stretched}
         if len(sizes) == 1:
             return list(sizes.pop())
     scale = min(1, LONGEST_UNSTATED_SIDE / max(height, width))
     return [max(1, round(height * scale)), max(1, round(width * scale))]
+
+
+def require_same_scale(training: Any, evaluation: Any, image: Tensor) -> None:
+    if _tried(training, image).is_floating_point() != _tried(evaluation, image).is_floating_point():
+        raise InputError(
+            "only one of train_transforms and eval_transforms makes the images float, so the two "
+            "would be normalised differently: convert in both, or in neither and set mean and std"
+        )
+
+
+def _tried(transform: Callable[..., Any] | None, image: Tensor) -> Tensor:
+    with globals_restored():
+        return image if transform is None else as_image(transform(image.clone()))

@@ -56,9 +56,13 @@ class DetectionDataModule(ImageDataModule):
         self._exact_targets: list[dict[str, Any]] = []
 
     @property
+    def num_classes(self) -> int:
+        """With the background, as torchvision's detectors count."""
+        return len(self.classes) + 1
+
+    @property
     def data_info(self) -> dict[str, Any]:
-        """`num_classes` counts the background, as torchvision's detectors do."""
-        return {"num_classes": len(self.classes) + 1, "short_side": self._schema["short_side"]}
+        return {"num_classes": self.num_classes, "short_side": self._schema["short_side"]}
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         if self.normalize_on_device and self.trainer is not None:

@@ -23,6 +23,19 @@ def fingerprint(dataset: Any) -> str | None:
     return digest.hexdigest()
 
 
+def input_keys(dataset: Any) -> np.ndarray:
+    """A number a sample. In a list of `(input, ...)` tuples, equal inputs get the same."""
+    inputs = (Wrapped, torch.Tensor, np.ndarray, list, str)
+    if type(dataset) not in (list, tuple):
+        return np.arange(len(dataset))
+    numbers: dict[Any, int] = {}
+    keys = []
+    for index, sample in enumerate(dataset):
+        comparable = isinstance(sample, tuple) and isinstance(sample[0], inputs)
+        keys.append(numbers.setdefault(fingerprint([sample[0]]) if comparable else index, index))
+    return np.array(keys)
+
+
 def _content(dataset: Any) -> Any:
     if isinstance(dataset, Subset):
         return _content(dataset.dataset), np.asarray(dataset.indices)

@@ -42,6 +42,8 @@ class ImageCodec(Codec):
 class BoxCodec(ImageCodec):
     """`labels` and `flags` (crowd, difficult) run beside `boxes`, and share its offsets."""
 
+    needs_two_classes = False
+
     def target_bytes(self, record: AnnotatedImage) -> bytes:
         arrays = (record.boxes, record.crowd, record.difficult)
         return b"".join(array.tobytes() for array in arrays) + ascii(record.labels).encode()

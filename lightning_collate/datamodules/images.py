@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
@@ -15,6 +16,7 @@ from lightning_collate.datamodules.image_codecs import stored_image
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.loading.flat import Store
+from lightning_collate.readers.images import to_pixels
 from lightning_collate.readers.records import Notes
 from lightning_collate.readers.unlabelled import read_images
 
@@ -42,7 +44,10 @@ class ImageDataModule(TaskDataModule):
             if isinstance(image, str | Path):
                 yield from read_images(Path(image), self._read_options, notes)
                 continue
-            array = np.atleast_3d(image.convert("RGB") if hasattr(image, "convert") else image)
+            is_pillows = isinstance(image, Image.Image)
+            array = (
+                to_pixels(image) if is_pillows else np.atleast_3d(image)
+            )
             if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (1, 3):
                 raise InputError(f"input {index} must be a path, a PIL image or uint8 (H, W, 3)")
             yield array, f"input {index}"

@@ -18,6 +18,7 @@ from lightning_collate.datamodules.classified_images import (
     StoredClassifiedImages,
     TransformedImages,
     output_size,
+    require_same_scale,
 )
 from lightning_collate.datamodules.image_codecs import (
     MOST_IMAGES_TO_FIT,
@@ -62,8 +63,8 @@ class MixUpDataModule(ImageDataModule):
         torchvision_arguments: Mapping[str, Any] | None = None,
         eval_transforms: Transforms = None,
         image_size: int | Sequence[int] | None = None,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
         alpha: float = 0.25,
         cutmix_alpha: float = 0.0,
         cutmix_prob: float = 0.5,
@@ -85,7 +86,8 @@ class MixUpDataModule(ImageDataModule):
             require_count(image_size=side)
         if len(size) != 2:
             raise InputError(f"image_size must be a number or [height, width], not {image_size}")
-        self._stated = {"size": image_size and size, "mean": mean, "std": std}
+        stated = {"size": image_size and size, "mean": mean, "std": std}
+        self._stated = {k: np.atleast_1d(v).tolist() for k, v in stated.items() if v is not None}
         self._soft_labels = soft_labels
         self._mixing: dict[str, Any] = {
             "alpha": alpha,
@@ -99,7 +101,7 @@ class MixUpDataModule(ImageDataModule):
 
     @property
     def data_info(self) -> dict[str, Any]:
-        return {"num_classes": len(self.classes), "in_channels": self._schema["channels"]}
+        return {"num_classes": self.num_classes, "in_channels": self._schema["channels"]}
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         collator = self._collator(split)
@@ -126,16 +128,19 @@ class MixUpDataModule(ImageDataModule):
         normalizer = Normalizer(self._schema["mean"], self._schema["std"])
         if split != "train":
             return ImageCollator(normalizer, None)
-        classes = len(self.classes) if self._soft_labels else None
+        classes = self.num_classes if self._soft_labels else None
         return ImageCollator(normalizer, MixupCollator(**self._mixing, num_classes=classes))
 
     @cached_property
     def _schema(self) -> Schema:
-        schema = super()._schema | {name: list(v) for name, v in self._stated.items() if v}
+        schema = super()._schema | self._stated
         if not {len(schema["mean"]), len(schema["std"])} <= {1, schema["channels"]}:
             raise InputError(f"mean and std need {schema['channels']} value(s), one a channel")
+        image = as_image(next(iter(self._loaded.values()))[0][0])
+        if self._restored_schema is None and len(self._loaded) > 1:
+            require_same_scale(self.train_transform, self.eval_transform, image)
         if "size" not in schema:
-            schema["size"] = output_size(self.train_transform, schema)
+            schema["size"] = output_size(self.train_transform, image, schema["median_size"])
             log.info("Data: images are %d x %d; image_size= sets another size", *schema["size"])
         return schema
 

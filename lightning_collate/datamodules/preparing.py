@@ -23,6 +23,7 @@ class Codec:
     """How one kind of record lies in a store."""
 
     chunk_rows = 4096
+    needs_two_classes = True
 
     def settings(self) -> Any:
         """The options that change the store, as JSON."""
@@ -88,6 +89,8 @@ def prepare(
     if schema is None:
         if "train" not in rows:
             raise InputError(f"there is no training data, only {' and '.join(rows)}")
+        if len(classes) == 1 and codec.needs_two_classes:
+            raise InputError(f"the data has one class only, {classes[0]!r}: check the path")
         schema = {"classes": classes, "category_ids": source.category_ids}
         schema |= codec.fit(store, rows["train"])
     codec.encode(writer, schema, notes)

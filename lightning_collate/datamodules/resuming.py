@@ -18,10 +18,13 @@ class TrainingProgress:
     def __init__(self, start: Position | None = None, first_batch: int = 0) -> None:
         self.start = start or Position()
         self.first_batch = first_batch
+        self._just_restored = False
 
     def begin_epoch(self, trainer: Trainer) -> Position:
         epoch, batch = trainer.current_epoch, _batches(trainer).current.ready
-        if batch == 0 or (epoch, batch) != (self.start.epoch, self.first_batch):
+        # On more ranks than before, the rest of an epoch can begin at batch 0.
+        may_continue, self._just_restored = batch > 0 or self._just_restored, False
+        if not may_continue or (epoch, batch) != (self.start.epoch, self.first_batch):
             self.start, self.first_batch = Position(epoch).after(trainer.world_size, batch), batch
         return self.start
 
@@ -32,6 +35,8 @@ class TrainingProgress:
         at_end = batches.is_last_batch or processed >= trainer.num_training_batches
         if at_end and processed == batches.current.ready > 0:
             return Position(self.start.epoch + 1)
+        # Gradients that are still accumulating are in no checkpoint, so their batches come again.
+        processed -= processed % trainer.accumulate_grad_batches
         return self.start.after(trainer.world_size, max(0, processed - self.first_batch))
 
     def impose_on(self, trainer: Trainer) -> None:
@@ -39,6 +44,7 @@ class TrainingProgress:
         loops = trainer._checkpoint_connector._loaded_checkpoint.get("loops")
         if not loops:
             return
+        self._just_restored = True
         fit, epoch = loops["fit_loop"], self.start.epoch
         begun = epoch + bool(self.first_batch)
         epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}

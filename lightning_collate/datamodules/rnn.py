@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_collate.core.batches import PackedBatch
 from lightning_collate.core.sequences import pad_and_pack
 from lightning_collate.datamodules.preparing import Codec, Schema
 from lightning_collate.datamodules.sequence_codecs import SeriesCodec, TextCodec
@@ -56,7 +57,7 @@ class RNNDataModule(TextDataModule):
     def data_info(self) -> dict[str, Any]:
         features = len(self._schema["mean"]) if "mean" in self._schema else None
         return {
-            "num_classes": len(self.classes),
+            "num_classes": self.num_classes,
             "vocab_size": self.vocab_size,
             "feature_size": self._schema.get("feature_size", features),
         }
@@ -76,6 +77,14 @@ class RNNDataModule(TextDataModule):
         if isinstance(dataset, FlatDataset):
             return dataset.store.array("labels")[dataset.rows]
         return read_each(dataset, lambda sample: int(sample[1]))
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if isinstance(batch, PackedBatch) and device.type == "cuda":
+            # Lightning copies only plain tensors without blocking.
+            batch = batch._replace(sequences=batch.sequences.to(device, non_blocking=True))
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _open(self, data: Any) -> Source[Any]:
         return open_sequences(data, self._read_options)

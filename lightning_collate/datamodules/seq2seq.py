@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate.core.batches import Seq2SeqBatch
 from lightning_collate.core.sequences import pad_batch
@@ -87,12 +88,8 @@ class Seq2SeqDataModule(TextDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if not isinstance(batch, Seq2SeqBatch):
-            return super().transfer_batch_to_device(batch, device, dataloader_idx)
-        x, y = super().transfer_batch_to_device(batch.inputs, device, dataloader_idx)
-        if batch.targets is batch.inputs[1]:
-            return Seq2SeqBatch((x, y), y)
-        return Seq2SeqBatch((x, y), batch.targets.to(device))
+        move = partial(move_data_to_device, device=device)
+        return batch.moved(move) if isinstance(batch, Seq2SeqBatch) else move(batch)
 
     def _open(self, data: Any) -> Source[Any]:
         return open_pairs(data, self._read_options)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +47,7 @@ class TaskDataModule(CollateDataModule):
         val_dataset: Any = None,
         test_dataset: Any = None,
         predict_dataset: Any = None,
+        member: str | Sequence[str] | None = None,
         checksum: str | None = None,
         format: str | None = None,
         encoding: str = "utf-8",
@@ -55,7 +56,7 @@ class TaskDataModule(CollateDataModule):
     ) -> None:
         super().__init__(**options)
         self.path, self.val_path, self.test_path = path, val_path, test_path
-        self.checksum = checksum
+        self.member, self.checksum = member, checksum
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
         ready = zip(
             SPLITS, (train_dataset, val_dataset, test_dataset, predict_dataset), strict=True
@@ -71,6 +72,10 @@ class TaskDataModule(CollateDataModule):
     def classes(self) -> list[str]:
         """The user's class names, in the order of their ids."""
         return self._schema["classes"]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
 
     @property
     def data_info(self) -> dict[str, Any]:
@@ -123,10 +128,12 @@ class TaskDataModule(CollateDataModule):
         """Keep a checkpoint's schema, and read only `inputs` or `test_path` if there are any."""
         self._restored_schema = schema
         if inputs is not None:
-            data = inputs if isinstance(inputs, list) else self._fetch(inputs)
+            data = inputs if isinstance(inputs, list) else fetch(inputs, self.cache_dir)
             self._only = lambda: self._unlabelled(data)
         elif self.test_path is not None:
             self._only = lambda: self._as_split("test", self.test_path)
+        if self._only and not self._is_stored:
+            raise InputError(f"{type(self).__name__} loads its own data, and reads no other files")
 
     @cached_property
     def _takes_ready_as_is(self) -> bool:
@@ -167,7 +174,7 @@ class TaskDataModule(CollateDataModule):
             codec.settings(),
             asdict(self._read_options),
             settings,
-            [source.format, list(source.splits), source.classes],
+            [source.format, list(source.splits), source.classes, str(self.member)],
             [str(at) for at in (self.path, self.val_path, self.test_path) if _is_location(at)],
             self._content(codec, source),
         ]
@@ -212,18 +219,12 @@ class TaskDataModule(CollateDataModule):
             return self._open(self._generated_sample())
         if not _is_location(self.path):
             return self._open(self.path)
-        return self._open(self._fetch(self.path, self.checksum))
-
-    def _fetch(self, location: Any, checksum: str | None = None) -> Path:
-        """`archive#inner/path` is a place inside an archive, unless a file has that very name."""
-        member = None
-        if "#" in str(location) and not Path(location).expanduser().exists():
-            location, _, member = str(location).rpartition("#")
-        return fetch(location, self.cache_dir, checksum=checksum, member=member)
+        checksum, member = self.checksum, self.member
+        return self._open(fetch(self.path, self.cache_dir, checksum=checksum, member=member))
 
     def _as_split(self, split: str, data: Any) -> Source[Any]:
         if _is_location(data):
-            source = self._open(self._fetch(data))
+            source = self._open(fetch(data, self.cache_dir))
         elif hasattr(data, "column_names"):
             source = self._open(data)
         else:

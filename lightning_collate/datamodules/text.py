@@ -80,8 +80,8 @@ class TextDataModule(TaskDataModule):
             else:
                 texts = ((text, f"input {index}") for index, text in enumerate(inputs))
             for text, where in texts:
-                if not isinstance(text, str) or not text.strip():
-                    raise InputError(f"{where} must be a text that is not blank, not {text!r:.60}")
+                if not isinstance(text, str):
+                    raise InputError(f"{where} must be a text, not {text!r:.60}")
                 yield self._text_record(text.strip(), "", where)
 
         return Source("inputs", [], {"predict": read})

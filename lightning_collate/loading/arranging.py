@@ -74,7 +74,10 @@ class Arranger:
             order = blurred_order(groups, self._rows_a_group, self.randomness, random)
         else:
             order = shuffled(len(samples), random)
-        return self._cut(order if everything else samples[order])
+        deal = self._cut(order if everything else samples[order])
+        if self.group or self.max_tokens is not None or self.max_rows < 4:
+            return deal
+        return deal._replace(spans=cutting.without_lone_last(deal.spans))
 
     def _cut(self, order: np.ndarray) -> Deal:
         widths = self.widths.take(order, axis=1)

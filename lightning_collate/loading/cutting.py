@@ -12,6 +12,13 @@ def cut_by_rows(samples: int, batch_size: int) -> np.ndarray:
     return _spans(np.arange(0, samples, batch_size), samples)
 
 
+def without_lone_last(spans: np.ndarray) -> np.ndarray:
+    """Batch normalisation fails on a training batch of one, so that borrows a sample."""
+    starts, samples = spans[:, 0].copy(), spans[-1, 1]
+    starts[-1] -= len(spans) > 1 and samples - starts[-1] == 1
+    return _spans(starts, samples)
+
+
 def cut_off_outliers(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """Give the few longest samples batches of their own, where that saves much padding."""
     worthwhile = OUTLIER_SAVING * allocated_cells(spans, widths).sum()

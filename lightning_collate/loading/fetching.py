@@ -51,13 +51,16 @@ class BatchMaker:
             return self.collate_fn(samples)
 
     def set_epoch(self, epoch: int) -> None:
-        for receiver in (self.dataset, self.collate_fn):
+        dataset = self.dataset
+        while not hasattr(dataset, "set_epoch") and hasattr(dataset, "dataset"):
+            dataset = dataset.dataset  # inside a Subset, or another wrapper
+        for receiver in (dataset, self.collate_fn):
             if hasattr(receiver, "set_epoch"):
                 receiver.set_epoch(epoch)
 
 
 def _fetch(dataset: Dataset[Any], indices: list[int], step: Step) -> Any:
-    if type(dataset) is Subset:
+    if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
         return _fetch(dataset.dataset, [dataset.indices[index] for index in indices], step)
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(indices)  # type: ignore[attr-defined]

@@ -91,13 +91,9 @@ class PlannedLoader(DataLoader[Any]):
         self._taken = 0
         self._started = False
         self._restored = False
-        self._plan_epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.plan.set_epoch(epoch)
-        if self._started or epoch != self._position.epoch:
-            self._position, self._taken, self._started = Position(epoch), 0, False
-        self._plan_epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch yielded. It is the same on every rank."""
@@ -128,14 +124,14 @@ class PlannedLoader(DataLoader[Any]):
 
     def _begin_epoch(self) -> list[Step]:
         self._position = self._next_position()
-        self._taken, self._started, self._plan_epoch = 0, True, self.plan.epoch
+        self._taken, self._started, self.plan._asked_epoch = 0, True, None
         return self.plan._steps(self._position.epoch, self._position.done)
 
     def _next_position(self) -> Position:
         own = Position(self._position.epoch + 1) if self._started else self._position
-        asked = self.plan.epoch
+        asked = self.plan._asked_epoch
         # Fabric counts epochs from 0 again after a resume; that must not rewind us.
-        if asked in (self._plan_epoch, own.epoch) or (self._restored and asked < own.epoch):
+        if asked is None or asked == own.epoch or (self._restored and asked < own.epoch):
             return own
         return Position(asked)
 

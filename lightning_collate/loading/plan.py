@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,13 +14,13 @@ from torch.utils.data import DistributedSampler
 
 from lightning_collate.errors import InputError
 from lightning_collate.loading.arranging import Arranger
-from lightning_collate.loading.cutting import allocated_cells
 from lightning_collate.loading.checks import (
     as_weights,
     as_widths,
     require_count,
     settle_oversized,
 )
+from lightning_collate.loading.cutting import allocated_cells
 from lightning_collate.loading.dealing import Deal, deal_out, even_out
 from lightning_collate.loading.grouping import shuffled
 from lightning_collate.loading.identity import digest
@@ -51,7 +52,7 @@ class BatchPlan(DistributedSampler[Any]):
 
     `sizes` is `(N,)` or `(N, sides)` padded widths, or the sample count if sizes do not matter.
     With `training=False` each sample comes exactly once, in the same batches on any number of
-    ranks. `rank` and `world_size` default to those of `torch.distributed`.
+    ranks. `rank` and `world_size` default to those of `torch.distributed`, once it has started.
 
     >>> plan = BatchPlan([5, 90, 6, 80], batch_size=2, randomness=0)
     >>> sorted(sorted(batch) for batch in plan)
@@ -80,7 +81,7 @@ class BatchPlan(DistributedSampler[Any]):
             raise InputError("set batch_size or max_tokens")
         if max_tokens is not None and np.ndim(sizes) == 0:
             raise InputError("max_tokens needs sizes: pass length_fn, or override sample_sizes")
-        if not 0 <= randomness < math.inf:
+        if not isinstance(randomness, Real) or not 0 <= randomness < math.inf:
             raise InputError(f"randomness must be 0 or more, not {randomness!r}")
         if steps_per_epoch is not None and weights is None:
             raise InputError("steps_per_epoch is for weighted or class-balanced sampling only")
@@ -89,14 +90,11 @@ class BatchPlan(DistributedSampler[Any]):
 
         widths = as_widths(sizes)
         self.sample_count = widths.shape[1]
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if distributed else 1
-        if rank is None:
-            rank = torch.distributed.get_rank() if distributed else 0
-        super().__init__(range(self.sample_count), world_size, rank, training, seed)  # type: ignore[arg-type]
-
-        self.training = training
+        # DistributedSampler's own constructor would fix the rank before a process group exists.
+        self._rank, self._world_size = rank, world_size
+        if not 0 <= self.rank < self.num_replicas:
+            raise InputError(f"rank {self.rank} is not one of {self.num_replicas} rank(s)")
+        self.seed, self.epoch, self.training = seed, 0, training
         kept = settle_oversized(widths, max_tokens, oversized, training)
         self._arranger = Arranger(
             widths,
@@ -111,7 +109,24 @@ class BatchPlan(DistributedSampler[Any]):
         self._steps_per_epoch = steps_per_epoch and int(steps_per_epoch)
         self._largest_first = bool(largest_first)
         self._weighted = weights is not None
+        self._asked_epoch: int | None = None  # until a loader has acted on it
+        self._reported_for = 1
         self._report_uneven_ranks()
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        if self._rank is None and _is_distributed():
+            return torch.distributed.get_rank()
+        return self._rank or 0
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        if self._world_size is None and _is_distributed():
+            return torch.distributed.get_world_size()
+        return self._world_size or 1
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = self._asked_epoch = epoch
 
     def __len__(self) -> int:
         if self.training:
@@ -133,6 +148,7 @@ class BatchPlan(DistributedSampler[Any]):
 
     def _steps(self, epoch: int, done: Sequence[Leg] = ()) -> list[Step]:
         """This rank's batches in what is left of an epoch after the legs in `done`."""
+        self._report_uneven_ranks()
         deal = self._rest_of(epoch, done) if self.training else self._arranger.evaluation
         drawn_for = epoch if self.training else "evaluation"
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
@@ -170,7 +186,9 @@ class BatchPlan(DistributedSampler[Any]):
 
     def _deal_again(self, rest: Deal, epoch: int, world_size: int) -> Deal:
         end = rest.first_repeat
-        deal = Deal(rest.order[:end], rest.widths[:, :end], rest.spans[rest.spans[:, 0] < end])
+        # Only `steps_per_epoch` can leave more than an epoch holds, and those are mere draws.
+        spans = rest.spans[rest.spans[:, 0] < end][: self._step_count(world_size) * world_size]
+        deal = Deal(rest.order[:end], rest.widths[:, :end], spans)
         if not len(deal.spans):
             return deal
         batches = math.ceil(len(deal.spans) / world_size) * world_size
@@ -209,6 +227,9 @@ class BatchPlan(DistributedSampler[Any]):
         }
 
     def _report_uneven_ranks(self) -> None:
+        if self._reported_for == self.num_replicas:
+            return
+        self._reported_for = self.num_replicas
         if self.training and not self._weighted:
             _warn_of_repeats(len(self) * self.num_replicas - len(self._arranger.kept), "each epoch")
         elif not self.training and len(self._arranger.evaluation.spans) < self.num_replicas:
@@ -220,9 +241,13 @@ class BatchPlan(DistributedSampler[Any]):
             )
 
 
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def _warn_of_repeats(count: int, when: str) -> None:
     if count > 0:
         warnings.warn(
-            f"{count} training sample(s) are repeated {when}, so that every rank has as many steps",
+            f"{count} training sample(s) are repeated {when}, to give every rank as many steps",
             stacklevel=4,
         )

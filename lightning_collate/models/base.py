@@ -95,7 +95,9 @@ class ReferenceModel(LightningModule):
                 score.reset()
 
     def _evaluate_unless_filler(self, batch: Any) -> None:
-        info = self.trainer.datamodule.batch_info  # type: ignore[attr-defined]
+        info = getattr(self.trainer.datamodule, "batch_info", None)  # type: ignore[attr-defined]
+        if info is None:
+            raise InputError(f"{type(self).__name__} is scored through a datamodule=, not loaders")
         if not info.is_filler:
             self.evaluate(batch, info.indices)
 

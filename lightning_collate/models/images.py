@@ -35,28 +35,30 @@ class ImageClassifier(Classifier):
     def forward(self, images: Tensor) -> Tensor:
         if self.needs_colour:
             images = images.expand(-1, 3, -1, -1)
-        logits = self.network(images.contiguous(memory_format=torch.channels_last))
+        logits = self.network(images.to(memory_format=torch.channels_last))
         return logits if isinstance(logits, Tensor) else logits[0]  # Inception has side outputs
 
 
-def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
-    return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+def convolution(inputs: int, outputs: int, stride: int = 1, pool: bool = False) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
+        # Pooling first leaves a quarter of the values to normalise.
+        nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
 
 
 def _small_cnn(channels: int, width: int, dropout: float, classes: int) -> nn.Module:
     return nn.Sequential(
-        convolution(channels, width),
-        nn.MaxPool2d(2, ceil_mode=True),
+        convolution(channels, width, pool=True),
         convolution(width, 2 * width),
-        convolution(2 * width, 2 * width),
-        nn.MaxPool2d(2, ceil_mode=True),
+        convolution(2 * width, 2 * width, pool=True),
         convolution(2 * width, 4 * width),
-        convolution(4 * width, 4 * width),
-        nn.AdaptiveAvgPool2d(1),
+        nn.AdaptiveAvgPool2d(3),
         nn.Flatten(),
         nn.Dropout(dropout),
-        nn.Linear(4 * width, classes),
+        nn.Linear(4 * width * 3 * 3, classes),
     )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
@@ -16,19 +17,35 @@ TIMEOUT_SECONDS = 60
 
 
 def fetch(
-    location: str | Path, cache_dir: Path, *, checksum: str | None = None, member: str | None = None
+    location: str | Path,
+    cache_dir: Path,
+    *,
+    checksum: str | None = None,
+    member: str | Sequence[str] | None = None,
 ) -> Path:
-    """`member` is a path inside the archive or folder; `checksum` is like `sha256:0a1b...`."""
+    """`member` is a path inside the archive or folder, or several of which the first found wins."""
     expected = None if checksum is None else _parse_checksum(str(checksum))
     try:
-        if re.match(r"https?://", str(location), re.IGNORECASE):
-            path = _download(str(location), cache_dir / "downloads", expected)
+        if _is_url(str(location)):
+            path = _download(str(location), _download_folder(str(location), cache_dir), expected)
         else:
             path = _local(location, expected)
         path = _unpacked(path, cache_dir)
         return _unpacked(_member(path, member, location), cache_dir) if member else path
     except OSError as error:
         raise InputError(f"{location} cannot be fetched: {error}") from None
+
+
+def needs_download(location: str, cache_dir: Path) -> bool:
+    return _is_url(location) and not any(_download_folder(location, cache_dir).glob("*"))
+
+
+def _is_url(location: str) -> bool:
+    return bool(re.match(r"https?://", location, re.IGNORECASE))
+
+
+def _download_folder(url: str, cache_dir: Path) -> Path:
+    return cache_dir / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:32]
 
 
 def _unpacked(path: Path, cache_dir: Path) -> Path:
@@ -41,16 +58,17 @@ def _unpacked(path: Path, cache_dir: Path) -> Path:
     return unpack(path, cache_dir / "unpacked") if is_archive(path) else path
 
 
-def _member(folder: Path, member: str, location: str | Path) -> Path:
-    inner = PurePosixPath(str(member).replace("\\", "/"))
-    if not folder.is_dir():
+def _member(path: Path, member: str | Sequence[str], location: str | Path) -> Path:
+    for name in [member] if isinstance(member, str | int) else member:
+        inner = PurePosixPath(str(name).replace("\\", "/"))
+        if not inner.is_absolute() and ".." not in inner.parts and (path / inner).exists():
+            return path / inner
+    if not path.is_dir():
         raise InputError(f"datamodule.member={member} needs an archive or folder, not {location}")
-    if inner.is_absolute() or ".." in inner.parts or not (folder / inner).exists():
-        files, folders = data_entries(folder)
-        raise InputError(
-            f"datamodule.member={member} is not in {location}, which has {listing(folders + files)}"
-        )
-    return folder / inner
+    files, folders = data_entries(path)
+    raise InputError(
+        f"datamodule.member={member} is not in {location}, which has {listing(folders + files)}"
+    )
 
 
 def _parse_checksum(checksum: str) -> tuple[str, str]:
@@ -84,7 +102,6 @@ def _download(url: str, folder: Path, expected: tuple[str, str] | None) -> Path:
         name = re.sub(r"[^\w.+-]", "_", PurePosixPath(unquote(urlsplit(url).path)).name)
     except ValueError as error:
         raise InputError(f"{url} is not a valid URL: {error}") from None
-    folder /= hashlib.sha256(url.encode()).hexdigest()[:32]
     folder.mkdir(parents=True, exist_ok=True)
     pooch.get_logger().setLevel("WARNING")
     downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT_SECONDS)

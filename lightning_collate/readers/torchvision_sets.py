@@ -38,8 +38,8 @@ def open_torchvision(name: str, root: Path, arguments: dict[str, Any]) -> Source
     accepted = set(inspect.signature(kind).parameters)
     if "kwargs" in accepted:  # EMNIST and QMNIST pass the rest on to MNIST
         accepted |= set(inspect.signature(kind.__mro__[1]).parameters)
-    shared = {"root": str(root), "download": True}
-    shared = {key: value for key, value in shared.items() if key in accepted} | dict(arguments)
+    shared = {"root": str(root), "download": True} | dict(arguments)
+    shared = {k: v for k, v in shared.items() if k in accepted or k not in ("root", "download")}
     splits: dict[str, dict[str, Any]] = {"train": {}}
     if "train" in accepted and "train" not in arguments:
         splits = {"train": {"train": True}, "test": {"train": False}}

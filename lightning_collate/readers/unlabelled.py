@@ -23,10 +23,11 @@ def read_texts(path: Path, options: ReadOptions, notes: Notes) -> Iterator[tuple
     """(text, where) from a table, a text file with an input a line, or a folder of those."""
     for file in _files(path, _holds_text, "text files or tables", notes):
         for text, where in _texts(file, options, notes):
-            if text:
-                yield text, where
-            else:
+            if not text:
                 notes.drop("blank text", where)
+            # A blank cell keeps its place, so that the answers can be joined to the table.
+            if text or suffix_of(file) in TABLE_SUFFIXES:
+                yield text, where
 
 
 def read_series(path: Path, options: ReadOptions, notes: Notes) -> Iterator[tuple[np.ndarray, str]]:

@@ -10,7 +10,7 @@ from torch.nn.utils import rnn
 import lightning_collate as lc
 from lightning_collate.core.columns import Chained, Columns
 from lightning_collate.core.measure import measure
-from lightning_collate.core.widths import padded_widths
+from lightning_collate.core.widths import WidthRule
 from lightning_collate.errors import InputError
 
 LENGTHS = st.lists(st.integers(0, 9), min_size=1, max_size=5)
@@ -93,7 +93,7 @@ def test_columns_give_what_samples_give(lengths):
     batch = lc.pad_batch(pairs, 7, widths=[4, 16])
     torch.testing.assert_close(batch, lc.pad_batch(list(pairs), 7, widths=[4, 16]))
     assert batch.targets is batch.inputs[1] and batch.targets.dtype == torch.int64
-    assert batch.targets.shape[1] == padded_widths(lengths, widths=[4, 16]).max()
+    assert batch.targets.shape[1] == WidthRule(widths=(4, 16)).allocated(lengths).max()
     labelled = Columns(ids, np.arange(len(lengths)))
     fast, plain = lc.pad_and_pack(labelled), lc.pad_and_pack(list(labelled))
     torch.testing.assert_close(fast, plain, check_dtype=False)
@@ -132,10 +132,12 @@ def test_masks_follow_their_field_to_its_device():
 def test_the_budget_sees_what_is_allocated():
     collator = lc.Collator({"y": {"max_length": 2}, "x": {"widths": [4, 8], "mask": "m"}})
     sample = {"x": [1] * 5, "y": [1] * 3, "z": lc.chain([1])}
-    assert measure(sample, collator) == [(3, 2), (5, 8), (1, 1)]
+    assert [(n, rule.allocated(n)) for n, rule in measure(sample, collator)] == [
+        (3, 2),
+        (5, 8),
+        (1, 1),
+    ]
     assert [collator([sample])[key].shape[-1] for key in "yxz"] == [2, 8, 1]
     assert measure((torch.ones(3), 0), lc.collate) == []
-    assert collator.padded_widths(np.array([[3, 5]])).tolist() == [[2, 8]]
-    assert collator.padded_widths(np.array([[1], [9]])).tolist() == [[4], [2]]
     with pytest.raises(InputError, match="length 9"):
-        padded_widths(np.array([9]), widths=[8])
+        WidthRule(widths=(8,)).allocated(np.array([9]))

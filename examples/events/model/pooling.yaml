@@ -1,0 +1,2 @@
+_target_: events.Pooling
+lr: 0.02

@@ -1,0 +1,132 @@
+import inspect
+import json
+import zipfile
+
+import pytest
+import yaml
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+from PIL import Image
+from processes import ROOT, cli
+from tasks import QUICK, SMALL
+
+import lightning_collate as lc
+from lightning_collate.app.building import build_datamodule
+
+CONFIGS = ROOT / "configs"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["datamodule.path=nowhere.tsv"], "nowhere.tsv does not exist"),
+        (["datamodule.max_token=9"], "did you mean datamodule.max_tokens?"),
+        (["datamodule=mixup", "datamodule.alpah=1"], "did you mean datamodule.alpha?"),
+        (["+model.hiden_size=9"], "did you mean model.hidden_size?"),
+        (["datamodule=seq2sec"], "did you mean seq2seq?"),
+        (["mode=predikt"], "did you mean predict?"),
+        (["datamodule.batch_size=many"], "batch_size must be a whole number"),
+        (["datamodule.randomness=much"], "randomness must be"),
+        (["model.architecture=lstm"], "one of transformer, gru"),
+        (["trainer.precision=7"], "trainer: Precision '7' is invalid"),
+        (["trainer.max_epochs=0"], "nothing was trained"),
+        (["trainer.val_check_interval=9999"], "trainer: `val_check_interval`"),
+        (["output_dir=output/below_a_file"], "Not a directory"),
+        (["experiment=bccd"], "set datamodule.path="),
+        (["mode=test"], "set ckpt_path="),
+        (["ckpt_path=nowhere.ckpt"], "nowhere.ckpt is not a file"),
+        (["datamodule.path=a=(b"], "quote a value"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_a_failure(arguments, message):
+    outcome = cli(*arguments)
+    lines = [line for line in outcome.output.splitlines() if not line.startswith("Data: ")]
+    assert outcome.codes == [1] and len(lines) == 1 and message in lines[0], outcome.output
+
+
+def test_help_names_every_option():
+    output = cli("--help").succeeded().output
+    for group in ("datamodule", "model", "experiment", "trainer", "logger", "search"):
+        [line] = [line for line in output.splitlines() if line.startswith(f"  {group}  ")]
+        assert all(file.stem in line for file in (CONFIGS / group).iterdir())
+
+
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("datamodule/*")), ids=lambda file: file.stem)
+def test_a_config_has_the_defaults_of_its_class(file):
+    config = yaml.safe_load(file.read_text())
+    kind = getattr(lc, config.pop("_target_").rpartition(".")[2])
+    defaults = {"tokenizer": "_default_tokenizer", "max_vocab_size": "_default_vocab_size"}
+    defaults = {name: getattr(kind, attribute, None) for name, attribute in defaults.items()}
+    for base in kind.__mro__:
+        for name, parameter in inspect.signature(base.__init__).parameters.items():
+            defaults.setdefault(name, parameter.default)
+    del config["defaults"]
+    assert {k: v or None for k, v in config.items()} == {k: defaults[k] or None for k in config}
+
+
+@pytest.mark.parametrize("name", [file.stem for file in sorted(CONFIGS.glob("experiment/*"))])
+def test_each_experiment_composes_with_its_tasks_model(name):
+    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        config = compose("train", [f"experiment={name}", "datamodule.path=x"])
+    task = build_datamodule(OmegaConf.to_container(config.datamodule))._task
+    assert (
+        config.model._target_
+        == yaml.safe_load((CONFIGS / f"model/{task}.yaml").read_text())["_target_"]
+    )
+    assert config.trainer.max_epochs == config.model.decay_epochs
+
+
+def test_a_users_config_gets_the_model_of_the_task_that_it_extends(tmp_path):
+    (tmp_path / "datamodule").mkdir()
+    (tmp_path / "datamodule/mine.yaml").write_text("defaults: [rnn]\ntokenizer: chars\n")
+    run = [f"--config-dir={tmp_path}", "--cfg=job", "datamodule=mine"]
+    config = yaml.safe_load(cli(*run, "model.cell=lstm").succeeded().output)
+    assert (config["datamodule"]["tokenizer"], config["model"]["cell"]) == ("chars", "lstm")
+    assert "Translator" in cli(*run, "model=seq2seq").succeeded().output
+
+
+@pytest.mark.parametrize("task", SMALL)
+def test_inspect_reports_and_draws(tmp_path, task):
+    cli("mode=inspect", f"datamodule={task}", f"output_dir={tmp_path}").succeeded()
+    facts = json.loads((tmp_path / "inspect.json").read_text())
+    assert list(facts["samples"]) == ["train", "val", "test"] and facts["dropped"] == {}
+    assert facts["padding"] <= facts["padding_random"] / 2
+    assert set(facts["shared_inputs"].values()) == {0}
+    assert len(set(Image.open(tmp_path / "inspect.png").convert("L").tobytes())) > 50
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_inspect_counts_drops_leaks_and_unknown_tokens(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.csv").write_text("text,label\na b,x\n,x\nb,y\nb b b,y\n")
+    (tmp_path / "data/val.csv").write_text("text,label\nb,y\nc,x\n")
+    run = ["mode=inspect", "datamodule=rnn", f"datamodule.path={tmp_path}/data"]
+    output = cli(*run, f"output_dir={tmp_path}").succeeded().output
+    facts = json.loads((tmp_path / "inspect.json").read_text())
+    assert facts["class_counts"] == {"train": {"x": 1, "y": 2}, "val": {"x": 1, "y": 1}}
+    assert sum(facts["dropped"].values()) == 1 and "train.csv:3" in output
+    assert facts["shared_inputs"] == {"train/val": 1} and facts["unknown_token_rate"]["val"] == 0.5
+    assert facts["largest_batch"] == {"rows": 3, "widths": [3], "cells": 9}
+
+
+@pytest.mark.parametrize(
+    ("logger", "pattern"), [("csv", "metrics.csv"), ("tensorboard", "events*")]
+)
+def test_loggers_write_into_the_output_folder(tmp_path, logger, pattern):
+    run = [*SMALL["rnn"], *QUICK[:2], f"logger={logger}", f"output_dir={tmp_path}"]
+    assert "warn" not in cli(*run).succeeded().output.lower()
+    assert list(tmp_path.rglob(pattern))
+
+
+@pytest.mark.parametrize(
+    ("experiment", "member"), [("surnames", "data/names/"), ("tatoeba", "data/eng-fra.txt")]
+)
+def test_the_tutorial_archive_is_read_by_its_member(tmp_path, experiment, member):
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+        archive.writestr("data/eng-fra.txt", "".join(f"Go {n}.\tVa {n} !\n" for n in range(30)))
+        for name in ("Greek", "Irish"):
+            archive.writestr(f"data/names/{name}.txt", "".join(f"{name}{n}\n" for n in range(15)))
+    run = [f"experiment={experiment}", f"datamodule.path={tmp_path}/data.zip", "mode=inspect"]
+    cli(*run, f"output_dir={tmp_path}").succeeded()
+    facts = json.loads((tmp_path / "inspect.json").read_text())
+    assert sum(facts["samples"].values()) == 30 and bool(facts["classes"]) == ("names" in member)

@@ -1,0 +1,79 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from lightning_collate import InputError, RNNDataModule
+from lightning_collate.datamodules import cache
+
+
+@pytest.fixture
+def table(tmp_path):
+    (tmp_path / "data").mkdir()
+    file = tmp_path / "data/a.csv"
+    file.write_text("text,label\n" + "".join(f"word {n},{'ab'[n % 2]}\n" for n in range(20)))
+    return file
+
+
+def load(table, **options):
+    datamodule = RNNDataModule(table, cache_dir=table.parents[1] / "cache", **options)
+    samples = [(x.tolist(), y.item()) for x, y in datamodule.datasets["train"]]
+    return datamodule._prepared[0].folder, samples
+
+
+def test_the_key_follows_content_and_settings_not_timestamps(table):
+    folder, _ = load(table)
+    os.utime(table, (1, 1))
+    assert load(table, batch_size=3, seed=9)[0] == folder
+    assert len({folder, load(table, tokenizer="chars")[0], load(table, split_seed=1)[0]}) == 3
+    table.write_text(table.read_text().replace("word 7", "ward 7"))
+    os.utime(table, (1, 1))
+    assert load(table)[0] != folder
+    assert list(table.parent.iterdir()) == [table]
+
+
+@pytest.mark.parametrize("always_hashed", [0, cache.ALWAYS_HASHED_BYTES])
+@pytest.mark.parametrize("name", ["input.bin", "manifest.json"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+def test_a_damaged_cache_is_rebuilt(table, monkeypatch, always_hashed, name, damage):
+    monkeypatch.setattr(cache, "ALWAYS_HASHED_BYTES", always_hashed)
+    folder, samples = load(table)
+    content = bytearray((folder / name).read_bytes())
+    content[8] ^= 1
+    (folder / name).unlink()
+    if damage != "remove":
+        (folder / name).write_bytes(content if damage == "flip" else content[:9])
+        os.utime(folder / name, (1, 1))
+    assert load(table) == (folder, samples)
+
+
+def test_a_remembered_digest_gives_way_to_an_edit(table, monkeypatch):
+    monkeypatch.setattr(cache, "ALWAYS_HASHED_BYTES", 0)
+    monkeypatch.setattr(cache, "TIMESTAMP_TICK_NS", -(10**9))
+    first = cache.content_digest([table], table.parents[1])
+    with monkeypatch.context() as unreadable:
+        unreadable.delattr(cache, "file_digest")
+        assert cache.content_digest([table], table.parents[1]) == first
+    table.write_text(table.read_text() + "more,a\n")
+    assert cache.content_digest([table], table.parents[1]) != first
+
+
+def test_jobs_that_start_together_build_once_and_a_failure_leaves_nothing(tmp_path, monkeypatch):
+    builds = []
+
+    def build(writer):
+        writer.append("x", np.arange(5))
+        builds.append(1)
+        if len(builds) == 1:
+            raise OSError(28, "No space left on device")
+        return {}
+
+    with pytest.raises(InputError, match="No space left.*cache_dir"):
+        cache.open_or_build(tmp_path, "key", build)
+    assert not list(tmp_path.rglob("*.bin"))
+    with ThreadPoolExecutor(6) as pool:
+        stores = list(pool.map(lambda _: cache.open_or_build(tmp_path, "key", build)[0], range(6)))
+    assert len(builds) == 2 and all(store.array("x").sum() == 10 for store in stores)
+    monkeypatch.setattr(cache, "CACHE_FORMAT", cache.CACHE_FORMAT + 1)
+    assert cache.open_or_build(tmp_path, "key", build)[0].folder != stores[0].folder

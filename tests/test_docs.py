@@ -1,0 +1,32 @@
+import re
+
+import pytest
+from processes import ROOT, cli, on_ranks
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+def _run(page):
+    code = python_in(page)
+    if "runs/a/" in code:
+        run = ["datamodule=rnn", "trainer.max_epochs=3", "model.hidden_size=32"]
+        cli(*run, f"output_dir={page.cwd()}/runs/a").succeeded()
+    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_in(page)], ids=lambda p: p.name)
+def test_the_code_of_a_page_runs(page):
+    on_ranks(1, _run, page).succeeded()
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page_and_example():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    readme = (ROOT / "README.md").read_text()
+    listed = [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/[!_]*")]
+    assert all(f"({path.relative_to(ROOT)}" in readme for path in listed)

@@ -1,0 +1,127 @@
+"""A small random data set, and a model that records what it is given."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torchmetrics import MeanMetric, SumMetric
+
+from lightning_collate import CollateDataModule, RNNClassifier, pad
+
+
+class Noisy(torch.utils.data.Dataset):
+    """Augments with all three global generators."""
+
+    def __init__(self, count):
+        self.lengths = [1 + (7 * index) % 23 for index in range(count)]
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        noise = [torch.rand(()).item(), np.random.rand(), random.random()]
+        return {"index": index, "x": pad([1.0] * self.lengths[index]), "noise": torch.tensor(noise)}
+
+
+class NoisyData(CollateDataModule):
+    def __init__(self, train=40, val=5, **options):
+        super().__init__(**options)
+        self.counts = {"train": train, "val": val, "test": val, "predict": val}
+
+    def load_datasets(self):
+        return {split: Noisy(count) for split, count in self.counts.items() if count}
+
+    def sample_sizes(self, dataset, split):
+        return dataset.lengths
+
+
+def contents(batch):
+    return batch["index"].tolist(), batch["noise"].tolist()
+
+
+class Recorder(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.accuracy, self.count = MeanMetric(), SumMetric()
+        self.seen, self.validations = [], 0
+
+    def training_step(self, batch, batch_idx):
+        assert self.trainer.datamodule.batch_info.indices == batch["index"].tolist()
+        self.seen.append((self.current_epoch, batch_idx, *contents(batch)))
+        return self.weight * batch["x"].mean()
+
+    def validation_step(self, batch):
+        if not self.trainer.datamodule.batch_info.is_filler:
+            self.accuracy.update((batch["index"] != 0).float())
+            self.count.update(len(batch["index"]))
+
+    def on_validation_epoch_end(self):
+        self.validations += 1
+        self.log_dict({"accuracy": self.accuracy.compute(), "count": self.count.compute()})
+        self.accuracy.reset()
+        self.count.reset()
+
+    def predict_step(self, batch):
+        return {"double": batch["index"] * 2}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def make_trainer(**options):
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    defaults = {
+        "accelerator": "cpu",
+        "devices": ranks,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return Trainer(**defaults | options)
+
+
+def fit(datamodule, ckpt_path=None, **options):
+    model = Recorder()
+    make_trainer(**options).fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
+    return model
+
+
+class Terminate(Callback):
+    """Sends SIGTERM to the last rank and its workers, in the middle of a batch."""
+
+    def __init__(self, epoch, batch):
+        self.at = epoch, batch
+
+    def on_after_backward(self, trainer, pl_module):
+        here = trainer.current_epoch, trainer.fit_loop.batch_idx
+        if here == self.at and trainer.global_rank == trainer.world_size - 1:
+            for worker in torch.multiprocessing.active_children():
+                os.kill(worker.pid, signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+class TerminateParent(Callback):
+    """Signals the launcher, as a scheduler would, and waits for the signal to be passed on."""
+
+    def on_after_backward(self, trainer, pl_module):
+        if trainer.is_global_zero and trainer.global_step == 1:
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(1)
+
+
+class WriteSettings(Callback):
+    def on_train_start(self, trainer, pl_module):
+        Path(trainer.default_root_dir, f"lr.{trainer.global_rank}").write_text(str(pl_module.lr))
+
+
+class WithFactory(RNNClassifier):
+    def __init__(self, factory, **options):
+        super().__init__(**options)
