@@ -14,6 +14,7 @@ output_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
 seed: 0
 ckpt_path: null  # to continue, test or predict from; `last` continues output_dir's run, if any
 input: null  # what mode=predict reads
+required_data: null  # what an experiment needs at datamodule.path, in place of the generated sample
 trust_checkpoint: false  # let a checkpoint's config import and call anything
 
 checkpoint:

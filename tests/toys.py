@@ -76,6 +76,8 @@ class Recorder(LightningModule):
 
 def make_trainer(**options):
     ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if torch.distributed.is_initialized():  # an earlier Trainer has unset the variable
+        ranks = torch.distributed.get_world_size()
     defaults = {
         "accelerator": "cpu",
         "devices": ranks,

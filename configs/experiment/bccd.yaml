@@ -2,8 +2,9 @@
 defaults:
   - override /datamodule: detection
 
+required_data: the BCCD folder, in Pascal VOC layout
+
 datamodule:
-  path: ???  # the BCCD folder, in Pascal VOC layout
   batch_size: 2
   train_transforms:
     - _target_: torchvision.transforms.v2.RandomHorizontalFlip

@@ -2,8 +2,9 @@
 defaults:
   - override /datamodule: rnn
 
+required_data: the folder with JapaneseVowels_TRAIN.ts and JapaneseVowels_TEST.ts
+
 datamodule:
-  path: ???  # the folder with JapaneseVowels_TRAIN.ts and JapaneseVowels_TEST.ts
   batch_size: 16
 
 model:

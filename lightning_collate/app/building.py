@@ -46,7 +46,7 @@ def build_trainer(config: Config, callbacks: list[Callback], *, logs: bool = Fal
         if isinstance(strategy := options.get("strategy"), str):  # the ranks are already running
             options["strategy"] = strategy.replace("_spawn", "").replace("_fork", "")
         options["callbacks"] = [*callbacks, *_as_list(options.get("callbacks"))]
-        defaults = {
+        defaults: Config = {
             "logger": logs and bool(config.get("logger")) and _built(config["logger"]),
             "default_root_dir": config.get("output_dir"),
             "enable_progress_bar": False,

@@ -2,7 +2,10 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -19,24 +22,39 @@ def main() -> None:
     sys.argv[1:] = _loosened(sys.argv[1:])
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed by Hydra
+    in_one_line = nullcontext if wants_traceback else _errors_in_one_line
+
+    def job(composed: DictConfig) -> float | None:
+        # Hydra adds a line that names the failed job, which only a sweep needs.
+        with in_one_line() if HydraConfig.get().mode == RunMode.RUN else nullcontext():
+            return _run(composed)
+
     try:
-        hydra.main(str(CONFIG_FOLDER), "train", version_base="1.3")(_job)()
-    except Exception as error:
-        message = one_line(error, sys.argv[1:])
-        if message is None or wants_traceback:
-            raise
-        sys.exit(f"Error: {message}")
+        with in_one_line():
+            hydra.main(str(CONFIG_FOLDER), "train", version_base="1.3")(job)()
     finally:
         SweepTable.print_if_swept()
 
 
-def _job(composed: DictConfig) -> float | None:
+@contextmanager
+def _errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (message := one_line(error, sys.argv[1:])) is None:
+            raise
+        sys.exit(f"Error: {message}")
+
+
+def _run(composed: DictConfig) -> float | None:
     """Returns the validation score, for a sweeper to optimise."""
     runtime = HydraConfig.get()
     if runtime.mode == RunMode.MULTIRUN and "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("start a sweep without torchrun: each of its jobs starts its own ranks")
-    config = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    assert isinstance(config, dict)
+    config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    wanted = config["required_data"]
+    if wanted and config["mode"] in ("train", "inspect") and not config["datamodule"].get("path"):
+        raise InputError(f"set datamodule.path= to {wanted}")
     config["output_dir"] = runtime.runtime.output_dir
     overrides = runtime.overrides.task
     config["overridden"] = [override.lstrip("+~").partition("=")[0] for override in overrides]

@@ -21,7 +21,6 @@ from lightning_collate.datamodules.image_codecs import BoxCodec
 from lightning_collate.datamodules.images import ImageDataModule, as_image
 from lightning_collate.datamodules.preparing import Codec, Schema
 from lightning_collate.datamodules.sizing import read_each
-from lightning_collate.errors import InputError
 from lightning_collate.loading.fetching import Staged
 from lightning_collate.loading.flat import Store
 from lightning_collate.loading.loader import BatchInfo
@@ -50,8 +49,6 @@ class DetectionDataModule(ImageDataModule):
 
     def __init__(self, path: Any = None, **options: Any) -> None:
         super().__init__(path, **options)
-        if self.max_tokens is not None:
-            raise InputError("images are batched by batch_size: leave max_tokens unset")
         self.dropped_boxes = 0
         self._exact_targets: list[dict[str, Any]] = []
 

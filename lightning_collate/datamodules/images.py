@@ -34,6 +34,8 @@ class ImageDataModule(TaskDataModule):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
+        if self.max_tokens is not None:
+            raise InputError("images are batched by batch_size: leave max_tokens unset")
         self._read_options = replace(self._read_options, skip_corrupt=skip_corrupt)
         self.train_transform = composed(train_transforms, "train_transforms")
         self.normalize_on_device = normalize_on_device
@@ -45,9 +47,7 @@ class ImageDataModule(TaskDataModule):
                 yield from read_images(Path(image), self._read_options, notes)
                 continue
             is_pillows = isinstance(image, Image.Image)
-            array = (
-                to_pixels(image) if is_pillows else np.atleast_3d(image)
-            )
+            array = to_pixels(image) if is_pillows else np.atleast_3d(image)
             if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (1, 3):
                 raise InputError(f"input {index} must be a path, a PIL image or uint8 (H, W, 3)")
             yield array, f"input {index}"

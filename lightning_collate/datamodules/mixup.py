@@ -76,8 +76,6 @@ class MixUpDataModule(ImageDataModule):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        if self.max_tokens is not None:
-            raise InputError("images are batched by batch_size: leave max_tokens unset")
         self.torchvision_dataset = torchvision_dataset
         self.torchvision_arguments = dict(torchvision_arguments or {})
         self.eval_transform = composed(eval_transforms, "eval_transforms")
@@ -86,7 +84,7 @@ class MixUpDataModule(ImageDataModule):
             require_count(image_size=side)
         if len(size) != 2:
             raise InputError(f"image_size must be a number or [height, width], not {image_size}")
-        stated = {"size": image_size and size, "mean": mean, "std": std}
+        stated: dict[str, Any] = {"size": image_size and size, "mean": mean, "std": std}
         self._stated = {k: np.atleast_1d(v).tolist() for k, v in stated.items() if v is not None}
         self._soft_labels = soft_labels
         self._mixing: dict[str, Any] = {

@@ -27,7 +27,7 @@ class Seq2SeqDataModule(TextDataModule):
     SOS 1 and EOS 2.
 
     >>> rows = [([1, 5, 2], [6, 2]), ([1, 5, 5, 2], [2])]
-    >>> (x, y), target = next(iter(Seq2SeqDataModule(val_dataset=rows).val_dataloader()))
+    >>> [((x, y), target)] = Seq2SeqDataModule(val_dataset=rows, group=False).val_dataloader()
     >>> x.tolist(), y.tolist()
     ([[1, 5, 2, 0], [1, 5, 5, 2]], [[6, 2], [2, 0]])
     """

@@ -154,7 +154,9 @@ class TaskDataModule(CollateDataModule):
     @property
     def _is_stored(self) -> bool:
         """False for ready Datasets, and for a subclass whose `load_datasets` reads its own."""
-        return "_prepared" in vars(self) or (bool(self._loaded) and "_prepared" in vars(self))
+        if "_prepared" not in vars(self):
+            self._loaded  # noqa: B018  (our own `load_datasets` prepares the store)
+        return "_prepared" in vars(self)
 
     def _ready_samples(self, read: Callable[[Any], Any]) -> list[Any]:
         labelled = (dataset for split, dataset in self._loaded.items() if split != "predict")

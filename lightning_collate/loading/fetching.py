@@ -1,8 +1,9 @@
 """Makes the batch for one step of a plan, in a worker or in the main process."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import Dataset, Subset
@@ -14,7 +15,8 @@ from lightning_collate.loading.plan import Step
 from lightning_collate.loading.seeding import derive_seed, globals_restored, seed_globals
 
 
-class Staged(NamedTuple):
+@dataclass(frozen=True)
+class Staged:
     """A collator in two stages. `finish` runs in the main process, so a compact form travels."""
 
     collate: Callable[[Any], Any]
@@ -31,7 +33,7 @@ class BatchMaker:
         self.dataset = dataset
         self.finish: Callable[[Any], Any] | None = None
         if isinstance(collate_fn, Staged):
-            collate_fn, self.finish = collate_fn
+            self.finish, collate_fn = collate_fn.finish, collate_fn.collate
         self.collate_fn = collate_fn
         function = collate_fn.func if isinstance(collate_fn, partial) else collate_fn
         # Seeding would take longer than making such a batch.

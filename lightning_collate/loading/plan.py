@@ -81,7 +81,7 @@ class BatchPlan(DistributedSampler[Any]):
             raise InputError("set batch_size or max_tokens")
         if max_tokens is not None and np.ndim(sizes) == 0:
             raise InputError("max_tokens needs sizes: pass length_fn, or override sample_sizes")
-        if not isinstance(randomness, Real) or not 0 <= randomness < math.inf:
+        if not isinstance(randomness, float | Real) or not 0 <= randomness < math.inf:
             raise InputError(f"randomness must be 0 or more, not {randomness!r}")
         if steps_per_epoch is not None and weights is None:
             raise InputError("steps_per_epoch is for weighted or class-balanced sampling only")
@@ -131,9 +131,7 @@ class BatchPlan(DistributedSampler[Any]):
     def __len__(self) -> int:
         if self.training:
             return self._step_count(self.num_replicas)
-        return max(
-            1, len(range(self.rank, len(self._arranger.evaluation.spans), self.num_replicas))
-        )
+        return max(1, len(range(self.rank, self._evaluation_batches, self.num_replicas)))
 
     def __iter__(self) -> Iterator[list[int]]:
         return (step.indices.tolist() for step in self._steps(self.epoch))
@@ -208,6 +206,10 @@ class BatchPlan(DistributedSampler[Any]):
     def _step_count(self, world_size: int) -> int:
         return self._steps_per_epoch or math.ceil(self._arranger.batch_count / world_size)
 
+    @property
+    def _evaluation_batches(self) -> int:
+        return len(self._arranger.evaluation.spans)
+
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """All that decides the batches, but for the world size."""
@@ -232,10 +234,10 @@ class BatchPlan(DistributedSampler[Any]):
         self._reported_for = self.num_replicas
         if self.training and not self._weighted:
             _warn_of_repeats(len(self) * self.num_replicas - len(self._arranger.kept), "each epoch")
-        elif not self.training and len(self._arranger.evaluation.spans) < self.num_replicas:
+        elif not self.training and (batches := self._evaluation_batches) < self.num_replicas:
             warnings.warn(
-                f"{len(self._arranger.evaluation.spans)} evaluation batch(es) for {self.num_replicas} "
-                "ranks: the other ranks get a filler batch. Leave it out of your own metrics when "
+                f"{batches} evaluation batch(es) for {self.num_replicas} ranks: the other ranks "
+                "get a filler batch. Leave it out of your own metrics when "
                 "`batch_info.is_filler` is set, or use smaller batches.",
                 stacklevel=3,
             )

@@ -1,7 +1,6 @@
 """Runs a `BatchMaker` in worker processes, on torch's own DataLoader machinery."""
 
 import signal
-import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.util import Finalize
@@ -18,9 +17,8 @@ from lightning_collate.loading.transport import Parcel
 
 
 class _Parcels(Dataset[Any]):
-    def __init__(self, maker: BatchMaker) -> None:
-        self.maker = maker
-        self.epoch: int | None = None
+    maker: BatchMaker
+    epoch: int | None = None
 
     def __getitem__(self, plain_step: tuple[Any, ...]) -> Parcel | InputError:
         step = Step(np.frombuffer(plain_step[0], np.int64), *plain_step[1:])
@@ -38,8 +36,10 @@ class WorkerPool:
 
     def __init__(self, maker: BatchMaker, settings: DataLoader[Any]) -> None:
         self._queue: list[tuple[Any, ...]] = []
+        self._maker, self._parcels = maker, _Parcels()
+        self._stop: Finalize | None = None
         self._loader = DataLoader(
-            _Parcels(maker),
+            self._parcels,
             batch_size=None,
             sampler=self._queue,
             collate_fn=_unchanged,
@@ -56,13 +56,26 @@ class WorkerPool:
     def run(self, steps: list[Step]) -> Iterator[Any]:
         # Bytes and plain tuples pickle several times faster than arrays and NamedTuples.
         self._queue[:] = [(step.indices.tobytes(), *step[1:]) for step in steps]
+        parcels = self._start()
+        try:
+            for parcel in parcels:
+                if isinstance(parcel, InputError):
+                    raise parcel
+                yield parcel.open() if isinstance(parcel, Parcel) else parcel
+        finally:
+            if not self._loader.persistent_workers:
+                _stop_workers(parcels)
+
+    def _start(self) -> Iterator[Any]:
+        # Lent only until the workers have their copies: it may refer back to this pool.
+        self._parcels.maker = self._maker
         parcels = iter(self._loader)
-        # At exit, multiprocessing sends SIGTERM to workers and waits. Ours ignore it.
-        Finalize(parcels, _shut_down, [weakref.ref(parcels)], exitpriority=100)
-        for parcel in parcels:
-            if isinstance(parcel, InputError):
-                raise parcel
-            yield parcel.open() if isinstance(parcel, Parcel) else parcel
+        del self._parcels.maker
+        if self._stop is not None:
+            self._stop.cancel()
+        # The garbage collector would close the queues first, and then wait for deaf workers.
+        self._stop = Finalize(self, _stop_workers, [parcels], exitpriority=100)
+        return parcels
 
 
 def _unchanged(parcel: Any) -> Any:
@@ -76,6 +89,7 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
         users_init(worker)
 
 
-def _shut_down(reference: Callable[[], Any]) -> None:
-    if (parcels := reference()) is not None:
-        parcels._shutdown_workers()
+def _stop_workers(parcels: Any) -> None:
+    parcels._shutdown_workers()
+    for worker in parcels._workers:
+        worker.kill()  # at exit torch leaves them to a SIGTERM, which ours ignore

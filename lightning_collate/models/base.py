@@ -14,6 +14,14 @@ from lightning_collate.errors import InputError
 LOWEST_LEARNING_RATE = 0.01  # as a share of the highest
 
 
+class WeightedMean(MeanMetric):
+    """Never waits for the device. MeanMetric's own way not to, `"disable"`, drops the weights."""
+
+    def update(self, value: Any, weight: Any = None) -> None:
+        self.mean_value += value * weight
+        self.weight += weight
+
+
 class ReferenceModel(LightningModule):
     """AdamW, warming up and then, if `decay_epochs` is set, falling in a line over that many.
 
@@ -38,7 +46,7 @@ class ReferenceModel(LightningModule):
         self.weight_decay = weight_decay
         self.warmup_steps = warmup_steps
         self.decay_epochs = decay_epochs
-        self.train_loss = MeanMetric(nan_strategy="disable")
+        self.train_loss = WeightedMean()
 
     def configure_optimizers(self) -> Any:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -108,7 +116,7 @@ class Classifier(ReferenceModel):
     def __init__(self, num_classes: int, label_smoothing: float, **optimizer: Any) -> None:
         super().__init__(**optimizer)
         self.label_smoothing = label_smoothing
-        self.loss = MeanMetric(nan_strategy="disable")
+        self.loss = WeightedMean()
         self.accuracy = MulticlassAccuracy(max(2, num_classes), average="micro")
 
     def training_step(self, batch: Any) -> Tensor:

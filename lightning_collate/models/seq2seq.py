@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 from sacrebleu import BLEU, CHRF
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError
 from lightning_collate.models.attention_gru import AttentionGRU
-from lightning_collate.models.base import ReferenceModel, choice
+from lightning_collate.models.base import ReferenceModel, WeightedMean, choice
 from lightning_collate.models.decoding import beam_search
 from lightning_collate.models.transformer import Transformer
 
@@ -53,7 +52,7 @@ class Translator(ReferenceModel):
             "gru": lambda: AttentionGRU(*shape, dropout),
         }
         self.network = choice("architecture", architecture, networks)()
-        self.loss = MeanMetric(nan_strategy="disable")
+        self.loss = WeightedMean()
         self._outputs: list[tuple[int, tuple[int, list[int]]]] = []
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 import yaml
-from processes import cli
+from processes import ROOT, TIMEOUT, cli
 from tasks import QUICK, SMALL
 
 SWEEP = ["-m", *SMALL["rnn"], *QUICK]
@@ -39,7 +41,9 @@ def test_a_failed_job_still_leaves_the_table(tmp_path):
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_launchers(tmp_path, launcher):
-    cli(*SWEEP, "seed=1,2", f"hydra/launcher={launcher}", f"output_dir={tmp_path}").succeeded()
+    # Not through `cli`: a multiprocessing child would wait for joblib's idle workers as it exits.
+    run = [*SWEEP, "seed=1,2", f"hydra/launcher={launcher}", f"output_dir={tmp_path}"]
+    subprocess.run([sys.executable, ROOT / "train.py", *run], check=True, timeout=TIMEOUT)
     assert sorted(row[-1] for row in rows_of(tmp_path) if row[1] == "rnn") == ["seed=1", "seed=2"]
 
 

@@ -131,6 +131,9 @@ def test_an_iterable_dataset_is_refused():
         def __len__(self):
             return 4
 
+        def __iter__(self):
+            return iter(range(4))
+
     with pytest.raises(lc.InputError, match="IterableDataset"):
         lc.PlannedLoader(Stream(), lc.BatchPlan(4, batch_size=2))
 

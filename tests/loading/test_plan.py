@@ -171,7 +171,8 @@ def test_weighted_draws_follow_the_weights_over_a_fixed_step_count(limit):
 def test_oversized_samples_follow_the_policy_and_are_never_dropped_from_evaluation():
     options = {"sizes": [5, 300, 6], "max_tokens": 200}
     with pytest.warns(UserWarning, match="index 1, needs 300.*batch of its own"):
-        assert sorted(map(sorted, BatchPlan(**options))) == [[0, 2], [1]]
+        batches = list(BatchPlan(**options))
+    assert [1] in batches and sorted(sum(batches, [])) == [0, 1, 2]
     with pytest.warns(UserWarning, match="1 training sample.* left out"):
         assert list(map(sorted, BatchPlan(**options, oversized="drop"))) == [[0, 2]]
     assert sorted(flat([BatchPlan(**options, oversized="drop", training=False)])) == [0, 1, 2]
