@@ -19,6 +19,13 @@ def detection_collate(batch: Sequence[Any]) -> DetectionBatch:
     >>> len(images), targets[1]["boxes"].shape
     (2, torch.Size([0, 4]))
     """
+    images, targets = with_borrowed_images(batch)
+    field = Field.of(batch).child(0)
+    return DetectionBatch([copied(image, field, row) for row, image in enumerate(images)], targets)
+
+
+def with_borrowed_images(batch: Sequence[Any]) -> DetectionBatch:
+    """The images are still the samples' own: for a caller that is about to convert them."""
     field = Field.of(batch)
     images, targets = split_pairs(batch, field)
     for row, (image, target) in enumerate(zip(images, targets, strict=True)):
@@ -30,6 +37,6 @@ def detection_collate(batch: Sequence[Any]) -> DetectionBatch:
                 "objects has boxes of shape (0, 4) and labels of shape (0,)."
             )
     return DetectionBatch(
-        [copied(image, field.child(0), row) for row, image in enumerate(images)],
+        list(images),
         [copied(dict(target), field.child(1), row) for row, target in enumerate(targets)],
     )

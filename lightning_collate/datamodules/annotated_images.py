@@ -11,7 +11,9 @@ from torch.utils.data import Dataset
 from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
+from lightning_collate.core.arrays import empty
 from lightning_collate.core.batches import DetectionBatch
+from lightning_collate.core.detection import with_borrowed_images
 from lightning_collate.datamodules.images import StoredImages, as_image
 from lightning_collate.errors import InputError
 
@@ -73,13 +75,21 @@ class TransformedAnnotations(Dataset[Any]):
         }
 
 
+def collate_for_to_float(samples: Any) -> DetectionBatch:
+    """`detection_collate`, without copying the images that `to_float` will replace."""
+    images, targets = with_borrowed_images(samples)
+    return DetectionBatch([x if x.dtype == torch.uint8 else x.clone() for x in images], targets)
+
+
 def to_float(batch: DetectionBatch) -> DetectionBatch:
-    images = [
-        image.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-        if image.dtype == torch.uint8
-        else image
-        for image in batch.images
-    ]
+    images = list(batch.images)
+    rows = [row for row, image in enumerate(images) if image.dtype == torch.uint8]
+    if rows:
+        # One allocation is large enough for huge pages. With one an image, page faults dominate.
+        sizes = [images[row].numel() for row in rows]
+        block = empty([sum(sizes)], like=images[rows[0]].new_empty(0, dtype=torch.float32))
+        for row, part in zip(rows, block.split_with_sizes(sizes), strict=True):
+            images[row] = part.view(images[row].shape).copy_(images[row]).div_(255)
     return DetectionBatch(images, batch.targets)
 
 

@@ -15,6 +15,7 @@ from lightning_collate.datamodules.annotated_images import (
     DROPPED,
     StoredAnnotatedImages,
     TransformedAnnotations,
+    collate_for_to_float,
     to_float,
 )
 from lightning_collate.datamodules.image_codecs import BoxCodec
@@ -64,7 +65,7 @@ class DetectionDataModule(ImageDataModule):
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         if self.normalize_on_device and self.trainer is not None:
             return detection_collate
-        return Staged(detection_collate, to_float)  # images leave a worker as uint8
+        return Staged(collate_for_to_float, to_float)  # images leave a worker as uint8
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         """Sides scaled to a short side of 100: a detector rescales, so only the shape pads."""

@@ -83,7 +83,8 @@ class RNNDataModule(TextDataModule):
     ) -> Any:
         if isinstance(batch, PackedBatch) and device.type == "cuda":
             # Lightning copies only plain tensors without blocking.
-            batch = batch._replace(sequences=batch.sequences.to(device=device, non_blocking=True))
+            sequences: Any = batch.sequences  # torch's stub has no form for these arguments
+            batch = batch._replace(sequences=sequences.to(device, non_blocking=True))
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _open(self, data: Any) -> Source[Any]:

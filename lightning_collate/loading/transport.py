@@ -15,6 +15,7 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 PIPE_BYTES = 256 * 1024  # past this, shared memory is the faster way
+SMALL_TENSOR_BYTES = 8 * 1024
 ALIGNMENT = 64
 
 
@@ -58,6 +59,12 @@ class Parcel:
     def open(self) -> Any:
         unpickler = _TensorUnpickler(io.BytesIO(self._structure))
         unpickler.tensors = self._views()
+        if isinstance(self._buffer, torch.Tensor):
+            # Labels that a metric keeps must not hold on to the images and their descriptor.
+            unpickler.tensors = [
+                view.clone() if view.nbytes <= SMALL_TENSOR_BYTES else view
+                for view in unpickler.tensors
+            ]
         batch = unpickler.load()
         return self._finish(batch) if self._finish else batch
 

@@ -1,8 +1,10 @@
 """Runs a `BatchMaker` in worker processes, on torch's own DataLoader machinery."""
 
 import signal
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -15,13 +17,39 @@ from lightning_collate.loading.fetching import BatchMaker
 from lightning_collate.loading.plan import Step
 from lightning_collate.loading.transport import Parcel
 
+# A round trip to a worker costs more than making a small batch, so cheap batches share one.
+TRIP_SECONDS = 0.002
+MOST_STEPS_A_TRIP = 32
+
+
+class _Trips:
+    """An epoch's steps, in runs that keep a worker busy for about `TRIP_SECONDS`."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.size = 1
+
+    def __iter__(self) -> Iterator[list[tuple[Any, ...]]]:
+        waiting = iter(self.steps)
+        # Bytes and plain tuples pickle several times faster than arrays and NamedTuples.
+        while trip := [(step.indices.tobytes(), *step[1:]) for step in islice(waiting, self.size)]:
+            yield trip
+
+    def adapt(self, steps: int, seconds: float) -> None:
+        fitting = int(TRIP_SECONDS * steps / max(seconds, 1e-9))
+        self.size = max(1, min(fitting, 2 * self.size, MOST_STEPS_A_TRIP))
+
 
 class _Parcels(Dataset[Any]):
     maker: BatchMaker
     epoch: int | None = None
 
-    def __getitem__(self, plain_step: tuple[Any, ...]) -> Parcel | InputError:
-        step = Step(np.frombuffer(plain_step[0], np.int64), *plain_step[1:])
+    def __getitem__(self, trip: list[tuple[Any, ...]]) -> tuple[list[Any], float]:
+        start = time.perf_counter()
+        return [self._parcel(*step) for step in trip], time.perf_counter() - start
+
+    def _parcel(self, indices: bytes, *rest: Any) -> Parcel | InputError:
+        step = Step(np.frombuffer(indices, np.int64), *rest)
         if step.epoch != self.epoch:  # the epoch comes with each step, so persistent workers see it
             self.epoch = step.epoch
             self.maker.set_epoch(step.epoch)
@@ -35,13 +63,13 @@ class WorkerPool:
     """Yields each step's batch, in order."""
 
     def __init__(self, maker: BatchMaker, settings: DataLoader[Any]) -> None:
-        self._queue: list[tuple[Any, ...]] = []
+        self._trips = _Trips()
         self._maker, self._parcels = maker, _Parcels()
         self._stop: Finalize | None = None
         self._loader = DataLoader(
             self._parcels,
             batch_size=None,
-            sampler=self._queue,
+            sampler=self._trips,
             collate_fn=_unchanged,
             num_workers=settings.num_workers,
             pin_memory=settings.pin_memory,
@@ -54,32 +82,33 @@ class WorkerPool:
         )
 
     def run(self, steps: list[Step]) -> Iterator[Any]:
-        # Bytes and plain tuples pickle several times faster than arrays and NamedTuples.
-        self._queue[:] = [(step.indices.tobytes(), *step[1:]) for step in steps]
-        parcels = self._start()
+        self._trips.steps = steps
+        arrivals = self._start()
         try:
-            for parcel in parcels:
-                if isinstance(parcel, InputError):
-                    raise parcel
-                yield parcel.open() if isinstance(parcel, Parcel) else parcel
+            for parcels, seconds in arrivals:
+                self._trips.adapt(len(parcels), seconds)
+                for parcel in parcels:
+                    if isinstance(parcel, InputError):
+                        raise parcel
+                    yield parcel.open() if isinstance(parcel, Parcel) else parcel
         finally:
             if not self._loader.persistent_workers:
-                _stop_workers(parcels)
+                _stop_workers(arrivals)
 
     def _start(self) -> Iterator[Any]:
         # Lent only until the workers have their copies: it may refer back to this pool.
         self._parcels.maker = self._maker
-        parcels = iter(self._loader)
+        arrivals = iter(self._loader)
         del self._parcels.maker
         if self._stop is not None:
             self._stop.cancel()
         # The garbage collector would close the queues first, and then wait for deaf workers.
-        self._stop = Finalize(self, _stop_workers, [parcels], exitpriority=100)
-        return parcels
+        self._stop = Finalize(self, _stop_workers, [arrivals], exitpriority=100)
+        return arrivals
 
 
-def _unchanged(parcel: Any) -> Any:
-    return parcel
+def _unchanged(arrival: Any) -> Any:
+    return arrival
 
 
 def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
@@ -89,7 +118,7 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
         users_init(worker)
 
 
-def _stop_workers(parcels: Any) -> None:
-    parcels._shutdown_workers()
-    for worker in parcels._workers:
+def _stop_workers(arrivals: Any) -> None:
+    arrivals._shutdown_workers()
+    for worker in arrivals._workers:
         worker.kill()  # at exit torch leaves them to a SIGTERM, which ours ignore

@@ -143,3 +143,18 @@ def test_transforms_that_would_scale_training_and_evaluation_differently_are_ref
 def test_no_training_batch_of_one_is_left_for_batch_normalisation():
     loader = lc.MixUpDataModule(train_dataset=[(torch.rand(1, 4, 4), 0)] * 65).train_dataloader()
     assert sorted(len(images) for images, _ in loader) == [2, 63]
+
+
+def test_detection_images_are_scaled_copies_whatever_their_types_and_sizes():
+    nothing = {"boxes": [], "labels": []}
+    originals = [
+        torch.randint(256, (5, 7, 3), dtype=torch.uint8).permute(2, 0, 1),
+        torch.rand(3, 4, 4),
+        torch.randint(256, (3, 2, 9), dtype=torch.uint8),
+    ]
+    samples = [(image.clone(), nothing) for image in originals]
+    [(images, _)] = lc.DetectionDataModule(val_dataset=samples, group=False).val_dataloader()
+    for image, original, (sample, _) in zip(images, originals, samples, strict=True):
+        assert torch.equal(image, original if original.is_floating_point() else original / 255)
+        image.fill_(-1)
+        assert torch.equal(sample, original)

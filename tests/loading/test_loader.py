@@ -13,6 +13,7 @@ from processes import on_ranks
 from toys import Noisy, contents
 
 import lightning_collate as lc
+from lightning_collate.loading import workers as pool
 from lightning_collate.loading.flat import FlatDataset, StoreWriter
 from lightning_collate.loading.transport import PIPE_BYTES, Parcel
 
@@ -162,6 +163,33 @@ def _hold_list_batches():
 
 def test_large_list_batches_need_few_file_descriptors():
     assert on_ranks(1, _hold_list_batches).succeeded().results == [3000]
+
+
+def _hold_targets():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    sample = torch.zeros(PIPE_BYTES), {"boxes": torch.zeros(2, 4), "labels": torch.ones(2)}
+    plan = lc.BatchPlan(200, batch_size=1)
+    loader = lc.PlannedLoader([sample] * 200, plan, collate_fn=lc.detection_collate, num_workers=1)
+    return len([targets for _, targets in loader])
+
+
+def test_kept_targets_do_not_keep_their_batches():
+    assert on_ranks(1, _hold_targets).succeeded().results == [200]
+
+
+def test_batches_that_share_a_trip_keep_their_order_and_their_own_memory(monkeypatch):
+    monkeypatch.setattr(pool, "TRIP_SECONDS", 1000)
+    reused = torch.zeros(2, dtype=torch.int64)
+    plan = lc.BatchPlan(400, batch_size=2)
+    loader = lc.PlannedLoader(
+        list(range(400)),
+        plan,
+        collate_fn=lambda rows: reused.copy_(torch.tensor(rows)),
+        num_workers=2,
+        multiprocessing_context="fork",
+    )
+    assert [batch.tolist() for batch in list(loader)] == list(plan)
+    assert loader._workers._trips.size == pool.MOST_STEPS_A_TRIP
 
 
 @given(st.lists(st.lists(st.integers(0, 99), max_size=6), min_size=1, max_size=20), st.data())
