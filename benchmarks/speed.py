@@ -18,7 +18,8 @@ def draw(rows: list[Row], path: Path) -> None:
     spread = [[row.speedup - row.low for row in rows], [row.high - row.speedup for row in rows]]
     colours = ["#3b75af" if row.reached else "#e08a3c" for row in rows]
     axes.barh(places, [row.speedup for row in rows], xerr=spread, color=colours)
-    axes.scatter([row.reach for row in rows], places, 150, "black", "|", label="target", zorder=3)
+    targets = [row.reach for row in rows]
+    axes.scatter(targets, places, s=150, c="black", marker="|", label="target", zorder=3)
     twice = [row.work for row in rows]
     names = [f"{r.work} ({r.peer_name})" if twice.count(r.work) > 1 else r.work for r in rows]
     axes.set_yticks(places, [name.replace("`", "") for name in names], fontsize=8)
