@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.ticker import NullFormatter
 
 from lightning_collate.app.messages import printable
 from lightning_collate.datamodules.base import CollateDataModule
@@ -56,6 +58,8 @@ def _lengths(figure: Figure, datamodule: CollateDataModule) -> None:
             side, np.append(edges, edges[-1] + np.diff(edges)[-1]), alpha=0.6, label=name
         )
     histogram.set(title="Training lengths", xlabel="length", ylabel="samples", yscale="log")
+    # The stock labels of a log axis are formulas, which are off here.
+    histogram.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     histogram.legend()
     for axes, title, group in zip(
         panels, ("Planned", "Random"), (datamodule.group, False), strict=True
@@ -66,7 +70,7 @@ def _lengths(figure: Figure, datamodule: CollateDataModule) -> None:
         real = np.hstack([np.arange(0, side.max(), step) < side[:, None] for side in typical])
         colours = ListedColormap([PADDING, REAL])
         axes.imshow(real, aspect="auto", cmap=colours, vmin=0, vmax=1, interpolation="nearest")
-        title = f"{title}: a median batch, {_padded_share(typical):.0%} padding (orange)"
+        title = f"{title}: a median batch\n{_padded_share(typical):.0%} padding (orange)"
         axes.set(xlabel="cells, side by side", ylabel="sample")
         axes.set_title(title, fontsize=10)
 
@@ -76,16 +80,20 @@ def _padded_share(widths: np.ndarray) -> float:
 
 
 def _mixed_images(figure: Figure, datamodule: Any) -> None:
-    batches = (batch for _, batch in zip(range(6), datamodule.train_dataloader(), strict=False))
+    batches = list(islice(datamodule.train_dataloader(), 6))  # each has a lambda of its own
     mean, std = (np.array(datamodule._schema[name]) for name in ("mean", "std"))
-    for column, (images, targets) in enumerate(batches):
-        for row, image in enumerate(images[:3]):
-            axes = figure.add_subplot(3, 6, 6 * row + column + 1)
-            pixels = (image.permute(1, 2, 0).float().numpy() * std + mean).clip(0, 1)
-            axes.imshow(pixels, cmap="gray", vmin=0, vmax=1)
-            parts = (f"{share:.0%} {_name(datamodule, n)}" for n, share in _shares(targets, row))
-            axes.set_title("\n".join(parts), fontsize=9)
-            axes.set_axis_off()
+    shown = [
+        (image, _shares(targets, row))
+        for images, targets in batches
+        for row, image in enumerate(images[: 18 // len(batches)])
+    ]
+    for number, (image, shares) in enumerate(shown, start=1):
+        axes = figure.add_subplot(3, 6, number)
+        pixels = (image.permute(1, 2, 0).float().numpy() * std + mean).clip(0, 1)
+        axes.imshow(pixels, cmap="gray", vmin=0, vmax=1)
+        parts = (f"{share:.0%} {_name(datamodule, n)}" for n, share in shares)
+        axes.set_title("\n".join(parts), fontsize=9)
+        axes.set_axis_off()
 
 
 def _shares(targets: Any, row: int) -> list[tuple[int, float]]:
