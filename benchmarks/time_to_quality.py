@@ -1,12 +1,14 @@
 """Grouped against random batches, in validation score and time: `make bench-quality`.
 
-Both train for the same epochs, on one thread each, two at a time. Validation is not timed.
+Each run has one thread, and two run at a time. Validation is not timed. Numbers as arguments add
+runs with that `randomness`.
 """
 
 import multiprocessing
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -36,25 +38,25 @@ class Stopwatch(Callback):
         self.since = time.perf_counter()
 
 
-def tatoeba(options: dict[str, Any]) -> tuple[Any, Any, int]:
+def tatoeba(options: dict[str, Any], epochs: int) -> tuple[Any, Any]:
     """A fifth of the pairs and a small model, to fit two cores."""
     datamodule = lc.Seq2SeqDataModule(
         find(TATOEBA), val_fraction=0.01, test_fraction=0.79, max_vocab_size=1500, **options
     )
     shape: dict[str, Any] = {"hidden_size": 64, "layers": 1, "heads": 2, "dropout": 0.0}
-    return datamodule, lc.Translator(**datamodule.data_info, **shape, lr=0.006, decay_epochs=3), 3
+    return datamodule, lc.Translator(**datamodule.data_info, **shape, lr=0.006, decay_epochs=epochs)
 
 
-def surnames(options: dict[str, Any]) -> tuple[Any, Any, int]:
+def surnames(options: dict[str, Any], epochs: int) -> tuple[Any, Any]:
     datamodule = lc.RNNDataModule(find(SURNAMES), tokenizer="chars", **options)
-    model = lc.RNNClassifier(**datamodule.data_info, hidden_size=64, lr=0.005, decay_epochs=6)
-    return datamodule, model, 6
+    model = lc.RNNClassifier(**datamodule.data_info, hidden_size=64, lr=0.005, decay_epochs=epochs)
+    return datamodule, model
 
 
-def run(task: Any, seed: int, options: dict[str, Any]) -> Curve:
+def run(task: Any, epochs: int, seed: int, options: dict[str, Any]) -> Curve:
     torch.set_num_threads(1)
     seed_everything(seed, verbose=False)
-    datamodule, model, epochs = task(options)
+    datamodule, model = task(options, epochs)
     stopwatch = Stopwatch()
     with quiet_frameworks():
         trainer = Trainer(
@@ -74,7 +76,7 @@ def run(task: Any, seed: int, options: dict[str, Any]) -> Curve:
 def report(task: str, name: str, curves: list[Curve]) -> None:
     """The mean curve, as score (seconds) after each epoch, and each seed's last score."""
     means = [map(statistics.mean, zip(*epoch, strict=True)) for epoch in zip(*curves, strict=True)]
-    points = ", ".join(f"{score:.4g} ({seconds:.0f} s)" for seconds, score in means)
+    points = ", ".join(f"{score:.4g} ({seconds:.1f} s)" for seconds, score in means)
     print(
         f"| {task} | {name} | {points} | {', '.join(f'{c[-1][1]:.4g}' for c in curves)} |",
         flush=True,
@@ -82,15 +84,18 @@ def report(task: str, name: str, curves: list[Curve]) -> None:
 
 
 if __name__ == "__main__":
-    arms: dict[str, Any] = {"grouped": {}, "random": {"group": False}}
-    arms |= {f"randomness={value}": {"randomness": float(value)} for value in sys.argv[1:]}
+    kinds: dict[str, Any] = {"grouped": {}, "random": {"group": False}}
+    kinds |= {f"randomness={value}": {"randomness": float(value)} for value in sys.argv[1:]}
+    arms = [
+        (task, epochs, name) for task, epochs in ((surnames, 6), (tatoeba, 3)) for name in kinds
+    ]
+    arms.append((tatoeba, 4, "grouped"))  # what fits into the time of three random epochs
     print("| Data | Batches | Mean score (training time) after each epoch | Last score a seed |")
     print("|---|---|---|---|")
-    with multiprocessing.get_context("spawn").Pool(2) as pool:
-        pending = {
-            (task.__name__, name): [pool.apply_async(run, (task, seed, arm)) for seed in SEEDS]
-            for task in (surnames, tatoeba)
-            for name, arm in arms.items()
-        }
-        for (task_name, name), jobs in pending.items():
-            report(task_name, name, [job.get() for job in jobs])
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        pending = [
+            [pool.submit(run, task, epochs, seed, kinds[name]) for seed in SEEDS]
+            for task, epochs, name in arms
+        ]
+        for (task, _, name), jobs in zip(arms, pending, strict=True):
+            report(task.__name__, name, [job.result() for job in jobs])
