@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from lightning_collate.core.walk import collate
 from lightning_collate.errors import InputError
 from lightning_collate.loading.fetching import BatchMaker
 from lightning_collate.loading.identity import refuse_changes
 from lightning_collate.loading.plan import BatchPlan, Leg, Step
+from lightning_collate.loading.transport import pinned
 from lightning_collate.loading.workers import WorkerPool
 
 
@@ -146,7 +146,7 @@ class PlannedLoader(DataLoader[Any]):
             batch = self._maker(step)
             if self._maker.finish:
                 batch = self._maker.finish(batch)
-            yield pin_memory(batch) if pinning else batch
+            yield pinned(batch) if pinning else batch
 
 
 class _PlanBatches:

@@ -70,7 +70,7 @@ class Parcel:
 
     def pin_memory(self) -> Any:
         """Called by torch's pinning thread, which so does the unpacking too."""
-        return pin_memory(self.open())
+        return pinned(self.open())
 
     def _views(self) -> list[torch.Tensor]:
         # Each gets a storage of its own, so that saving one does not save the whole batch.
@@ -91,6 +91,11 @@ class _TensorUnpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: int) -> torch.Tensor:
         return self.tensors[pid]
+
+
+def pinned(batch: Any) -> Any:
+    # Older torch overlooks a NamedTuple's own method, and would pin a shared tensor twice.
+    return batch.pin_memory() if hasattr(batch, "pin_memory") else pin_memory(batch)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
