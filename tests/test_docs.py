@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -10,17 +11,17 @@ def python_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-def _run(page):
-    code = python_in(page)
-    if "runs/a/" in code:
-        run = ["datamodule=rnn", "trainer.max_epochs=3", "model.hidden_size=32"]
-        cli(*run, f"output_dir={page.cwd()}/runs/a").succeeded()
-    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+def _run(page, folder):
+    os.chdir(folder)
+    exec(compile(python_in(page), str(page), "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_in(page)], ids=lambda p: p.name)
-def test_the_code_of_a_page_runs(page):
-    on_ranks(1, _run, page).succeeded()
+def test_the_code_of_a_page_runs(page, tmp_path):
+    if "runs/a/" in python_in(page):
+        run = ["datamodule=rnn", "trainer.max_epochs=3", "model.hidden_size=32"]
+        cli(*run, f"output_dir={tmp_path}/runs/a").succeeded()
+    on_ranks(1, _run, page, tmp_path).succeeded()
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page_and_example():

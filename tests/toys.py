@@ -1,31 +1,16 @@
-"""A small random data set, and a model that records what it is given."""
+"""A DataModule of noisy samples, a model that records what it is given, and callbacks."""
 
 import os
-import random
 import signal
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from noisy import Noisy, contents
 from torchmetrics import MeanMetric, SumMetric
 
-from lightning_collate import CollateDataModule, RNNClassifier, pad
-
-
-class Noisy(torch.utils.data.Dataset):
-    """Augments with all three global generators."""
-
-    def __init__(self, count):
-        self.lengths = [1 + (7 * index) % 23 for index in range(count)]
-
-    def __len__(self):
-        return len(self.lengths)
-
-    def __getitem__(self, index):
-        noise = [torch.rand(()).item(), np.random.rand(), random.random()]
-        return {"index": index, "x": pad([1.0] * self.lengths[index]), "noise": torch.tensor(noise)}
+from lightning_collate import CollateDataModule, RNNClassifier
 
 
 class NoisyData(CollateDataModule):
@@ -38,10 +23,6 @@ class NoisyData(CollateDataModule):
 
     def sample_sizes(self, dataset, split):
         return dataset.lengths
-
-
-def contents(batch):
-    return batch["index"].tolist(), batch["noise"].tolist()
 
 
 class Recorder(LightningModule):

@@ -8,8 +8,9 @@ import sys
 import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch import Callback
+from noisy import contents
 from processes import ROOT, on_ranks
-from toys import NoisyData, Recorder, contents, fit, make_trainer
+from toys import NoisyData, Recorder, fit, make_trainer
 
 import lightning_collate as lc
 

@@ -9,7 +9,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
-from toys import Noisy, NoisyData, Recorder, contents, fit, make_trainer
+from noisy import Noisy, contents
+from toys import NoisyData, Recorder, fit, make_trainer
 
 import lightning_collate as lc
 

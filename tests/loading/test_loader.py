@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning import Fabric
+from noisy import Noisy, contents
 from processes import on_ranks
-from toys import Noisy, contents
 
 import lightning_collate as lc
 from lightning_collate.loading import workers as pool
