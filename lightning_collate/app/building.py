@@ -73,7 +73,8 @@ def _build(group: str, options: Config, base: type, offered: dict[str, Any]) -> 
     try:
         factory = get_object(str(target))
     except ImportError as error:
-        raise InputError(f"{group}._target_: cannot import {target}: {error.__cause__}") from error
+        reason = error.__cause__ or error
+        raise InputError(f"{group}._target_: cannot import {target}: {reason}") from error
     with _blaming(group):
         arguments = {k: _built(v) for k, v in options.items() if k not in HYDRA_KEYS}
         _refuse_unknown(group, arguments, factory)

@@ -13,6 +13,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.errors import InputError
 
+# The Hydra configs that come with an extra, and its name.
+EXTRAS = {
+    "hydra/launcher/joblib": "joblib",
+    "hydra/launcher/submitit_local": "slurm",
+    "hydra/launcher/submitit_slurm": "slurm",
+    "hydra/sweeper/optuna": "optuna",
+}
+
 
 def printable(text: Any) -> str:
     """Control characters, which a terminal would obey, are spelled out."""
@@ -42,6 +50,9 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
         return printable(text)
     if isinstance(error, OSError) and error.filename:
         return printable(f"{error.filename}: {error.strerror}")
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file in EXTRAS:
+        extra = EXTRAS[error.missing_cfg_file]
+        return f"this needs the {extra} extra: in the checkout, run pip install '.[{extra}]'"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         hint = did_you_mean(name, error.options)

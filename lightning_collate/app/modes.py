@@ -48,6 +48,7 @@ def _set_up_process(config: Config) -> None:
         raise InputError(f"seed must be a whole number from 0 to 2**32, not {config['seed']!r}")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # workers never tokenise
     seed_everything(config["seed"], verbose=False)
+    logging.getLogger("hydra.utils").disabled = True  # it logs each error that it also raises
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_PlainText())
     logger = logging.getLogger("lightning_collate")

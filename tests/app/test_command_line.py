@@ -1,5 +1,6 @@
 import inspect
 import json
+import sys
 import zipfile
 
 import pytest
@@ -7,7 +8,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from PIL import Image
-from processes import ROOT, cli
+from processes import ROOT, _main, cli, on_ranks
 from tasks import QUICK, SMALL
 
 import lightning_collate as lc
@@ -24,6 +25,7 @@ CONFIGS = ROOT / "configs"
         (["datamodule=mixup", "datamodule.alpah=1"], "did you mean datamodule.alpha?"),
         (["+model.hiden_size=9"], "did you mean model.hidden_size?"),
         (["datamodule=seq2sec"], "did you mean seq2seq?"),
+        (["datamodule._target_=nope.Data"], "No module named 'nope'"),
         (["mode=predikt"], "did you mean predict?"),
         (["datamodule.batch_size=many"], "batch_size must be a whole number"),
         (["datamodule.randomness=much"], "randomness must be"),
@@ -42,6 +44,17 @@ def test_a_mistake_gets_one_line_and_a_failure(arguments, message):
     outcome = cli(*arguments)
     lines = [line for line in outcome.output.splitlines() if not line.startswith("Data: ")]
     assert outcome.codes == [1] and len(lines) == 1 and message in lines[0], outcome.output
+
+
+def _without_module(name, *arguments):
+    sys.modules[name] = None
+    _main(*arguments)
+
+
+def test_a_failed_import_gives_its_reason():
+    missing = "lightning_collate.datamodules.seq2seq"
+    [line] = on_ranks(1, _without_module, missing, "datamodule=seq2seq").output.splitlines()
+    assert f"import of {missing} halted" in line
 
 
 def test_help_names_every_option():
