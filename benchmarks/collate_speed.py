@@ -35,16 +35,12 @@ def rows() -> list[Row]:
 
 
 def padding() -> Iterator[Row]:
-    def peer(sequences: list[Tensor]) -> tuple[Tensor, Tensor]:
-        padded = rnn.pad_sequence(sequences, batch_first=True)
-        lengths = torch.tensor([len(row) for row in sequences])
-        return padded, torch.arange(padded.shape[1]) < lengths[:, None]
-
     for *case, reach, _ in CASES:
         name, sequences = _sequences(*case)
-        ours, theirs = partial(lc.collate_variable_length, sequences), partial(peer, sequences)
+        ours = partial(lc.collate_variable_length, sequences)
+        theirs = partial(_pad_and_mask, sequences)
         assert_close(ours(), theirs(), rtol=0, atol=0)
-        work = f"pad + mask, {name}"
+        work = f"`collate_variable_length`, {name}"
         yield compare(work, "`pad_sequence` + mask", ours, theirs, reach=reach, copy=_copy(*ours()))
 
 
@@ -76,7 +72,11 @@ def wrapping() -> Iterator[Row]:
         ours, theirs = partial(run, lc, sequences), partial(run, batching, sequences)
         assert_close(ours(), theirs(), rtol=0, atol=0)
         work = f"`collate` with `pad` + `track_mask`, wrapping included, {name}"
-        yield compare(work, "torch_brain", ours, theirs, reach=4, copy=_copy(*ours().values()))
+        copy = _copy(*ours().values())
+        yield compare(work, "torch_brain", ours, theirs, reach=4, copy=copy)
+        by_hand = partial(_pad_and_mask, sequences)
+        assert_close(tuple(ours().values()), by_hand(), rtol=0, atol=0)
+        yield compare(work, "`pad_sequence` + mask", ours, by_hand, reach=1, copy=copy)
 
 
 def token_lists() -> Iterator[Row]:
@@ -174,3 +174,9 @@ def _check_mixed(images: list[Tensor], batch: Any, tolerance: float) -> None:
 
 if __name__ == "__main__":
     print(markdown_table(rows()))
+
+
+def _pad_and_mask(sequences: list[Tensor]) -> tuple[Tensor, Tensor]:
+    padded = rnn.pad_sequence(sequences, batch_first=True)
+    lengths = torch.tensor([len(row) for row in sequences])
+    return padded, torch.arange(padded.shape[1]) < lengths[:, None]
