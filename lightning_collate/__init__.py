@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_collate.app.checkpointing import ExactCheckpoint
     from lightning_collate.app.predicting import predict
     from lightning_collate.core.collator import Collator
     from lightning_collate.core.detection import detection_collate
@@ -35,33 +34,34 @@ if TYPE_CHECKING:
     from lightning_collate.core.walk import collate
     from lightning_collate.core.wrappers import chain, keep, pack, pad, pad2d, pad2d8, pad8
     from lightning_collate.datamodules.base import CollateDataModule
-    from lightning_collate.datamodules.detection import DetectionDataModule
-    from lightning_collate.datamodules.gathering import GatherPredictions
-    from lightning_collate.datamodules.mixup import MixUpDataModule
-    from lightning_collate.datamodules.rnn import RNNDataModule
-    from lightning_collate.datamodules.seq2seq import Seq2SeqDataModule
+    from lightning_collate.datamodules.detection.datamodule import DetectionDataModule
+    from lightning_collate.datamodules.mixup.datamodule import MixUpDataModule
+    from lightning_collate.datamodules.rnn.datamodule import RNNDataModule
+    from lightning_collate.datamodules.seq2seq.datamodule import Seq2SeqDataModule
     from lightning_collate.errors import InputError
     from lightning_collate.loading.loader import PlannedLoader
-    from lightning_collate.loading.plan import BatchPlan
+    from lightning_collate.loading.plan.batch_plan import BatchPlan
     from lightning_collate.models.detection import Detector
     from lightning_collate.models.images import ImageClassifier
     from lightning_collate.models.rnn import RNNClassifier
     from lightning_collate.models.seq2seq import Translator
+    from lightning_collate.training.checkpoint import ExactCheckpoint
+    from lightning_collate.training.predictions import GatherPredictions
 
 _MODULES = {
-    "BatchPlan": "loading.plan",
+    "BatchPlan": "loading.plan.batch_plan",
     "PlannedLoader": "loading.loader",
     "CollateDataModule": "datamodules.base",
-    "RNNDataModule": "datamodules.rnn",
-    "Seq2SeqDataModule": "datamodules.seq2seq",
-    "MixUpDataModule": "datamodules.mixup",
-    "DetectionDataModule": "datamodules.detection",
-    "GatherPredictions": "datamodules.gathering",
+    "RNNDataModule": "datamodules.rnn.datamodule",
+    "Seq2SeqDataModule": "datamodules.seq2seq.datamodule",
+    "MixUpDataModule": "datamodules.mixup.datamodule",
+    "DetectionDataModule": "datamodules.detection.datamodule",
+    "GatherPredictions": "training.predictions",
     "RNNClassifier": "models.rnn",
     "Translator": "models.seq2seq",
     "ImageClassifier": "models.images",
     "Detector": "models.detection",
-    "ExactCheckpoint": "app.checkpointing",
+    "ExactCheckpoint": "training.checkpoint",
     "predict": "app.predicting",
     "InputError": "errors",
     "Collator": "core.collator",

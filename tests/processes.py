@@ -19,8 +19,8 @@ context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
     [
         "lightning_collate.app.launching",
-        "lightning_collate.datamodules.detection",
-        "lightning_collate.datamodules.mixup",
+        "lightning_collate.datamodules.detection.datamodule",
+        "lightning_collate.datamodules.mixup.datamodule",
         "lightning_collate.models.detection",
         "lightning_collate.models.seq2seq",
         "faster_coco_eval",

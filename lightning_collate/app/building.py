@@ -13,10 +13,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_collate.app.messages import did_you_mean
 from lightning_collate.app.progress import Progress
 from lightning_collate.datamodules.base import CollateDataModule
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, did_you_mean
 
 Config = dict[str, Any]
 LAUNCHED = "LIGHTNING_COLLATE_LAUNCHED"  # set in the ranks that we start

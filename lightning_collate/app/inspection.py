@@ -12,7 +12,8 @@ from lightning_collate.app.messages import say, table
 from lightning_collate.app.pictures import draw_data
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.datamodules.task import TaskDataModule
-from lightning_collate.loading.flat import Ragged
+from lightning_collate.loading.plan.position import Position
+from lightning_collate.storage.flat import Ragged
 
 MOST_CLASSES_SHOWN = 30
 MOST_PLACES_SHOWN = 3
@@ -78,9 +79,9 @@ def _stored_facts(datamodule: TaskDataModule) -> dict[str, Any]:
 
 def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     plan = datamodule._plan("train")
-    widths = plan._arranger.widths
+    widths = plan.widths
     largest = max(
-        (step.indices for step in plan._steps(0)),
+        (step.indices for step in plan.steps(Position())),
         key=lambda rows: len(rows) * widths[:, rows].max(axis=1).sum(),
     )
     facts: dict[str, Any] = {

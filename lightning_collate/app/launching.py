@@ -18,10 +18,10 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning.fabric.utilities.data import suggested_max_num_workers
 
 from lightning_collate.app.building import LAUNCHED, Config, local_rank_count
-from lightning_collate.app.checkpointing import PREEMPTED
 from lightning_collate.app.modes import run, warm_cache
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.errors import InputError
+from lightning_collate.training.checkpoint import PREEMPTED
 
 
 def launch(config: Config) -> float | None:

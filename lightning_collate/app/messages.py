@@ -1,8 +1,7 @@
 """What the terminal shows: one-line errors, tables, and users' text as plain text."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from difflib import get_close_matches
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra import compose, initialize_config_dir
@@ -11,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lightning_collate.config_folder import CONFIG_FOLDER
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, did_you_mean
 
 # The Hydra configs that come with an extra, and its name.
 EXTRAS = {
@@ -36,11 +35,6 @@ def table(rows: Sequence[Sequence[Any]]) -> list[str]:
     cells = [[f"{c:.4f}" if isinstance(c, float) else printable(c) for c in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f"; did you mean {close[0]}?" if close else ""
 
 
 def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:

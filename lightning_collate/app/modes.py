@@ -11,11 +11,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_collate.app.building import Config, build_datamodule
 from lightning_collate.app.inspection import inspect_data
-from lightning_collate.app.messages import did_you_mean, printable
+from lightning_collate.app.messages import printable
 from lightning_collate.app.predicting import write_predictions
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.app.training import test, train
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, did_you_mean
 
 MODES = {"train": train, "test": test, "predict": write_predictions, "inspect": inspect_data}
 

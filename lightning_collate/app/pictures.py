@@ -16,6 +16,7 @@ from matplotlib.ticker import NullFormatter
 
 from lightning_collate.app.messages import printable
 from lightning_collate.datamodules.base import CollateDataModule
+from lightning_collate.loading.plan.position import Position
 
 REAL, PADDING = "#3b75af", "#f2b880"
 
@@ -51,7 +52,7 @@ def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
 
 def _lengths(figure: Figure, datamodule: CollateDataModule) -> None:
     histogram, *panels = figure.subplots(1, 3)
-    widths = datamodule._plan("train")._arranger.widths
+    widths = datamodule._plan("train").widths
     edges = np.arange(widths.min(), widths.max() + 2, 1 + np.ptp(widths) // 80)
     for side, name in zip(widths, ("input", "target", *map(str, range(3, 99))), strict=False):
         histogram.hist(
@@ -64,7 +65,9 @@ def _lengths(figure: Figure, datamodule: CollateDataModule) -> None:
     for axes, title, group in zip(
         panels, ("Planned", "Random"), (datamodule.group, False), strict=True
     ):
-        batches = [widths[:, s.indices] for s in datamodule._plan("train", group=group)._steps(0)]
+        batches = [
+            widths[:, s.indices] for s in datamodule._plan("train", group=group).steps(Position())
+        ]
         typical = sorted(batches, key=_padded_share)[len(batches) // 2]
         step = 1 + typical.max() // 2000
         real = np.hstack([np.arange(0, side.max(), step) < side[:, None] for side in typical])

@@ -11,12 +11,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_collate.app.building import Config, build_trainer
-from lightning_collate.app.checkpointing import ExitOnSigterm
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.app.stored_run import KEY, changes_in, read_checkpoint, rebuild
-from lightning_collate.datamodules.gathering import GatherPredictions
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
+from lightning_collate.training.checkpoint import ExitOnSigterm
+from lightning_collate.training.predictions import GatherPredictions
 
 log = logging.getLogger(__name__)
 

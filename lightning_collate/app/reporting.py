@@ -11,9 +11,9 @@ from lightning.pytorch import Trainer
 from torch.utils.data import Subset
 
 from lightning_collate.app.messages import say, table
-from lightning_collate.datamodules.gathering import GatherPredictions
-from lightning_collate.datamodules.preparing import spread
 from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.storage.prepare import spread
+from lightning_collate.training.predictions import GatherPredictions
 
 EXAMPLES = 4
 CONFIDENT = 0.5

@@ -10,7 +10,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_collate.app.building import Config, build_datamodule, build_model, build_trainer
-from lightning_collate.app.checkpointing import ExactCheckpoint, ExitOnSigterm
 from lightning_collate.app.pictures import draw_curves
 from lightning_collate.app.progress import History
 from lightning_collate.app.reporting import report_examples, report_metrics
@@ -27,6 +26,7 @@ from lightning_collate.app.sweeps import record_score
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
+from lightning_collate.training.checkpoint import ExactCheckpoint, ExitOnSigterm
 
 log = logging.getLogger(__name__)
 

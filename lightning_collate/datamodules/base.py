@@ -14,16 +14,15 @@ from torch.utils.data import Subset
 
 from lightning_collate.core.walk import collate
 from lightning_collate.core.widths import WidthRule
-from lightning_collate.datamodules.fingerprint import fingerprint, input_keys
-from lightning_collate.datamodules.resuming import TrainingProgress
-from lightning_collate.datamodules.sizing import allocated_widths, read_each, recipe_lengths
-from lightning_collate.datamodules.splitting import split_rows
-from lightning_collate.datamodules.trainer_loader import DataModuleLoader
-from lightning_collate.errors import InputError
-from lightning_collate.loading.checks import require_count
+from lightning_collate.datamodules.sizes import allocated_widths, read_each, recipe_lengths
+from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.identity import UNSHOWN, refuse_changes
 from lightning_collate.loading.loader import BatchInfo, Position, require_indexable
-from lightning_collate.loading.plan import DEFAULT_RANDOMNESS, BatchPlan
+from lightning_collate.loading.plan.batch_plan import DEFAULT_RANDOMNESS, BatchPlan
+from lightning_collate.storage.fingerprint import fingerprint, input_keys
+from lightning_collate.storage.splits import split_rows
+from lightning_collate.training.loader import DataModuleLoader
+from lightning_collate.training.position import TrainingProgress
 
 SPLITS = ("train", "val", "test", "predict")
 CHECKPOINT_FORMAT = 1
@@ -177,7 +176,7 @@ class CollateDataModule(LightningDataModule):
         self._train_loader = loader = self._loader("train")
         if self.trainer is None and self._progress.start != Position():
             position = self._progress.start.as_state()
-            loader.load_state_dict({"position": position, "plan": loader.plan._identity})
+            loader.load_state_dict({"position": position, "plan": loader.plan.identity})
         return loader
 
     def val_dataloader(self) -> DataModuleLoader | list[DataModuleLoader]:
@@ -209,10 +208,10 @@ class CollateDataModule(LightningDataModule):
             return
         plan = self._plan("train")
         saved = state_dict["data"] | state_dict["plan"]
-        refuse_changes(saved, self._data_identity | plan._identity)
+        refuse_changes(saved, self._data_identity | plan.identity)
         if position.done:
             # On another world size the rest takes more or fewer steps; it still ends at `len`.
-            rest = len(plan._steps(position.epoch, position.done))
+            rest = len(plan.steps(position))
             self._progress = TrainingProgress(position, len(plan) - rest)
         if self.trainer is not None:
             self._progress.impose_on(self.trainer)

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_collate.datamodules.preparing import (
+from lightning_collate.errors import InputError
+from lightning_collate.readers.records import LabelledSeries, LabelledText, Notes, Pair
+from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.storage.prepare import (
     Codec,
     Schema,
     chunks,
@@ -13,10 +16,7 @@ from lightning_collate.datamodules.preparing import (
     spread,
     text_identity,
 )
-from lightning_collate.datamodules.tokenizing import TextOptions, Vocabulary
-from lightning_collate.errors import InputError
-from lightning_collate.loading.flat import Store, StoreWriter
-from lightning_collate.readers.records import LabelledSeries, LabelledText, Notes, Pair
+from lightning_collate.storage.vocabulary import TextOptions, Vocabulary
 
 MOST_ROWS_TO_FIT = 500_000
 

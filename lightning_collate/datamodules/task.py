@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from lightning_collate.datamodules.base import SPLITS, CollateDataModule
-from lightning_collate.datamodules.cache import (
+from lightning_collate.datamodules.samples import SAMPLE_VERSION, write_sample
+from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.errors import InputError
+from lightning_collate.loading.identity import UNSHOWN
+from lightning_collate.loading.loader import require_indexable
+from lightning_collate.readers.fetch import fetch
+from lightning_collate.readers.records import ReadOptions, Source
+from lightning_collate.storage.cache import (
     building,
     content_digest,
     default_cache_dir,
     json_digest,
     open_or_build,
 )
-from lightning_collate.datamodules.preparing import Codec, Schema, content_of, prepare
-from lightning_collate.datamodules.sizing import read_each
-from lightning_collate.errors import InputError
-from lightning_collate.loading.flat import Store, StoreWriter
-from lightning_collate.loading.identity import UNSHOWN
-from lightning_collate.loading.loader import require_indexable
-from lightning_collate.readers.fetch import fetch
-from lightning_collate.readers.records import ReadOptions, Source
-from lightning_collate.readers.samples import SAMPLE_VERSION, write_sample
+from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.storage.prepare import Codec, Schema, content_of, prepare
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from lightning_collate.datamodules.task import TaskDataModule
-from lightning_collate.datamodules.tokenizing import TextOptions, Vocabulary
 from lightning_collate.errors import InputError
-from lightning_collate.loading.flat import FlatDataset
 from lightning_collate.loading.identity import digest
 from lightning_collate.readers.records import Notes, Source
 from lightning_collate.readers.unlabelled import read_texts
+from lightning_collate.storage.flat import FlatDataset
+from lightning_collate.storage.vocabulary import TextOptions, Vocabulary
 
 
 class TextDataModule(TaskDataModule):

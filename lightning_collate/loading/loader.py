@@ -1,7 +1,6 @@
 """A DataLoader that follows a `BatchPlan`, and continues exactly where it stopped."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_collate.core.walk import collate
 from lightning_collate.errors import InputError
-from lightning_collate.loading.fetching import BatchMaker
+from lightning_collate.loading.batch_maker import BatchMaker
 from lightning_collate.loading.identity import refuse_changes
-from lightning_collate.loading.plan import BatchPlan, Leg, Step
+from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
+from lightning_collate.loading.plan.position import Position
 from lightning_collate.loading.transport import pinned
 from lightning_collate.loading.workers import WorkerPool
 
@@ -20,36 +20,18 @@ class BatchInfo:
     """The current batch's dataset `indices`, and whether it `is_filler` and counts for nothing."""
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self.step = step
 
     @property
     def indices(self) -> list[int]:
-        return self._step.indices.tolist()
+        return self.step.indices.tolist()
 
     @property
     def is_filler(self) -> bool:
-        return self._step.is_filler
+        return self.step.is_filler
 
     def __repr__(self) -> str:
         return f"BatchInfo(indices={self.indices}, is_filler={self.is_filler})"
-
-
-@dataclass(frozen=True)
-class Position:
-    """An epoch, and the legs of it that have run."""
-
-    epoch: int = 0
-    done: tuple[Leg, ...] = ()
-
-    def as_state(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "done": [list(leg) for leg in self.done]}
-
-    @staticmethod
-    def from_state(state: dict[str, Any]) -> "Position":
-        return Position(state["epoch"], tuple(Leg(*leg) for leg in state["done"]))
-
-    def after(self, world_size: int, steps: int) -> "Position":
-        return Position(self.epoch, (*self.done, Leg(world_size, steps))) if steps else self
 
 
 class PlannedLoader(DataLoader[Any]):
@@ -98,12 +80,12 @@ class PlannedLoader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch yielded. It is the same on every rank."""
         position = self._position.after(self.plan.num_replicas, self._taken)
-        return {"position": position.as_state(), "plan": self.plan._identity}
+        return {"position": position.as_state(), "plan": self.plan.identity}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        refuse_changes(state["plan"], self.plan._identity)
+        refuse_changes(state["plan"], self.plan.identity)
         self._position, self._taken = Position.from_state(state["position"]), 0
-        if self.plan.training and not self.plan._steps(self._position.epoch, self._position.done):
+        if self.plan.training and not self.plan.steps(self._position):
             self._position = Position(self._position.epoch + 1)
         self._started, self._restored = False, True
 
@@ -124,12 +106,12 @@ class PlannedLoader(DataLoader[Any]):
 
     def _begin_epoch(self) -> list[Step]:
         self._position = self._next_position()
-        self._taken, self._started, self.plan._asked_epoch = 0, True, None
-        return self.plan._steps(self._position.epoch, self._position.done)
+        self._taken, self._started, self.plan.asked_epoch = 0, True, None
+        return self.plan.steps(self._position)
 
     def _next_position(self) -> Position:
         own = Position(self._position.epoch + 1) if self._started else self._position
-        asked = self.plan._asked_epoch
+        asked = self.plan.asked_epoch
         # Fabric counts epochs from 0 again after a resume; that must not rewind us.
         if asked is None or asked == own.epoch or (self._restored and asked < own.epoch):
             return own

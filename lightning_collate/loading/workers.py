@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_collate.errors import InputError
-from lightning_collate.loading.fetching import BatchMaker
-from lightning_collate.loading.plan import Step
+from lightning_collate.loading.batch_maker import BatchMaker
+from lightning_collate.loading.plan.batch_plan import Step
 from lightning_collate.loading.transport import Parcel
 
 # A round trip to a worker costs more than making a small batch, so cheap batches share one.

@@ -16,7 +16,7 @@ from processes import cli
 from tasks import QUICK, SMALL
 
 import lightning_collate as lc
-from lightning_collate.readers.samples import write_sample
+from lightning_collate.datamodules.samples import write_sample
 
 LABELS = ["${x}", "[red]", "$a^$", "007", "\x1b[31m"]
 SCORES = {

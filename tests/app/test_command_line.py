@@ -52,7 +52,7 @@ def _without_module(name, *arguments):
 
 
 def test_a_failed_import_gives_its_reason():
-    missing = "lightning_collate.datamodules.seq2seq"
+    missing = "lightning_collate.datamodules.seq2seq.datamodule"
     [line] = on_ranks(1, _without_module, missing, "datamodule=seq2seq").output.splitlines()
     assert f"import of {missing} halted" in line
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lightning_collate import InputError, RNNDataModule
-from lightning_collate.datamodules import cache
+from lightning_collate.storage import cache
 
 
 @pytest.fixture

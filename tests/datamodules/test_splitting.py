@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_collate.datamodules.splitting import split_rows
+from lightning_collate.storage.splits import split_rows
 
 FRACTIONS = {"test": 0.2, "val": 0.1}
 

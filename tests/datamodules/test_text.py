@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import unpack_sequence
 from toys import make_trainer
 
 import lightning_collate as lc
-from lightning_collate.datamodules.tokenizing import TextOptions, Vocabulary
+from lightning_collate.storage.vocabulary import TextOptions, Vocabulary
 
 PAIRS = [("Go!", "Va !"), ("I like <pad> tea.", "J'aime le thé </s>."), ("We try.", "我们来试试。")]
 

@@ -14,8 +14,8 @@ from processes import on_ranks
 
 import lightning_collate as lc
 from lightning_collate.loading import workers as pool
-from lightning_collate.loading.flat import FlatDataset, StoreWriter
 from lightning_collate.loading.transport import PIPE_BYTES, Parcel
+from lightning_collate.storage.flat import FlatDataset, StoreWriter
 
 
 def noisy_loader(**options):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_collate import BatchPlan, InputError
-from lightning_collate.loading.cutting import allocated_cells, cut_by_budget
-from lightning_collate.loading.plan import Leg
+from lightning_collate.loading.plan.cut import allocated_cells, cut_by_budget
+from lightning_collate.loading.plan.position import Position, StepsRun
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -72,7 +72,7 @@ def test_evaluation_batches_do_not_depend_on_the_world_size(sizes, limits, optio
         plan = BatchPlan(
             sizes, training=False, rank=rank, world_size=world_size, **limits, **options
         )
-        steps = plan._steps(epoch=3)
+        steps = plan.steps(Position(3))
         assert len(steps) == len(plan) > 0
         dealt += [step.indices.tolist() for step in steps if not step.is_filler]
     assert sorted(dealt) == sorted(alone)
@@ -85,12 +85,12 @@ def test_an_epoch_finished_on_other_world_sizes_loses_nothing(sizes, limits, leg
         plans = [
             BatchPlan(sizes, rank=r, world_size=world_size, **limits) for r in range(world_size)
         ]
-        rests = [plan._steps(0, done) for plan in plans]
+        rests = [plan.steps(Position(0, tuple(done))) for plan in plans]
         assert len(set(map(len, rests))) == 1 and len(rests[0]) <= len(plans[0])
         may_repeat |= bool(rests[0]) and all(len(s.indices) == 1 for rest in rests for s in rest)
         seen.update(i for rest in rests for step in rest[:most] for i in step.indices.tolist())
         if steps := len(rests[0][:most]):
-            done.append(Leg(world_size, steps))
+            done.append(StepsRun(world_size, steps))
     assert set(seen) == set(range(len(sizes)))
     assert may_repeat or seen.total() == len(sizes)
 

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from lightning_collate.datamodules.image_codecs import stored_image
+from lightning_collate.datamodules.images.stored import stored_image
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
-from lightning_collate.loading.flat import Store
 from lightning_collate.readers.images import to_pixels
 from lightning_collate.readers.records import Notes
 from lightning_collate.readers.unlabelled import read_images
+from lightning_collate.storage.flat import Store
 
 Transforms = Callable[..., Any] | Sequence[Callable[..., Any]] | None
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from lightning_collate.datamodules.splitting import split_rows
 from lightning_collate.errors import InputError
-from lightning_collate.loading.flat import Store, StoreWriter
 from lightning_collate.readers.records import Notes, Source
+from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.storage.splits import split_rows
 
 Schema = dict[str, Any]  # what training fixes about the data; primitives, kept in checkpoints
 

@@ -11,8 +11,18 @@ import torch
 from torch.utils.data import Subset
 
 from lightning_collate.core.mixup import MixupCollator
-from lightning_collate.datamodules.cache import content_digest
-from lightning_collate.datamodules.classified_images import (
+from lightning_collate.datamodules.images.base import (
+    ImageDataModule,
+    Transforms,
+    as_image,
+    composed,
+)
+from lightning_collate.datamodules.images.stored import (
+    MOST_IMAGES_TO_FIT,
+    ImageCodec,
+    image_statistics,
+)
+from lightning_collate.datamodules.mixup.batches import (
     ImageCollator,
     Normalizer,
     StoredClassifiedImages,
@@ -20,22 +30,16 @@ from lightning_collate.datamodules.classified_images import (
     output_size,
     require_same_scale,
 )
-from lightning_collate.datamodules.image_codecs import (
-    MOST_IMAGES_TO_FIT,
-    ImageCodec,
-    image_statistics,
-)
-from lightning_collate.datamodules.images import ImageDataModule, Transforms, as_image, composed
-from lightning_collate.datamodules.preparing import Codec, Schema, spread
-from lightning_collate.datamodules.sizing import read_each
-from lightning_collate.errors import InputError
-from lightning_collate.loading.checks import require_count
-from lightning_collate.loading.fetching import Staged
-from lightning_collate.loading.flat import Store
+from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.records import LabelledImage, Notes, Source
 from lightning_collate.readers.torchvision_sets import open_torchvision
+from lightning_collate.storage.cache import content_digest
+from lightning_collate.storage.flat import Store
+from lightning_collate.storage.prepare import Codec, Schema, spread
 
 log = logging.getLogger(__name__)
 
@@ -117,9 +121,9 @@ class MixUpDataModule(ImageDataModule):
         if not self.normalize_on_device or self.trainer is None or self.batch_info is None:
             return batch
         collator = self._collator("train" if self.trainer.training else "val")
-        collator.set_epoch(self.batch_info._step.epoch)
+        collator.set_epoch(self.batch_info.step.epoch)
         with globals_restored():  # the draws that the worker would have made
-            torch.default_generator.manual_seed(self.batch_info._step.seed)
+            torch.default_generator.manual_seed(self.batch_info.step.seed)
             return self.trainer.precision_plugin.convert_input(collator.finish(batch))
 
     def _collator(self, split: str) -> ImageCollator:

@@ -108,6 +108,8 @@ class StoreWriter:
 class FlatDataset(Dataset[Any]):
     """One split of a store. Samples are tuples of the named arrays; a batch is one gather each."""
 
+    draws_nothing = True  # so the loader need not seed it; a subclass must say so again
+
     def __init__(self, store: Store, split: str, *fields: str) -> None:
         self.store = store
         self.split = split

@@ -14,7 +14,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from lightning_collate.errors import InputError
-from lightning_collate.loading.flat import Store, StoreWriter
+from lightning_collate.storage.flat import Store, StoreWriter
 
 # Raise this when the arrays, or the records that a reader gives, change: it is part of the key.
 CACHE_FORMAT = 1

@@ -16,8 +16,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from lightning_collate.errors import InputError
-from lightning_collate.loading.checks import require_count
+from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.seeding import derive_seed, seed_globals
 
 log = logging.getLogger(__name__)

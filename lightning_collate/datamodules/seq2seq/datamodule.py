@@ -11,13 +11,13 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate.core.batches import Seq2SeqBatch
 from lightning_collate.core.sequences import pad_batch
-from lightning_collate.datamodules.preparing import Codec, Schema
 from lightning_collate.datamodules.sequence_codecs import PairCodec
-from lightning_collate.datamodules.sizing import read_each
+from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import TextDataModule
-from lightning_collate.loading.flat import FlatDataset, Store
 from lightning_collate.readers.pairs import open_pairs
 from lightning_collate.readers.records import Pair, Source
+from lightning_collate.storage.flat import FlatDataset, Store
+from lightning_collate.storage.prepare import Codec, Schema
 
 
 class Seq2SeqDataModule(TextDataModule):

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from lightning_collate.errors import InputError
 from lightning_collate.loading.loader import PlannedLoader, Position
-from lightning_collate.loading.plan import BatchPlan
+from lightning_collate.loading.plan.batch_plan import BatchPlan
 
 
 class DataModuleLoader(PlannedLoader):
@@ -45,7 +45,7 @@ class DataModuleLoader(PlannedLoader):
         return trainer.train_dataloader is self
 
     def _require_same_plan_on_all_ranks(self, trainer: Trainer) -> None:
-        own = self.plan._identity
+        own = self.plan.identity
         first = trainer.strategy.broadcast(own)
         differences = [name for name in own if own[name] != first[name]]
         if trainer.strategy.reduce_boolean_decision(bool(differences), all=False):

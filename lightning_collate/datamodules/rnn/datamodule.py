@@ -10,15 +10,15 @@ import torch
 
 from lightning_collate.core.batches import PackedBatch
 from lightning_collate.core.sequences import pad_and_pack
-from lightning_collate.datamodules.preparing import Codec, Schema
 from lightning_collate.datamodules.sequence_codecs import SeriesCodec, TextCodec
-from lightning_collate.datamodules.sizing import read_each
+from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import TextDataModule
 from lightning_collate.errors import InputError
-from lightning_collate.loading.flat import FlatDataset, Store
 from lightning_collate.readers.records import LabelledSeries, LabelledText, Notes, Source
 from lightning_collate.readers.sequences import open_sequences
 from lightning_collate.readers.unlabelled import read_series
+from lightning_collate.storage.flat import FlatDataset, Store
+from lightning_collate.storage.prepare import Codec, Schema
 
 
 class RNNDataModule(TextDataModule):

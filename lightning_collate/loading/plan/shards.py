@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_collate.loading.cutting import allocated_cells, split_to_count
-from lightning_collate.loading.grouping import shuffled
+from lightning_collate.loading.plan.cut import allocated_cells, split_to_count
+from lightning_collate.loading.plan.order import shuffled
 
 
 class Deal(NamedTuple):

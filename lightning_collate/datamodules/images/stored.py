@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_collate.datamodules.cache import file_digest
-from lightning_collate.datamodules.preparing import Codec, Schema, spread
-from lightning_collate.loading.flat import Store, StoreWriter
 from lightning_collate.readers.images import load_image
 from lightning_collate.readers.records import AnnotatedImage, LabelledImage
+from lightning_collate.storage.cache import file_digest
+from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.storage.prepare import Codec, Schema, spread
 
 MOST_IMAGES_TO_FIT = 1000
 

@@ -8,22 +8,21 @@ from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch.distributed
 from numpy.typing import ArrayLike
 from torch.utils.data import DistributedSampler
 
-from lightning_collate.errors import InputError
-from lightning_collate.loading.arranging import Arranger
-from lightning_collate.loading.checks import (
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.loading.identity import digest
+from lightning_collate.loading.plan.checks import (
     as_weights,
     as_widths,
-    require_count,
     settle_oversized,
 )
-from lightning_collate.loading.cutting import allocated_cells
-from lightning_collate.loading.dealing import Deal, deal_out, even_out
-from lightning_collate.loading.grouping import shuffled
-from lightning_collate.loading.identity import digest
+from lightning_collate.loading.plan.cut import allocated_cells
+from lightning_collate.loading.plan.epochs import Arranger
+from lightning_collate.loading.plan.order import shuffled
+from lightning_collate.loading.plan.position import Position, Shard, StepsRun
+from lightning_collate.loading.plan.shards import Deal, deal_out, even_out
 from lightning_collate.loading.seeding import derive_seed, keyed_random
 
 DEFAULT_RANDOMNESS = 0.5
@@ -37,13 +36,6 @@ class Step(NamedTuple):
     seed: int
     sample_seed: int
     is_filler: bool = False
-
-
-class Leg(NamedTuple):
-    """A stretch of an epoch that has already run."""
-
-    world_size: int
-    steps: int
 
 
 # Lightning and Fabric leave a loader alone when its sampler is a DistributedSampler.
@@ -105,28 +97,31 @@ class BatchPlan(DistributedSampler[Any]):
             group=bool(group and np.ndim(sizes) > 0),
             randomness=float(randomness),
         )
+        self.widths, self.kept = widths, kept
         self._batch_size = batch_size and int(batch_size)
         self._steps_per_epoch = steps_per_epoch and int(steps_per_epoch)
         self._largest_first = bool(largest_first)
         self._weighted = weights is not None
-        self._asked_epoch: int | None = None  # until a loader has acted on it
+        self.asked_epoch: int | None = None  # until a loader has acted on it
         self._reported_for = 1
         self._report_uneven_ranks()
 
     @property
+    def shard(self) -> Shard:
+        """The share that this plan yields: as given, else that of the process."""
+        own = Shard.of_process()
+        return Shard(own.index if self._rank is None else self._rank, self._world_size or own.count)
+
+    @property
     def rank(self) -> int:  # type: ignore[override]
-        if self._rank is None and _is_distributed():
-            return torch.distributed.get_rank()
-        return self._rank or 0
+        return self.shard.index
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        if self._world_size is None and _is_distributed():
-            return torch.distributed.get_world_size()
-        return self._world_size or 1
+        return self.shard.count
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = self._asked_epoch = epoch
+        self.epoch = self.asked_epoch = epoch
 
     def __len__(self) -> int:
         if self.training:
@@ -134,7 +129,7 @@ class BatchPlan(DistributedSampler[Any]):
         return max(1, len(range(self.rank, self._evaluation_batches, self.num_replicas)))
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (step.indices.tolist() for step in self._steps(self.epoch))
+        return (step.indices.tolist() for step in self.steps(Position(self.epoch)))
 
     def padding(self, epoch: int = 0) -> float:
         """The share of padded cells in an epoch, over all ranks."""
@@ -144,8 +139,9 @@ class BatchPlan(DistributedSampler[Any]):
         allocated = allocated_cells(deal.spans, deal.widths).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
-    def _steps(self, epoch: int, done: Sequence[Leg] = ()) -> list[Step]:
-        """This rank's batches in what is left of an epoch after the legs in `done`."""
+    def steps(self, position: Position) -> list[Step]:
+        """This shard's batches from `position` to the end of its epoch."""
+        epoch, done = position.epoch, position.done
         self._report_uneven_ranks()
         deal = self._rest_of(epoch, done) if self.training else self._arranger.evaluation
         drawn_for = epoch if self.training else "evaluation"
@@ -163,15 +159,15 @@ class BatchPlan(DistributedSampler[Any]):
             steps.append(Step(deal.order[:1], epoch, sample_seed, sample_seed, is_filler=True))
         return steps
 
-    def _rest_of(self, epoch: int, done: Sequence[Leg]) -> Deal:
-        legs = [*done, Leg(self.num_replicas, 0)]
-        world_size = legs[0].world_size
+    def _rest_of(self, epoch: int, done: Sequence[StepsRun]) -> Deal:
+        runs = [*done, StepsRun(self.num_replicas, 0)]
+        world_size = runs[0].world_size
         deal = self._deal(epoch, world_size)
-        for leg in legs:
-            if leg.world_size != world_size:
-                world_size = leg.world_size
+        for run in runs:
+            if run.world_size != world_size:
+                world_size = run.world_size
                 deal = self._deal_again(deal, epoch, world_size)
-            deal = deal._replace(spans=deal.spans[leg.steps * world_size :])
+            deal = deal._replace(spans=deal.spans[run.steps * world_size :])
         return deal
 
     def _deal(self, epoch: int, world_size: int) -> Deal:
@@ -211,7 +207,7 @@ class BatchPlan(DistributedSampler[Any]):
         return len(self._arranger.evaluation.spans)
 
     @cached_property
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         """All that decides the batches, but for the world size."""
         arranger = self._arranger
         return {
@@ -241,10 +237,6 @@ class BatchPlan(DistributedSampler[Any]):
                 "`batch_info.is_filler` is set, or use smaller batches.",
                 stacklevel=3,
             )
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _warn_of_repeats(count: int, when: str) -> None:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from lightning_collate.datamodules.images.samples import write_scenes, write_shapes
+from lightning_collate.datamodules.rnn.sample import write_requests
+from lightning_collate.datamodules.seq2seq.sample import write_translations
 from lightning_collate.errors import InputError
-from lightning_collate.readers.samples.requests import write_requests
-from lightning_collate.readers.samples.shapes import write_scenes, write_shapes
-from lightning_collate.readers.samples.translations import write_translations
 
 SAMPLE_VERSION = 1  # raise it when a generator changes, so that copies on disk are written anew
 WRITERS = {

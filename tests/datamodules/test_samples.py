@@ -3,12 +3,12 @@ import re
 import pytest
 from readers.reading import read, rows
 
+from lightning_collate.datamodules.samples import write_sample
 from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.detection import open_detection
 from lightning_collate.readers.images import load_image
 from lightning_collate.readers.layout import walk
 from lightning_collate.readers.pairs import open_pairs
-from lightning_collate.readers.samples import write_sample
 from lightning_collate.readers.sequences import open_sequences
 
 

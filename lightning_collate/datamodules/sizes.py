@@ -8,9 +8,9 @@ from tqdm import tqdm
 
 from lightning_collate.core.measure import measure
 from lightning_collate.errors import InputError
-from lightning_collate.loading.checks import as_widths
-from lightning_collate.loading.flat import FlatDataset
+from lightning_collate.loading.plan.checks import as_widths
 from lightning_collate.loading.seeding import globals_restored, seed_globals
+from lightning_collate.storage.flat import FlatDataset
 
 
 def read_each(dataset: Any, read: Callable[[Any], Any], count: int | None = None) -> list[Any]:

@@ -10,8 +10,7 @@ from torch.utils.data import Dataset, Subset
 
 from lightning_collate.core.errors import naming_samples
 from lightning_collate.core.sequences import pad_and_pack, pad_batch
-from lightning_collate.loading.flat import FlatDataset
-from lightning_collate.loading.plan import Step
+from lightning_collate.loading.plan.batch_plan import Step
 from lightning_collate.loading.seeding import derive_seed, globals_restored, seed_globals
 
 
@@ -37,7 +36,8 @@ class BatchMaker:
         self.collate_fn = collate_fn
         function = collate_fn.func if isinstance(collate_fn, partial) else collate_fn
         # Seeding would take longer than making such a batch.
-        self._draws_nothing = type(dataset) is FlatDataset and function in (pad_batch, pad_and_pack)
+        is_fixed = vars(type(dataset)).get("draws_nothing", False)
+        self._draws_nothing = is_fixed and function in (pad_batch, pad_and_pack)
 
     def __call__(self, step: Step) -> Any:
         if self._draws_nothing:

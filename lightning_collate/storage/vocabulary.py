@@ -10,9 +10,8 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from lightning_collate.core.columns import Chained
-from lightning_collate.datamodules.cache import file_digest
-from lightning_collate.errors import InputError
-from lightning_collate.loading.checks import require_count
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.storage.cache import file_digest
 
 PAD, SOS, EOS, UNK = "<pad>", "<s>", "</s>", "<unk>"
 TRAINED_KINDS = ("chars", "words", "bpe")

@@ -1,20 +1,11 @@
 """Checks what a batch plan is given."""
 
 import warnings
-from numbers import Integral
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lightning_collate.errors import InputError
-
-
-def require_count(least: int = 1, **options: object) -> None:
-    """Each option is `None` or a whole number of at least `least`."""
-    for name, value in options.items():
-        is_count = isinstance(value, Integral) and not isinstance(value, bool)
-        if value is not None and not (is_count and int(value) >= least):  # type: ignore[call-overload]
-            raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
 
 
 def as_widths(sizes: ArrayLike) -> np.ndarray:

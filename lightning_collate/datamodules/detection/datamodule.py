@@ -11,23 +11,23 @@ import torch
 
 from lightning_collate.core.batches import DetectionBatch
 from lightning_collate.core.detection import detection_collate
-from lightning_collate.datamodules.annotated_images import (
+from lightning_collate.datamodules.detection.batches import (
     DROPPED,
     StoredAnnotatedImages,
     TransformedAnnotations,
     collate_for_to_float,
     to_float,
 )
-from lightning_collate.datamodules.image_codecs import BoxCodec
-from lightning_collate.datamodules.images import ImageDataModule, as_image
-from lightning_collate.datamodules.preparing import Codec, Schema
-from lightning_collate.datamodules.sizing import read_each
-from lightning_collate.loading.fetching import Staged
-from lightning_collate.loading.flat import Store
+from lightning_collate.datamodules.images.base import ImageDataModule, as_image
+from lightning_collate.datamodules.images.stored import BoxCodec
+from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.loader import BatchInfo
 from lightning_collate.readers.detection import open_detection
 from lightning_collate.readers.images import load_image
 from lightning_collate.readers.records import AnnotatedImage, Notes, Source
+from lightning_collate.storage.flat import Store
+from lightning_collate.storage.prepare import Codec, Schema
 
 log = logging.getLogger(__name__)
 

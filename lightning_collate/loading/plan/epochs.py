@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_collate.loading import cutting
-from lightning_collate.loading.dealing import Deal
-from lightning_collate.loading.grouping import blurred_order, shuffled, size_groups
+from lightning_collate.loading.plan import cut
+from lightning_collate.loading.plan.order import blurred_order, shuffled, size_groups
+from lightning_collate.loading.plan.shards import Deal
 from lightning_collate.loading.seeding import keyed_random
 
 ATTEMPTS_TO_FIT = 8
@@ -77,16 +77,14 @@ class Arranger:
         deal = self._cut(order if everything else samples[order])
         if self.group or self.max_tokens is not None or self.max_rows < 4:
             return deal
-        return deal._replace(spans=cutting.without_lone_last(deal.spans))
+        return deal._replace(spans=cut.without_lone_last(deal.spans))
 
     def _cut(self, order: np.ndarray) -> Deal:
         widths = self.widths.take(order, axis=1)
         if self.max_tokens is not None:
-            return Deal(
-                order, widths, cutting.cut_by_budget(widths, self.max_tokens, self.max_rows)
-            )
+            return Deal(order, widths, cut.cut_by_budget(widths, self.max_tokens, self.max_rows))
         if self.cumulative_weights is not None:
-            return Deal(order, widths, cutting.cut_by_rows(len(order), self.max_rows))
+            return Deal(order, widths, cut.cut_by_rows(len(order), self.max_rows))
         return Deal(order, widths, self._fixed_spans)
 
     def _rows_that_fit(self, cells: np.ndarray) -> np.ndarray:
@@ -110,7 +108,7 @@ class Arranger:
 
     @cached_property
     def _fixed_spans(self) -> np.ndarray:
-        spans = cutting.cut_by_rows(len(self.kept), self.max_rows)
+        spans = cut.cut_by_rows(len(self.kept), self.max_rows)
         if not self.group or self.cumulative_weights is not None:
             return spans
-        return cutting.cut_off_outliers(spans, self.widths.take(self._by_size, axis=1))
+        return cut.cut_off_outliers(spans, self.widths.take(self._by_size, axis=1))
