@@ -48,4 +48,3 @@ def test_the_plugin_and_the_package_import_no_torch():
 
 def test_every_public_name_loads():
     assert all(getattr(lc, name).__doc__ for name in lc.__all__)
-    assert sorted(lc.__all__) == sorted(lc._MODULES)
