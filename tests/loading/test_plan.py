@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_collate import BatchPlan, InputError
-from lightning_collate.loading.plan.cut import allocated_cells, cut_by_budget
+from lightning_collate.loading.plan.cost import padded_cells
+from lightning_collate.loading.plan.cut import cut_by_budget
 from lightning_collate.loading.plan.position import Position, StepsRun
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -67,21 +68,21 @@ def test_training_invariants(sizes, limits, options, world_size):
 def test_evaluation_batches_do_not_depend_on_the_world_size(sizes, limits, options, world_size):
     [alone] = batches_of(sizes, 1, training=False, **limits, **options)
     assert sorted(flat([alone])) == list(range(len(sizes)))
-    dealt = []
+    shared = []
     for rank in range(world_size):
         plan = BatchPlan(
             sizes, training=False, rank=rank, world_size=world_size, **limits, **options
         )
         steps = plan.steps(Position(3))
         assert len(steps) == len(plan) > 0
-        dealt += [step.indices.tolist() for step in steps if not step.is_filler]
-    assert sorted(dealt) == sorted(alone)
+        shared += [step.indices.tolist() for step in steps if not step.is_filler]
+    assert sorted(shared) == sorted(alone)
 
 
 @given(sizes, limits, st.lists(st.tuples(st.integers(1, 4), st.integers(0, 4)), max_size=3))
-def test_an_epoch_finished_on_other_world_sizes_loses_nothing(sizes, limits, legs):
+def test_an_epoch_finished_on_other_world_sizes_loses_nothing(sizes, limits, runs):
     done, seen, may_repeat = [], Counter(), False
-    for world_size, most in [*legs, (2, None)]:
+    for world_size, most in [*runs, (2, None)]:
         plans = [
             BatchPlan(sizes, rank=r, world_size=world_size, **limits) for r in range(world_size)
         ]
@@ -96,20 +97,20 @@ def test_an_epoch_finished_on_other_world_sizes_loses_nothing(sizes, limits, leg
 
 
 @given(sizes, st.integers(1, 300), st.integers(1, 20), st.booleans())
-def test_the_budget_cut_is_as_good_as_a_naive_one(sizes, budget, max_rows, in_order):
+def test_the_budget_cut_is_as_good_as_a_naive_one(sizes, budget, max_samples, in_order):
     sizes = sorted(sizes) if in_order else sizes
     naive = [[]]
     for index in range(len(sizes)):
         grown = [*naive[-1], index]
-        if len(grown) > 1 and (len(grown) > max_rows or cells(sizes, grown) > budget):
+        if len(grown) > 1 and (len(grown) > max_samples or cells(sizes, grown) > budget):
             naive.append([])
         naive[-1].append(index)
     widths = np.array(sizes).T
-    spans = cut_by_budget(widths, budget, max_rows)
+    spans = cut_by_budget(widths, budget, max_samples)
     batches = [list(range(*span)) for span in spans]
     assert flat([batches]) == list(range(len(sizes)))
     assert len(naive) <= len(batches) <= len(naive) + 1
-    assert allocated_cells(spans, widths).tolist() == [cells(sizes, batch) for batch in batches]
+    assert padded_cells(spans, widths).tolist() == [cells(sizes, batch) for batch in batches]
 
 
 @pytest.mark.parametrize("limit", [{"batch_size": 4}, {"max_tokens": 160}])

@@ -13,23 +13,27 @@ from torch.utils.data import DistributedSampler
 
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.identity import digest
-from lightning_collate.loading.plan.checks import (
-    as_weights,
-    as_widths,
-    settle_oversized,
-)
-from lightning_collate.loading.plan.cut import allocated_cells
-from lightning_collate.loading.plan.epochs import Arranger
+from lightning_collate.loading.plan.checks import as_weights, as_widths, settle_oversized
+from lightning_collate.loading.plan.cost import padded_cells
+from lightning_collate.loading.plan.epochs import EpochBatcher
 from lightning_collate.loading.plan.order import shuffled
 from lightning_collate.loading.plan.position import Position, Shard, StepsRun
-from lightning_collate.loading.plan.shards import Deal, deal_out, even_out
+from lightning_collate.loading.plan.shards import Batches, even_out, in_steps
 from lightning_collate.loading.seeding import derive_seed, keyed_random
 
 DEFAULT_RANDOMNESS = 0.5
 
 
 class Step(NamedTuple):
-    """One rank's batch. `seed` keys what is drawn for the batch, `sample_seed` for its samples."""
+    """One rank's batch.
+
+    Attributes:
+        indices: The dataset indices of its samples.
+        epoch: The epoch that it belongs to.
+        seed: Seeds what is drawn for the whole batch, such as MixUp.
+        sample_seed: With a sample's index, seeds what is drawn for that sample.
+        is_filler: The batch only keeps a rank in step, and must not count in any score.
+    """
 
     indices: np.ndarray
     epoch: int
@@ -42,13 +46,42 @@ class Step(NamedTuple):
 class BatchPlan(DistributedSampler[Any]):
     """A batch sampler that groups by size and shards itself over ranks.
 
-    `sizes` is `(N,)` or `(N, sides)` padded widths, or the sample count if sizes do not matter.
-    With `training=False` each sample comes exactly once, in the same batches on any number of
-    ranks. `rank` and `world_size` default to those of `torch.distributed`, once it has started.
+    Iterating gives this rank's batches of the current epoch, as lists of dataset indices; call
+    `set_epoch` for the next one. In training `len()` is the same in every epoch and on every
+    rank, and each sample comes once an epoch unless `weights` are given.
 
-    >>> plan = BatchPlan([5, 90, 6, 80], batch_size=2, randomness=0)
-    >>> sorted(sorted(batch) for batch in plan)
-    [[0, 2], [1, 3]]
+    Args:
+        sizes: Each sample's padded width, `(N,)`, or one for each padded field, `(N, sides)`.
+            The sample count will do if sizes do not matter.
+        batch_size: The most samples in a batch.
+        max_tokens: The most cells in a batch: its samples times the sum of its widest on each
+            side. Set this, `batch_size` or both.
+        training: False gives the same batches in every epoch, with each sample exactly once.
+        group: Put samples of similar size together. False gives random batches in training,
+            and the input order in evaluation.
+        randomness: How far a sample may stray from its place in the size order, in batches.
+        oversized: What happens to a sample that exceeds `max_tokens` alone: a batch of its own,
+            being left out of training, or an error. The first two warn.
+        weights: `(N,)`. Draw training samples with replacement, in proportion to these.
+        steps_per_epoch: The length of an epoch, with `weights`.
+        largest_first: Start each epoch with its costliest step, to run out of memory at once.
+        seed: Decides the batches of every epoch. It must be the same on all ranks.
+        rank: Which share to yield. By default the rank in `torch.distributed`, or 0.
+        world_size: The number of shares. By default that of `torch.distributed`, or 1.
+
+    Attributes:
+        sample_count: The number of samples in the dataset.
+        widths: The sizes, int32 `(sides, N)`.
+        kept: The indices of the samples that are batched: all but those that were dropped.
+        asked_epoch: The epoch given to `set_epoch`, until a loader has started it.
+
+    Raises:
+        InputError: If a size, a weight or an option is not valid.
+
+    Examples:
+        >>> plan = BatchPlan([5, 90, 6, 80], batch_size=2, randomness=0)
+        >>> sorted(sorted(batch) for batch in plan)
+        [[0, 2], [1, 3]]
     """
 
     def __init__(
@@ -80,29 +113,28 @@ class BatchPlan(DistributedSampler[Any]):
         if weights is not None and not training:
             raise InputError("weights are for training: evaluation counts each sample once")
 
-        widths = as_widths(sizes)
+        self.widths = widths = as_widths(sizes)
         self.sample_count = widths.shape[1]
         # DistributedSampler's own constructor would fix the rank before a process group exists.
         self._rank, self._world_size = rank, world_size
         if not 0 <= self.rank < self.num_replicas:
             raise InputError(f"rank {self.rank} is not one of {self.num_replicas} rank(s)")
         self.seed, self.epoch, self.training = seed, 0, training
-        kept = settle_oversized(widths, max_tokens, oversized, training)
-        self._arranger = Arranger(
+        self.kept = kept = settle_oversized(widths, max_tokens, oversized, training)
+        self._arranger = EpochBatcher(
             widths,
             kept,
             None if weights is None else as_weights(weights, self.sample_count, kept),
-            max_rows=int(batch_size or max_tokens or 1),
+            max_samples=int(batch_size or max_tokens or 1),
             max_tokens=max_tokens and int(max_tokens),
             group=bool(group and np.ndim(sizes) > 0),
             randomness=float(randomness),
         )
-        self.widths, self.kept = widths, kept
         self._batch_size = batch_size and int(batch_size)
         self._steps_per_epoch = steps_per_epoch and int(steps_per_epoch)
         self._largest_first = bool(largest_first)
         self._weighted = weights is not None
-        self.asked_epoch: int | None = None  # until a loader has acted on it
+        self.asked_epoch: int | None = None
         self._reported_for = 1
         self._report_uneven_ranks()
 
@@ -121,118 +153,116 @@ class BatchPlan(DistributedSampler[Any]):
         return self.shard.count
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that the next pass yields."""
         self.epoch = self.asked_epoch = epoch
 
     def __len__(self) -> int:
         if self.training:
             return self._step_count(self.num_replicas)
-        return max(1, len(range(self.rank, self._evaluation_batches, self.num_replicas)))
+        return max(1, len(self._arranger.evaluation.spans[self.rank :: self.num_replicas]))
 
     def __iter__(self) -> Iterator[list[int]]:
         return (step.indices.tolist() for step in self.steps(Position(self.epoch)))
 
     def padding(self, epoch: int = 0) -> float:
         """The share of padded cells in an epoch, over all ranks."""
-        deal = self._deal(epoch, self.num_replicas) if self.training else self._arranger.evaluation
-        running = np.append(0, np.cumsum(deal.widths.sum(axis=0)))
-        real = (running[deal.spans[:, 1]] - running[deal.spans[:, 0]]).sum()
-        allocated = allocated_cells(deal.spans, deal.widths).sum()
+        batches = self._rest_of(epoch, ())
+        real = np.diff(np.append(0, np.cumsum(batches.widths.sum(axis=0)))[batches.spans]).sum()
+        allocated = padded_cells(batches.spans, batches.widths).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
     def steps(self, position: Position) -> list[Step]:
         """This shard's batches from `position` to the end of its epoch."""
-        epoch, done = position.epoch, position.done
+        epoch = position.epoch
         self._report_uneven_ranks()
-        deal = self._rest_of(epoch, done) if self.training else self._arranger.evaluation
+        batches = self._rest_of(position.epoch, position.done)
         drawn_for = epoch if self.training else "evaluation"
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
         steps = []
-        for start, end in deal.spans[self.rank :: self.num_replicas].tolist():
+        for start, end in batches.spans[self.rank :: self.num_replicas].tolist():
             seed = derive_seed(self.seed, drawn_for, "batch", start)
             # A sample that comes twice in an epoch must not be augmented twice alike.
-            may_recur = self._weighted or start >= deal.first_repeat
-            steps.append(
-                Step(deal.order[start:end], epoch, seed, seed if may_recur else sample_seed)
-            )
+            may_recur = self._weighted or start >= batches.first_repeat
+            indices = batches.order[start:end]
+            steps.append(Step(indices, epoch, seed, seed if may_recur else sample_seed))
         if not steps and not self.training:
             # Lightning raises on a rank with no batch.
-            steps.append(Step(deal.order[:1], epoch, sample_seed, sample_seed, is_filler=True))
+            steps.append(Step(batches.order[:1], epoch, sample_seed, sample_seed, is_filler=True))
         return steps
 
-    def _rest_of(self, epoch: int, done: Sequence[StepsRun]) -> Deal:
+    def _rest_of(self, epoch: int, done: Sequence[StepsRun]) -> Batches:
+        """The batches of `epoch` that are left after the steps that are `done`."""
+        if not self.training:
+            return self._arranger.evaluation
         runs = [*done, StepsRun(self.num_replicas, 0)]
         world_size = runs[0].world_size
-        deal = self._deal(epoch, world_size)
+        batches = self._epoch(epoch, world_size)
         for run in runs:
             if run.world_size != world_size:
                 world_size = run.world_size
-                deal = self._deal_again(deal, epoch, world_size)
-            deal = deal._replace(spans=deal.spans[run.steps * world_size :])
-        return deal
+                batches = self._share_anew(batches, epoch, world_size)
+            batches = batches._replace(spans=batches.spans[run.steps * world_size :])
+        return batches
 
-    def _deal(self, epoch: int, world_size: int) -> Deal:
-        batches = self._step_count(world_size) * world_size
+    def _epoch(self, epoch: int, world_size: int) -> Batches:
+        count = self._step_count(world_size) * world_size
         random = keyed_random(self.seed, epoch, "plan")
-        deal = self._arranger.training(batches, random)
-        spares = self._spares(epoch, batches - len(deal.order))
-        deal = even_out(deal, batches, spares, self._arranger.widths)
-        return deal_out(deal, world_size, self._largest_first, random)
+        batches = self._arranger.training(count, random)
+        spares = self._samples_to_repeat(epoch, count - len(batches.order))
+        batches = even_out(batches, count, spares, self.widths)
+        return in_steps(batches, world_size, self._largest_first, random)
 
-    def _deal_again(self, rest: Deal, epoch: int, world_size: int) -> Deal:
+    def _share_anew(self, rest: Batches, epoch: int, world_size: int) -> Batches:
+        """Share the rest of an epoch among another number of ranks."""
         end = rest.first_repeat
-        # Only `steps_per_epoch` can leave more than an epoch holds, and those are mere draws.
+        # With `steps_per_epoch`, fewer ranks need fewer draws: the surplus is left out.
         spans = rest.spans[rest.spans[:, 0] < end][: self._step_count(world_size) * world_size]
-        deal = Deal(rest.order[:end], rest.widths[:, :end], spans)
-        if not len(deal.spans):
-            return deal
-        batches = math.ceil(len(deal.spans) / world_size) * world_size
-        deal = even_out(deal, batches, deal.order[deal.spans[:, 0]], self._arranger.widths)
-        _warn_of_repeats(deal.repeats, "to finish this epoch")
+        batches = Batches(rest.order[:end], rest.widths[:, :end], spans)
+        if not len(batches.spans):
+            return batches
+        count = math.ceil(len(batches.spans) / world_size) * world_size
+        batches = even_out(batches, count, batches.order[batches.spans[:, 0]], self.widths)
+        _warn_of_repeats(batches.repeats, "to finish this epoch")
         random = keyed_random(self.seed, epoch, "deal again")
-        return deal_out(deal, world_size, self._largest_first, random)
+        return in_steps(batches, world_size, self._largest_first, random)
 
-    def _spares(self, epoch: int, count: int) -> np.ndarray:
-        """Samples to repeat: each takes its turn before any takes a second."""
-        kept = self._arranger.kept
+    def _samples_to_repeat(self, epoch: int, count: int) -> np.ndarray:
+        """Over the epochs, every sample is repeated once before any is repeated twice."""
         if count <= 0:
-            return kept[:0]
-        rota = kept[shuffled(len(kept), keyed_random(self.seed, "rota"))]
-        return rota.take(np.arange(epoch * count, (epoch + 1) * count), mode="wrap")
+            return self.kept[:0]
+        queue = self.kept[shuffled(len(self.kept), keyed_random(self.seed, "rota"))]
+        return queue.take(np.arange(epoch * count, (epoch + 1) * count), mode="wrap")
 
     def _step_count(self, world_size: int) -> int:
         return self._steps_per_epoch or math.ceil(self._arranger.batch_count / world_size)
 
-    @property
-    def _evaluation_batches(self) -> int:
-        return len(self._arranger.evaluation.spans)
-
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """All that decides the batches, but for the world size."""
-        arranger = self._arranger
+        """Everything that decides the batches, except the world size. A resume compares it."""
         return {
             "the number of samples": self.sample_count,
-            "the sizes of the samples": digest(arranger.widths),
-            "the sample weights": digest(arranger.cumulative_weights),
-            "the number of oversized samples left out": self.sample_count - len(arranger.kept),
+            "the sizes of the samples": digest(self.widths),
+            "the sample weights": digest(self._arranger.cumulative_weights),
+            "the number of oversized samples left out": self.sample_count - len(self.kept),
             "seed": int(self.seed),
             "batch_size": self._batch_size,
-            "max_tokens": arranger.max_tokens,
-            "group": arranger.group,
-            "randomness": arranger.randomness,
+            "max_tokens": self._arranger.max_tokens,
+            "group": self._arranger.group,
+            "randomness": self._arranger.randomness,
             "steps_per_epoch": self._steps_per_epoch,
             "largest_first": self._largest_first,
         }
 
     def _report_uneven_ranks(self) -> None:
-        if self._reported_for == self.num_replicas:
+        ranks = self.num_replicas
+        if self._reported_for == ranks:
             return
-        self._reported_for = self.num_replicas
+        self._reported_for = ranks
         if self.training and not self._weighted:
-            _warn_of_repeats(len(self) * self.num_replicas - len(self._arranger.kept), "each epoch")
-        elif not self.training and (batches := self._evaluation_batches) < self.num_replicas:
+            _warn_of_repeats(len(self) * ranks - len(self.kept), "each epoch")
+        elif not self.training and (count := len(self._arranger.evaluation.spans)) < ranks:
             warnings.warn(
-                f"{batches} evaluation batch(es) for {self.num_replicas} ranks: the other ranks "
+                f"{count} evaluation batch(es) for {ranks} ranks: the other ranks "
                 "get a filler batch. Leave it out of your own metrics when "
                 "`batch_info.is_filler` is set, or use smaller batches.",
                 stacklevel=3,

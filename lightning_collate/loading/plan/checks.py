@@ -1,4 +1,4 @@
-"""Checks what a batch plan is given."""
+"""Checks the sizes and weights that a batch plan is given."""
 
 import warnings
 

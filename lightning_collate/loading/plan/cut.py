@@ -2,18 +2,20 @@
 
 import numpy as np
 
-OUTLIER_SAVING = 0.005  # of an epoch's cells, for each batch added
-BATCHES_AN_OUTLIER_BATCH = 32
-RUN_SLACK = 1.01  # a run goes on through batches this much short of full
+from lightning_collate.loading.plan.cost import padded_cells, running_cells
+
+OUTLIER_SAVING = 0.005  # the share of an epoch's cells that an extra batch must save
+BATCHES_PER_OUTLIER_CUT = 32  # at most one extra batch for this many
+RUN_SLACK = 1.01  # a batch within 1% of holding one more sample does not end a run
 
 
 def cut_by_rows(samples: int, batch_size: int) -> np.ndarray:
-    """The short batch comes last, where grouping puts the longest samples."""
+    """Batches of `batch_size`. The short one is last, where grouping puts the longest samples."""
     return _spans(np.arange(0, samples, batch_size), samples)
 
 
 def without_lone_last(spans: np.ndarray) -> np.ndarray:
-    """Batch normalisation fails on a training batch of one, so that borrows a sample."""
+    """If the last batch has one sample, move one more to it: BatchNorm needs two."""
     starts, samples = spans[:, 0].copy(), spans[-1, 1]
     starts[-1] -= len(spans) > 1 and samples - starts[-1] == 1
     return _spans(starts, samples)
@@ -21,8 +23,8 @@ def without_lone_last(spans: np.ndarray) -> np.ndarray:
 
 def cut_off_outliers(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """Give the few longest samples batches of their own, where that saves much padding."""
-    worthwhile = OUTLIER_SAVING * allocated_cells(spans, widths).sum()
-    for _ in range(len(spans) // BATCHES_AN_OUTLIER_BATCH):
+    worthwhile = OUTLIER_SAVING * padded_cells(spans, widths).sum()
+    for _ in range(len(spans) // BATCHES_PER_OUTLIER_CUT):
         saving, at = max(_best_cut(widths[:, start:end], start) for start, end in spans[-4:])
         if saving <= worthwhile:
             break
@@ -30,19 +32,19 @@ def cut_off_outliers(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
     return spans
 
 
-def cut_by_budget(widths: np.ndarray, max_tokens: int, max_rows: int) -> np.ndarray:
+def cut_by_budget(widths: np.ndarray, max_tokens: int, max_samples: int) -> np.ndarray:
     """Greedy batches whose rows times summed `(sides, N)` widths stay within `max_tokens`."""
     samples = widths.shape[1]
     starts: list[int] = []
     start, rows, run = 0, 8, 1
     while start < samples:
-        rows = _rows_that_fit(widths[:, start : start + max_rows], max_tokens, guess=rows)
-        # Grouped neighbours mostly take as many rows: try a run of such batches at once.
+        rows = _rows_that_fit(widths[:, start : start + max_samples], max_tokens, guess=rows)
+        # Neighbouring batches mostly hold as many samples, so check a run of them at once.
         run = min(4 * run, (samples - start) // rows)
         block = widths[:, start : start + run * rows]
         cells = np.maximum.reduceat(block, np.arange(0, run * rows, rows), axis=1).sum(axis=0)
         too_wide = cells > (max_tokens // rows if rows > 1 else np.inf)
-        ends_run = too_wide | (cells * RUN_SLACK <= max_tokens // (rows + 1)) & (rows < max_rows)
+        ends_run = too_wide | (cells * RUN_SLACK <= max_tokens // (rows + 1)) & (rows < max_samples)
         ends_run[0] = False
         run = int(ends_run.argmax()) or run
         starts.extend(range(start, start + run * rows, rows))
@@ -56,7 +58,7 @@ def split_to_count(spans: np.ndarray, count: int, widths: np.ndarray) -> np.ndar
         divisible = np.flatnonzero(spans[:, 1] - spans[:, 0] > 1)
         if not len(divisible):
             break
-        by_cost = np.argsort(-allocated_cells(spans[divisible], widths), kind="stable")
+        by_cost = np.argsort(-padded_cells(spans[divisible], widths), kind="stable")
         chosen = divisible[by_cost[: count - len(spans)]]
         middles = spans[chosen].sum(axis=1) // 2
         spans = np.concatenate([spans, np.stack([middles, spans[chosen, 1]], axis=1)])
@@ -64,29 +66,17 @@ def split_to_count(spans: np.ndarray, count: int, widths: np.ndarray) -> np.ndar
     return spans
 
 
-def allocated_cells(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """Rows times summed padded widths, for spans in any order that do not overlap."""
-    edges = np.sort(spans[spans < widths.shape[1]])
-    edges = edges[np.diff(edges, prepend=-1) > 0]
-    widest = np.maximum.reduceat(widths, edges, axis=1).sum(axis=0, dtype=np.int64)
-    return (spans[:, 1] - spans[:, 0]) * widest[np.searchsorted(edges, spans[:, 0])]
-
-
 def _rows_that_fit(widths: np.ndarray, max_tokens: int, guess: int) -> int:
     while True:
         guess *= 2
-        widest = np.maximum.accumulate(widths[:, :guess], axis=1).sum(axis=0)
-        cells = widest * np.arange(1, len(widest) + 1)
-        rows = int(cells.searchsorted(max_tokens, side="right"))
+        rows = int(running_cells(widths[:, :guess]).searchsorted(max_tokens, side="right"))
         if rows < guess:
             return max(rows, 1)  # an oversized sample goes alone
 
 
 def _best_cut(widths: np.ndarray, start: int) -> tuple[int, int]:
     """The cells that one cut in this batch can save, and where."""
-    rows = widths.shape[1]
-    before = np.maximum.accumulate(widths, axis=1).sum(axis=0) * np.arange(1, rows + 1)
-    after = np.maximum.accumulate(widths[:, ::-1], axis=1).sum(axis=0) * np.arange(1, rows + 1)
+    before, after = running_cells(widths), running_cells(widths[:, ::-1])
     savings = before[-1] - np.append(0, before[:-1]) - after[::-1]
     return int(savings.max()), start + int(savings.argmax())
 

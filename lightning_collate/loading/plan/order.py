@@ -4,22 +4,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-# Tiny batches would never trade members if the blur shrank with them.
+# The least batch size that the blur assumes, so that tiny batches also change each epoch.
 MIN_BLUR_ROWS = 16
 CHUNK = 2**15  # samples at a time: temporaries then stay in the processor's cache
 
 
-def size_groups(widths: np.ndarray, rows_a_batch: float) -> np.ndarray:
+def size_groups(widths: np.ndarray, batch_size: float) -> np.ndarray:
     """Number each sample's `(sides, N)` size along a path that snakes through all sizes.
 
     One side after another is cut into strips, and the next side runs up one strip and down the
     next. Strips hold several batches, or sorting on the next side would have nothing to sort.
     """
     sides, samples = widths.shape
-    batches = max(1.0, samples / rows_a_batch)
+    batches = max(1.0, samples / batch_size)
     groups = _dense_rank(widths[0])
     for side in range(1, sides):
-        least = rows_a_batch * batches ** (1 - side / sides) / 5
+        least = batch_size * batches ** (1 - side / sides) / 5
         counts = np.bincount(groups)
         strip = _dense_rank(((np.cumsum(counts) - counts) // least).astype(np.int64)).astype(int)
         # The last strip runs upward, so that the path ends at the largest samples.
@@ -35,7 +35,10 @@ def size_groups(widths: np.ndarray, rows_a_batch: float) -> np.ndarray:
 def blurred_order(
     groups: np.ndarray, rows: np.ndarray, randomness: float, random: np.random.Generator
 ) -> np.ndarray:
-    """Sort by group, shuffle within groups, and blur over `randomness` batches of `rows[group]`."""
+    """Sort by group, shuffle within each, then blur: move every sample a little at random.
+
+    A sample moves within a window of `randomness` batches of `rows[group]` samples.
+    """
     samples = len(groups)
     counts = np.bincount(groups)
     firsts = np.cumsum(counts) - counts

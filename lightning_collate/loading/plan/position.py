@@ -21,7 +21,7 @@ class Shard(NamedTuple):
 
 
 class StepsRun(NamedTuple):
-    """So many steps of an epoch ran, with the data shared among `world_size` shards."""
+    """How many `steps` of an epoch ran while the data was shared among `world_size` shards."""
 
     world_size: int
     steps: int

@@ -1,18 +1,23 @@
-"""Deals an epoch's batches to ranks, in steps of similar cost."""
+"""Shares an epoch's batches among ranks: as many for each, and of similar cost in each step."""
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
-from lightning_collate.loading.plan.cut import allocated_cells, split_to_count
+from lightning_collate.loading.plan.cost import padded_cells
+from lightning_collate.loading.plan.cut import split_to_count
 from lightning_collate.loading.plan.order import shuffled
 
 
-class Deal(NamedTuple):
-    """Batches, as spans of `order`, whose samples have the `(sides, N)` `widths`.
+class Batches(NamedTuple):
+    """An epoch's batches: batch `i` holds the samples `order[spans[i, 0] : spans[i, 1]]`.
 
-    Once dealt, the spans go step by step and rank by rank, and the last `repeats` samples of
-    `order` are there for a second time.
+    Attributes:
+        order: Dataset indices `(N,)`.
+        widths: The sizes `(sides, N)` of the samples in `order`.
+        spans: `(batches, 2)`. After `in_steps`, rank `r` of `n` gets `spans[r::n]`.
+        repeats: How many samples at the end of `order` are there for a second time.
     """
 
     order: np.ndarray
@@ -25,29 +30,29 @@ class Deal(NamedTuple):
         return len(self.order) - self.repeats
 
 
-def even_out(deal: Deal, batches: int, spares: np.ndarray, all_widths: np.ndarray) -> Deal:
-    """Re-cut into `batches`; if single samples are still too few, repeat some of `spares`."""
-    spans = split_to_count(deal.spans, batches, deal.widths)
-    if len(spans) == batches:
-        return deal._replace(spans=spans)
-    repeated = np.resize(spares, batches - len(spans))
-    starts = len(deal.order) + np.arange(len(repeated))
-    return Deal(
-        np.concatenate([deal.order, repeated]),
-        np.concatenate([deal.widths, all_widths[:, repeated]], axis=1),
+def even_out(batches: Batches, count: int, spares: np.ndarray, all_widths: np.ndarray) -> Batches:
+    """Re-cut into `count` batches. With fewer samples than that, repeat some of `spares`."""
+    spans = split_to_count(batches.spans, count, batches.widths)
+    if len(spans) == count:
+        return batches._replace(spans=spans)
+    repeated = np.resize(spares, count - len(spans))
+    starts = len(batches.order) + np.arange(len(repeated))
+    return Batches(
+        np.concatenate([batches.order, repeated]),
+        np.concatenate([batches.widths, all_widths[:, repeated]], axis=1),
         np.concatenate([spans, np.stack([starts, starts + 1], axis=1)]),
         len(repeated),
     )
 
 
-def deal_out(deal: Deal, world_size: int, largest_first: bool, random: np.random.Generator) -> Deal:
+def in_steps(batches: Batches, ranks: int, largest_first: bool, random: Generator) -> Batches:
+    """Put batches of similar cost into one step, so that no rank waits, and shuffle the steps."""
     # Shuffled first, so that batches of equal cost meet other partners each epoch.
-    spans = deal.spans[shuffled(len(deal.spans), random)]
-    by_cost = np.argsort(-allocated_cells(spans, deal.widths), kind="stable")
-    steps = by_cost.reshape(-1, world_size)
+    spans = batches.spans[shuffled(len(batches.spans), random)]
+    steps = np.argsort(-padded_cells(spans, batches.widths), kind="stable").reshape(-1, ranks)
     turns = np.argsort(random.random(steps.shape), axis=1, kind="stable")
     steps = np.take_along_axis(steps, turns, axis=1)
     sequence = shuffled(len(steps), random)
     if largest_first:
         sequence = np.append(0, sequence[sequence != 0])
-    return deal._replace(spans=spans[steps[sequence].ravel()])
+    return batches._replace(spans=spans[steps[sequence].ravel()])
