@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
+from lightning_collate.readers.faults import explained
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 SETTLED_SECONDS = 5
@@ -48,12 +49,11 @@ def unpack(archive: Path, cache: Path) -> Path:
         for stale in (folder, partial):
             shutil.rmtree(stale, ignore_errors=True)
         try:
-            partial.mkdir()
-            _extract(archive, partial)
-            partial.rename(folder)
-        except (*DAMAGE, RuntimeError) as error:  # RuntimeError: a password, or a rare method
-            reason = " ".join(str(error).split())
-            raise InputError(f"{archive} cannot be unpacked: {reason}") from None
+            # zipfile raises RuntimeError for a password or an unsupported method.
+            with explained(f"{archive} cannot be unpacked", *DAMAGE, RuntimeError):
+                partial.mkdir()
+                _extract(archive, partial)
+                partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         seal.write_bytes(_fingerprint(folder))
@@ -61,7 +61,7 @@ def unpack(archive: Path, cache: Path) -> Path:
 
 
 def _content_key(archive: Path, cache: Path) -> str:
-    """Hashing a large archive is slow, so the hash is kept until the file is touched."""
+    """The archive's hash. Hashing is slow, so the result is kept until the file changes."""
     status = archive.stat()
     state = (archive.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     memo = cache / f"{hashlib.sha256(ascii(state).encode()).hexdigest()[:32]}.key"
@@ -84,7 +84,7 @@ def _is_tar(path: Path) -> bool:
 
 
 def _fingerprint(folder: Path) -> bytes:
-    """Changes when a file is removed, added or written to."""
+    """A digest of the files' names, sizes and times, to notice edits of an unpacked copy."""
     digest = hashlib.sha256()
     for parent, folders, files in os.walk(folder):
         folders.sort()

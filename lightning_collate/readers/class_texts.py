@@ -1,4 +1,4 @@
-"""Texts labelled by where they lie: a file a class, or a folder a class."""
+"""Texts whose class is the name of their file, or of their folder."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_collate.readers import limits
 from lightning_collate.readers.labelled_texts import keep_complete
 from lightning_collate.readers.layout import class_name, is_document, walk
-from lightning_collate.readers.lines import read_lines, read_whole, suffix_of
+from lightning_collate.readers.lines import placed_lines, read_whole, suffix_of
 from lightning_collate.readers.records import LabelledText, Notes, ReadOptions, Source
 
 
@@ -18,15 +18,14 @@ def is_plain_text(path: Path) -> bool:
 
 
 def open_class_files(files: Sequence[Path], options: ReadOptions) -> Source[LabelledText]:
-    def records() -> Iterator[LabelledText]:
-        for file in files:
-            label = class_name(file)
-            for number, line in enumerate(read_lines(file, options.encoding), 1):
-                yield LabelledText(line.strip(), label, f"{file}:{number}")
-
     def read(notes: Notes) -> Iterator[LabelledText]:
         notes.tell(f"{files[0].parent}: a file a class, a text a line")
-        return keep_complete(records(), options.label_separator, notes)
+        rows = (
+            (line, label, where)
+            for file, label in zip(files, map(class_name, files), strict=True)
+            for line, where in placed_lines(file, options.encoding)
+        )
+        return keep_complete(rows, options.label_separator, notes)
 
     return Source("class_files", list(files), {"train": read})
 

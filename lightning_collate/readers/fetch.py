@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.archives import is_archive, unpack
+from lightning_collate.readers.faults import explained
 from lightning_collate.readers.layout import data_entries, listing
 
 ALGORITHMS_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
@@ -25,15 +26,13 @@ def fetch(
 ) -> Path:
     """`member` is a path inside the archive or folder, or several of which the first found wins."""
     expected = None if checksum is None else _parse_checksum(str(checksum))
-    try:
+    with explained(f"{location} cannot be fetched", OSError):
         if _is_url(str(location)):
             path = _download(str(location), _download_folder(str(location), cache_dir), expected)
         else:
             path = _local(location, expected)
         path = _unpacked(path, cache_dir)
         return _unpacked(_member(path, member, location), cache_dir) if member else path
-    except OSError as error:
-        raise InputError(f"{location} cannot be fetched: {error}") from None
 
 
 def needs_download(location: str, cache_dir: Path) -> bool:
@@ -49,7 +48,7 @@ def _download_folder(url: str, cache_dir: Path) -> Path:
 
 
 def _unpacked(path: Path, cache_dir: Path) -> Path:
-    """Archives are opened, also one that is all the data in its folder."""
+    """Unpack an archive, or a folder's only data file if that is an archive."""
     if path.is_dir():
         files, folders = data_entries(path)
         if folders or len(files) != 1 or not is_archive(files[0]):
@@ -98,15 +97,14 @@ def _local(location: str | Path, expected: tuple[str, str] | None) -> Path:
 def _download(url: str, folder: Path, expected: tuple[str, str] | None) -> Path:
     import pooch
 
-    try:
+    with explained(f"{url} is not a valid URL", ValueError):
         name = re.sub(r"[^\w.+-]", "_", PurePosixPath(unquote(urlsplit(url).path)).name)
-    except ValueError as error:
-        raise InputError(f"{url} is not a valid URL: {error}") from None
     folder.mkdir(parents=True, exist_ok=True)
     pooch.get_logger().setLevel("WARNING")
     downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT_SECONDS)
     known_hash = ":".join(expected) if expected else None
-    with FileLock(folder.with_suffix(".lock")):
+    mismatch = f"{url} does not match datamodule.checksum"
+    with FileLock(folder.with_suffix(".lock")), explained(mismatch, ValueError):
         try:
             name = name.lstrip(".")[-100:] or "download"
             return Path(pooch.retrieve(url, known_hash, name, folder, downloader=downloader))
@@ -114,6 +112,3 @@ def _download(url: str, folder: Path, expected: tuple[str, str] | None) -> Path:
             raise InputError(
                 f"{url} could not be downloaded ({error}); set datamodule.path= to a local copy"
             ) from None
-        except ValueError as error:
-            reason = " ".join(str(error).split())
-            raise InputError(f"{url} does not match datamodule.checksum: {reason}") from None

@@ -1,24 +1,19 @@
 """Hugging Face `Dataset` and `DatasetDict` objects, used without importing their package."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.images import decode, skip_or_raise
+from lightning_collate.readers.faults import skippable
+from lightning_collate.readers.images import decode
 from lightning_collate.readers.layout import group_by_split, join, listing, telling
 from lightning_collate.readers.records import LabelledImage, Notes, ReadOptions, Record, Source
 from lightning_collate.readers.tables.columns import label_alone
-from lightning_collate.readers.tables.table import (
-    HEAD_ROWS,
-    Rows,
-    Table,
-    cell_text,
-    flatten,
-    head_row,
-)
+from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, flatten, record_table
 
 
 def open_dataset(data: Any, open_one: Callable[[Any, str], Source[Record]]) -> Source[Record]:
@@ -34,35 +29,20 @@ def open_dataset(data: Any, open_one: Callable[[Any, str], Source[Record]]) -> S
     return telling(source, [f"not reading the splits {listing(unread)}"] if unread else [])
 
 
-def class_names(dataset: Any, column: str) -> list[str]:
-    return list(getattr((dataset.features or {}).get(column), "names", []))
-
-
 def as_table(dataset: Any, name: str) -> Table:
-    classes = {column: class_names(dataset, column) for column in dataset.features or {}}
+    features = dataset.features or {}
+    classes = {key: list(kind.names) for key, kind in features.items() if hasattr(kind, "names")}
 
-    def records() -> Iterator[dict[str, Any]]:
+    def records(*_: object) -> Iterator[tuple[Fields, str]]:
+        numbers = count()
         for batch in dataset.iter(batch_size=HEAD_ROWS):
-            for column, known in classes.items():
-                if known:  # -1 stands for a withheld label
-                    batch[column] = [
-                        None if i is None or i < 0 else known[i] for i in batch[column]
-                    ]
+            for column, known in classes.items():  # -1 stands for a withheld label
+                batch[column] = [None if i is None or i < 0 else known[i] for i in batch[column]]
             for cells in zip(*batch.values(), strict=True):
-                yield flatten(dict(zip(batch, cells, strict=True)))
+                yield flatten(dict(zip(batch, cells, strict=True))), f"{name}[{next(numbers)}]"
 
-    head = list(islice(records(), HEAD_ROWS))
-    if not head:
-        raise InputError(f"{name} holds no rows")
-    columns = list(dict.fromkeys(key for record in head for key in record))
-
-    def select(wanted: Sequence[int], notes: Notes) -> Rows:
-        keys = [columns[i] for i in wanted]
-        for index, record in enumerate(records()):
-            where = f"{name}[{index}]"
-            yield [cell_text(record.get(key), key, where) for key in keys], where
-
-    return Table("huggingface", name, columns, [head_row(row, columns) for row in head], select)
+    head = [record for record, _ in islice(records(), HEAD_ROWS)]
+    return replace(record_table("huggingface", name, head, records), classes=classes)
 
 
 def open_dataset_images(dataset: Any, name: str, options: ReadOptions) -> Source[LabelledImage]:
@@ -84,14 +64,9 @@ def open_dataset_images(dataset: Any, name: str, options: ReadOptions) -> Source
             if not text:
                 notes.drop("blank label", where)
                 continue
-            try:
-                file = stored.get("path") if not stored.get("bytes") else None
-                pixels = decode(
-                    Path(file) if file else io.BytesIO(stored.get("bytes") or b""), where
-                )
-            except InputError as error:
-                skip_or_raise(error, where, options, notes)
-            else:
-                yield LabelledImage(pixels, text, where)
+            with skippable(where, options, notes):
+                file = None if stored.get("bytes") else stored.get("path")
+                content = Path(file) if file else io.BytesIO(stored.get("bytes") or b"")
+                yield LabelledImage(decode(content, where), text, where)
 
-    return Source("huggingface", [], {"train": read}, class_names(dataset, table.columns[label]))
+    return Source("huggingface", [], {"train": read}, table.classes.get(table.columns[label], []))

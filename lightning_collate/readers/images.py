@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,6 @@ from PIL import ExifTags, Image
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.limits import MAX_IMAGE_PIXELS
-from lightning_collate.readers.records import Notes, ReadOptions
 
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -78,37 +77,27 @@ def to_pixels(image: Image.Image, channels: int | None = None) -> np.ndarray:
     return pixels.reshape(image.height, image.width, channels)
 
 
-def check_images(paths: Iterable[Path]) -> Iterator[Frame | InputError]:
-    """Decode each file, in threads, and give its frame or its fault, in order."""
+def check_images(paths: Iterable[Path]) -> Iterator[Future[Frame]]:
+    """Decode each file in a thread. `result()` gives its frame, or raises its `InputError`."""
     remaining = iter(paths)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         while batch := list(islice(remaining, 256)):
-            yield from pool.map(_check, batch)
-
-
-def skip_or_raise(fault: InputError, where: str, options: ReadOptions, notes: Notes) -> None:
-    if not options.skip_corrupt:
-        raise InputError(f"{fault}; datamodule.skip_corrupt=true skips such files") from None
-    notes.drop("corrupt or missing file", where)
+            yield from [pool.submit(_check, path) for path in batch]
 
 
 def _orientation(image: Image.Image) -> int:
-    """Read in one place, so that pixels and boxes cannot disagree."""
+    """The EXIF orientation, 1 if absent or invalid. Both pixels and boxes are turned by it."""
     stated = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(stated) if stated in UPRIGHT else 1
 
 
-def _check(path: Path) -> Frame | InputError:
-    try:
-        with _opened(path, str(path)) as image:
-            size = image.size
-            image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
-            image.load()
-            # Pillow turns a TIFF upright while it loads, and then removes the tag.
-            size = image.size if image.format == "TIFF" else size
-            return Frame(*size, _orientation(image))
-    except InputError as fault:
-        return fault
+def _check(path: Path) -> Frame:
+    with _opened(path, str(path)) as image:
+        size = image.size
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
+        image.load()
+        # Pillow turns a TIFF upright while it loads, and then removes the tag.
+        return Frame(*(image.size if image.format == "TIFF" else size), _orientation(image))
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """JSON with a bound on nesting and errors that name the place."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.limits import MAX_JSON_DEPTH
+from lightning_collate.readers.limits import MAX_DOCUMENT_CHARACTERS, MAX_JSON_DEPTH
+from lightning_collate.readers.lines import read_whole
 
 
 def parse_json(text: str, where: str, decoder: json.JSONDecoder) -> Any:
@@ -18,6 +20,10 @@ def parse_json(text: str, where: str, decoder: json.JSONDecoder) -> Any:
     if text.count("[") + text.count("{") > MAX_JSON_DEPTH and _is_too_deep(value):
         raise InputError(too_deep)
     return value
+
+
+def read_json(path: Path, encoding: str, decoder: json.JSONDecoder) -> Any:
+    return parse_json(read_whole(path, encoding, MAX_DOCUMENT_CHARACTERS), str(path), decoder)
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -6,18 +6,17 @@ from pathlib import Path
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.labelled_texts import keep_complete
-from lightning_collate.readers.lines import first_lines, read_lines, suffix_of
+from lightning_collate.readers.lines import most_lines, placed_lines, suffix_of
 from lightning_collate.readers.records import LabelledText, Notes, ReadOptions, Source
 
-FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)(?: , )?")
-TREC_LABEL = re.compile(r"\s*[A-Z]+:[a-z]+\s")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)(?: ,(?: |$))?")
+TREC_LABEL = re.compile(r"[A-Z]+:[a-z]+\s")
 
 
 def recognise_label_first(path: Path, encoding: str) -> str | None:
-    lines = first_lines(path, encoding)
-    if sum(bool(FASTTEXT_LABEL.search(line)) for line in lines) * 2 > len(lines):
+    if most_lines(path, encoding, FASTTEXT_LABEL.search):
         return "fasttext"
-    if sum(bool(TREC_LABEL.match(line)) for line in lines) * 2 > len(lines):
+    if most_lines(path, encoding, TREC_LABEL.match):
         return "trec"
     return "label_first" if suffix_of(path) == ".label" else None
 
@@ -26,9 +25,10 @@ def open_label_first(path: Path, kind: str, options: ReadOptions) -> Source[Labe
     separator = options.label_separator or (":" if kind == "trec" else None)
 
     def records(notes: Notes) -> Iterator[LabelledText]:
-        for number, line in enumerate(read_lines(path, options.encoding), 1):
-            where = f"{path}:{number}"
-            if not line.strip():
+        if kind == "trec" and not options.label_separator:
+            notes.tell("TREC's coarse classes; datamodule.format=label_first keeps the fine ones")
+        for line, where in placed_lines(path, options.encoding):
+            if not line:
                 notes.drop("empty row", where)
             elif kind == "fasttext":
                 yield _fasttext(line, where)
@@ -38,12 +38,7 @@ def open_label_first(path: Path, kind: str, options: ReadOptions) -> Source[Labe
                     raise InputError(f"{where}: the line does not start with COARSE:fine")
                 yield LabelledText(text.strip(), label, where)
 
-    def read(notes: Notes) -> Iterator[LabelledText]:
-        if kind == "trec" and not options.label_separator:
-            notes.tell("TREC's coarse classes; datamodule.format=label_first keeps the fine ones")
-        return keep_complete(records(notes), separator, notes)
-
-    return Source(kind, [path], {"train": read})
+    return Source(kind, [path], {"train": lambda n: keep_complete(records(n), separator, n)})
 
 
 def _fasttext(line: str, where: str) -> LabelledText:

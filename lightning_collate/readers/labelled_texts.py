@@ -1,4 +1,4 @@
-"""Labelled texts from a table."""
+"""Labelled texts: the cleaning that all their formats share, and texts from a table."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -16,26 +16,24 @@ def open_text_table(table: Table, files: list[Path], options: ReadOptions) -> So
         notes.tell(
             f"{table.name}: text from {table.describe(text)}, labels from {table.describe(label)}"
         )
-        rows = (LabelledText(t, y, where) for (t, y), where in table.select([text, label], notes))
+        rows = ((t, y, where) for (t, y), where in table.select([text, label], notes))
         return keep_complete(rows, options.label_separator, notes)
 
-    return Source(table.format, files, {"train": read})
+    classes = [] if options.label_separator else table.classes.get(table.columns[label], [])
+    return Source(table.format, files, {"train": read}, classes)
 
 
 def keep_complete(
-    records: Iterable[LabelledText], separator: str | None, notes: Notes
+    rows: Iterable[tuple[str, str, str]], separator: str | None, notes: Notes
 ) -> Iterator[LabelledText]:
-    """Cut each label at `separator`, and drop the records that lack a text or a label."""
+    """Cut each label at `separator`, and drop the (text, label, where) rows that lack either."""
     spellings: dict[str, str] = {}
-    for record in records:
-        if separator:
-            record = record._replace(label=record.label.partition(separator)[0].strip())
-        if not record.label.isascii():  # `é` has two encodings, which would be two classes
-            record = record._replace(label=unicodedata.normalize("NFC", record.label))
-        other = spellings.setdefault(record.label.casefold(), record.label)
-        if other != record.label:
-            notes.tell(f"the labels {other!r} and {record.label!r} are two classes")
-        if record.text and record.label:
-            yield record
+    for text, label, where in rows:
+        label = label.partition(separator)[0].strip() if separator else label
+        label = unicodedata.normalize("NFC", label)  # `é` has two encodings, but is one class
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            notes.tell(f"the labels {other!r} and {label!r} are two classes")
+        if text and label:
+            yield LabelledText(text, label, where)
         else:
-            notes.drop("blank label" if record.text else "blank text", record.where)
+            notes.drop("blank label" if text else "blank text", where)

@@ -122,7 +122,7 @@ def ignoring(paths: Iterable[Path]) -> list[str]:
 
 
 def telling(source: Source[Record], remarks: Sequence[str]) -> Source[Record]:
-    """The same source, which passes on what was chosen while opening whenever it is read."""
+    """A copy of the source that adds these remarks to the notes whenever a split is read."""
 
     def read(split: str, notes: Notes) -> Iterator[Record]:
         for remark in remarks:
@@ -133,7 +133,7 @@ def telling(source: Source[Record], remarks: Sequence[str]) -> Source[Record]:
 
 
 def join(parts: dict[str, list[Source[Record]]]) -> Source[Record]:
-    """One source from each split's sources. One that has splits of its own keeps them."""
+    """Chain the sources given for each split. A source with several splits keeps its own."""
     readers: dict[str, list[Callable[[Notes], Iterator[Record]]]] = {name: [] for name in SPLITS}
     for split, group in parts.items():
         for part in group:
@@ -154,12 +154,12 @@ def join(parts: dict[str, list[Source[Record]]]) -> Source[Record]:
 
 
 def open_by_split(
-    paths: Sequence[Path], open_one: Callable[[Path], Source[Record]], others: Sequence[Path] = ()
+    paths: Sequence[Path], open_one: Callable[[Path], Source[Record]], beside: Sequence[Path]
 ) -> Source[Record]:
     """Open files or folders as the splits that their names state, and report the rest."""
     groups = group_by_split(paths)
     used = {path for group in groups.values() for path in group}
-    remarks = ignoring(path for path in [*paths, *others] if path not in used)
+    remarks = ignoring(path for path in dict.fromkeys([*paths, *beside]) if path not in used)
     if len(used) > 1:
         remarks += [f"{split} split: {listing(group)}" for split, group in groups.items()]
     parts = {split: [open_one(path) for path in group] for split, group in groups.items()}

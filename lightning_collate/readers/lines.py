@@ -2,14 +2,14 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
+from lightning_collate.readers.faults import explained
 
 CHUNK_CHARACTERS = 2**18
 
@@ -23,43 +23,28 @@ def suffix_of(path: Path) -> str:
     return plain(path).suffix.lower()
 
 
-def _open(path: Path, encoding: str) -> IO[str]:
-    if plain(path) == path:
-        return open(path, encoding=encoding, newline="")
-    return gzip.open(path, "rt", encoding=encoding, newline="")
-
-
-@contextmanager
-def _explained(path: Path, encoding: str) -> Iterator[None]:
+def _chunks(path: Path, encoding: str) -> Iterator[str]:
+    unreadable = explained(f"{path} cannot be read", OSError, EOFError, zlib.error)
+    is_packed = plain(path) != path
+    opener: Any = gzip.open if is_packed else open
     try:
-        yield
+        with unreadable, opener(path, "rt", encoding=encoding, newline="") as file:
+            allowed, total = limits.unpacked_limit(path.stat().st_size), 0
+            while chunk := file.read(CHUNK_CHARACTERS):
+                # UTF-16 with no byte-order mark is often valid UTF-8, with NUL between letters.
+                if not total and chunk.count("\0") * 10 > len(chunk):
+                    raise UnicodeError
+                yield chunk if total else chunk.removeprefix("\ufeff")
+                total += len(chunk)
+                if is_packed and total > allowed:
+                    raise InputError(f"{path} unpacks past the limit of {allowed:,} bytes")
     except LookupError:
         raise InputError(f"datamodule.encoding={encoding} is not a known encoding") from None
     except UnicodeError:
-        raise _wrong_encoding(path, encoding) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
-
-
-def _wrong_encoding(path: Path, encoding: str) -> InputError:
-    return InputError(
-        f"{path} is not {encoding} text; state its encoding, "
-        "such as datamodule.encoding=cp1252 or datamodule.encoding=utf-16"
-    )
-
-
-def _chunks(path: Path, encoding: str) -> Iterator[str]:
-    with _explained(path, encoding), _open(path, encoding) as file:
-        allowed = limits.unpacked_limit(path.stat().st_size) if plain(path) != path else None
-        total = 0
-        while chunk := file.read(CHUNK_CHARACTERS):
-            # UTF-16 without a byte-order mark is often valid UTF-8, with NUL between the letters.
-            if not total and chunk.count("\0") * 10 > len(chunk):
-                raise _wrong_encoding(path, encoding)
-            yield chunk if total else chunk.removeprefix("\ufeff")
-            total += len(chunk)
-            if allowed is not None and total > allowed:
-                raise InputError(f"{path} unpacks past the limit of {allowed:,} bytes")
+        raise InputError(
+            f"{path} is not {encoding} text; state its encoding, "
+            "such as datamodule.encoding=cp1252 or datamodule.encoding=utf-16"
+        ) from None
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
@@ -78,6 +63,18 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         yield from ([line.rstrip("\r") for line in lines] if "\r" in text else lines)
     if rest:
         yield rest.rstrip("\r")
+
+
+def placed_lines(path: Path, encoding: str) -> Iterator[tuple[str, str]]:
+    """Every line, stripped, with its place, such as `a.txt:12`."""
+    prefix = f"{path}:"
+    return ((line.strip(), f"{prefix}{n}") for n, line in enumerate(read_lines(path, encoding), 1))
+
+
+def most_lines(path: Path, encoding: str, test: Callable[[str], object]) -> bool:
+    """Whether more than half of the first lines, stripped, pass the test."""
+    lines = first_lines(path, encoding)
+    return sum(bool(test(line.strip())) for line in lines) * 2 > len(lines)
 
 
 def first_lines(path: Path, encoding: str, count: int = 50) -> list[str]:

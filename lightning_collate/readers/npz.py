@@ -14,6 +14,7 @@ import numpy as np
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
+from lightning_collate.readers.faults import explained
 from lightning_collate.readers.layout import SPLIT_WORDS, SPLITS, listing
 from lightning_collate.readers.records import Notes, Record, Source
 from lightning_collate.readers.tables.names import words
@@ -25,6 +26,7 @@ ROLES = {
     **dict.fromkeys(["length", "lengths"], "lengths"),
     **dict.fromkeys(["classes", "class names", "label names", "target names"], "classes"),
 }
+DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError)
 
 
 class Arrays(NamedTuple):
@@ -60,11 +62,9 @@ def open_npz(
             else:
                 notes.drop("blank label", f"{arrays.name}[{index}]")
 
-    splits = {
-        split if len(labelled) > 1 else "train": partial(read, roles)
-        for split, roles in labelled.items()
-    }
-    return Source("npz", [path], dict(splits), classes)
+    if len(labelled) == 1:  # one split alone is unsplit data, whatever its name
+        labelled = {"train": next(iter(labelled.values()))}
+    return Source("npz", [path], {s: partial(read, r) for s, r in labelled.items()}, classes)
 
 
 def read_npz_inputs(path: Path, samples: Samples, notes: Notes) -> Iterator[tuple[np.ndarray, str]]:
@@ -127,39 +127,31 @@ def _texts(values: np.ndarray, name: str) -> list[str]:
         if not (np.isnan(values) | (np.isfinite(values) & (values == values.round()))).all():
             raise InputError(f"{name} holds fractions; class labels are whole numbers or text")
         return ["" if math.isnan(value) else str(int(value)) for value in values.tolist()]
-    try:
+    with explained(f"{name} holds bytes that are not UTF-8", UnicodeDecodeError):
         return [(v.decode() if isinstance(v, bytes) else str(v)).strip() for v in values.tolist()]
-    except UnicodeDecodeError:
-        raise InputError(f"{name} holds bytes that are not UTF-8") from None
 
 
 def _load(path: Path, key: str) -> np.ndarray:
-    with _archive(path) as archive:
-        allowed = limits.unpacked_limit(path.stat().st_size)
-        with archive.open(f"{key}.npy") as file:
-            short = np.lib.format.read_magic(file) == (1, 0)
-            formats = np.lib.format
-            read = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
-            shape, _, dtype = read(file)
-            if dtype.hasobject:
-                raise InputError(
-                    f"{path}:{key} holds Python objects, and pickles are never loaded; save plain "
-                    "arrays, with series padded to one length and a 'lengths' array beside them"
-                )
-            if math.prod(shape) * dtype.itemsize > allowed:
-                raise InputError(f"{path}:{key} unpacks past the limit of {allowed:,} bytes")
-            if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
-                raise InputError(f"{path}:{key} is damaged: it is smaller than its shape {shape}")
-            file.seek(0)
-            return np.lib.format.read_array(file, allow_pickle=False)
+    """Load one array, after checking from its header that it is safe to allocate."""
+    allowed, npy = limits.unpacked_limit(path.stat().st_size), np.lib.format
+    with _archive(path) as archive, archive.open(f"{key}.npy") as file:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            raise InputError(
+                f"{path}:{key} holds Python objects, and pickles are never loaded; save plain "
+                "arrays, with series padded to one length and a 'lengths' array beside them"
+            )
+        if math.prod(shape) * dtype.itemsize > allowed:
+            raise InputError(f"{path}:{key} unpacks past the limit of {allowed:,} bytes")
+        if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
+            raise InputError(f"{path}:{key} is damaged: it is smaller than its shape {shape}")
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
 
 
 @contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueError) as error:
-        raise InputError(f"{path} is not a readable .npz file: {error}") from None
+    with explained(f"{path} is not a readable .npz file", *DAMAGE), zipfile.ZipFile(path) as file:
+        yield file

@@ -9,7 +9,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
 from lightning_collate.readers.class_texts import is_plain_text
 from lightning_collate.readers.hugging_face import as_table, open_dataset
-from lightning_collate.readers.lines import first_lines, suffix_of
+from lightning_collate.readers.lines import most_lines, suffix_of
 from lightning_collate.readers.parallel import Corpora, choose_sides, find_corpora, open_parallel
 from lightning_collate.readers.records import Notes, Pair, ReadOptions, Source
 from lightning_collate.readers.tables import TABLE_FORMATS, TABLE_SUFFIXES, open_table
@@ -32,7 +32,7 @@ def open_pairs(data: Path | Any, options: ReadOptions) -> Source[Pair]:
     if corpora := _parallel_only(corpora, options):
         source, target = choose_sides(corpora, options, data)
         [sides] = corpora.values()
-        return open_parallel(sides[source], sides[target], options.encoding)
+        return open_parallel(sides[source], sides[target], options)
     if options.format == "parallel":
         raise InputError(f"{data} has no partner; set datamodule.source= and datamodule.target=")
     return tables.open(open_table(data, options), [data])
@@ -68,22 +68,17 @@ class _PairTables:
 
 def _open_folder(folder: Path, options: ReadOptions, tables: _PairTables) -> Source[Pair]:
     files, folders = layout.data_entries(folder)
+    every = files + folders
     if corpora := _parallel_only(find_corpora(files, options), options):
         source, target = choose_sides(corpora, options, None)
         complete = [name for name, sides in corpora.items() if {source, target} <= set(sides)]
         if not complete:
             raise InputError(f"{folder} has no {source} file with a {target} file of the same name")
-        paired = {corpora[name][side] for name in complete for side in (source, target)}
-        return layout.open_by_split(
-            complete,
-            lambda name: open_parallel(
-                corpora[name][source], corpora[name][target], options.encoding
-            ),
-            [path for path in files + folders if path not in paired],
-        )
+        paired = {name: (corpora[name][source], corpora[name][target]) for name in complete}
+        others = [path for path in every if not any(path in pair for pair in paired.values())]
+        return layout.open_by_split(complete, lambda n: open_parallel(*paired[n], options), others)
     if splits := [inner for inner in folders if layout.split_of(inner.name)]:
-        others = [path for path in files + folders if path not in splits]
-        return layout.open_by_split(splits, lambda f: _open_folder(f, options, tables), others)
+        return layout.open_by_split(splits, lambda f: _open_folder(f, options, tables), every)
     found = [f for f in files if suffix_of(f) in TABLE_SUFFIXES or is_plain_text(f)]
     found += [f for f in files if layout.split_of(suffix_of(f))]
     if not any(layout.split_of(file.name) for file in found):
@@ -92,21 +87,17 @@ def _open_folder(folder: Path, options: ReadOptions, tables: _PairTables) -> Sou
         raise InputError(
             f"{folder} holds no table and no parallel files such as train.en with train.fr; for "
             "other suffixes set datamodule.source= and datamodule.target= "
-            f"(it has {layout.listing(files + folders) or 'nothing'})"
+            f"(it has {layout.listing(every) or 'nothing'})"
         )
-    others = [path for path in files + folders if path not in found]
-    return layout.open_by_split(found, lambda f: tables.open(open_table(f, options), [f]), others)
+    return layout.open_by_split(found, lambda f: tables.open(open_table(f, options), [f]), every)
 
 
 def _parallel_only(corpora: Corpora, options: ReadOptions) -> Corpora:
-    """Leave out tables that are named like sides, as Anki's `fra.txt` and `deu.txt` are."""
+    """Drop the corpora whose files are really tables, such as Anki's `fra.txt` and `deu.txt`."""
     if options.format:
         return corpora if options.format == "parallel" else {}
 
     def is_table(file: Path) -> bool:
-        lines = first_lines(file, options.encoding)
-        return sum("\t" in line.strip() for line in lines) * 2 > len(lines)
+        return most_lines(file, options.encoding, lambda line: "\t" in line)
 
-    return {
-        name: sides for name, sides in corpora.items() if not any(map(is_table, sides.values()))
-    }
+    return {key: sides for key, sides in corpora.items() if not any(map(is_table, sides.values()))}

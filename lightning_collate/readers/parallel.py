@@ -16,8 +16,7 @@ Corpora = dict[Path, dict[str, Path]]  # the name that files share -> side -> fi
 
 def find_corpora(files: Sequence[Path], options: ReadOptions) -> Corpora:
     """Group the files whose names differ only in the word that tells the side."""
-    stated = {str(side).lower().lstrip(".") for side in (options.source, options.target) if side}
-    known = stated | names.SOURCE | names.TARGET | set(names.LANGUAGES)
+    known = {*_stated_sides(options), *names.SOURCE, *names.TARGET, *names.LANGUAGES}
     corpora: Corpora = {}
     for file in files:
         if suffix_of(file) in TABLE_SUFFIXES:
@@ -37,23 +36,14 @@ def choose_sides(corpora: Corpora, options: ReadOptions, given: Path | None) -> 
     """The source and target sides. `given` is the one file that the user pointed at, if any."""
     sides = sorted({side for corpus in corpora.values() for side in corpus})
     first = next(iter(corpora))
-    source, target = (
-        None if side is None else str(side).lower().lstrip(".")
-        for side in (options.source, options.target)
-    )
+    source, target = _stated_sides(options)
     pointed = [side for side, file in corpora[first].items() if file == given]
     in_name = re.findall(r"[a-z]+", first.name.lower())
 
-    def precedence(side: str) -> tuple[bool, bool, bool, int, bool]:
+    def precedence(side: str) -> tuple[int, bool, int, bool]:
+        role = -1 if side in names.SOURCE else 1 if side in names.TARGET else 0
         place = in_name.index(side) if side in in_name else len(in_name)
-        is_english = names.LANGUAGES.get(side) == "en"
-        return (
-            side not in names.SOURCE,
-            side in names.TARGET,
-            side not in pointed,
-            place,
-            not is_english,
-        )
+        return role, side not in pointed, place, names.LANGUAGES.get(side) != "en"
 
     free = sorted((side for side in sides if side not in (source, target)), key=precedence)
     if len(free) == [source, target].count(None) and free:
@@ -66,10 +56,15 @@ def choose_sides(corpora: Corpora, options: ReadOptions, given: Path | None) -> 
     return str(source), str(target)
 
 
-def open_parallel(source: Path, target: Path, encoding: str) -> Source[Pair]:
+def _stated_sides(options: ReadOptions) -> list[str | None]:
+    stated = (options.source, options.target)
+    return [None if side is None else str(side).lower().lstrip(".") for side in stated]
+
+
+def open_parallel(source: Path, target: Path, options: ReadOptions) -> Source[Pair]:
     def read(notes: Notes) -> Iterator[Pair]:
         notes.tell(f"source from {source}, target from {target}")
-        lines = zip_longest(read_lines(source, encoding), read_lines(target, encoding))
+        lines = zip_longest(*(read_lines(file, options.encoding) for file in (source, target)))
         prefix = f"{source}:"
         for number, (left, right) in enumerate(lines, 1):
             if left is None or right is None:

@@ -7,16 +7,15 @@ from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
-from lightning_collate.readers.arrays import series_rows
 from lightning_collate.readers.class_texts import is_plain_text, open_class_files, open_text_folders
-from lightning_collate.readers.hugging_face import as_table, class_names, open_dataset
+from lightning_collate.readers.hugging_face import as_table, open_dataset
 from lightning_collate.readers.label_first import open_label_first, recognise_label_first
 from lightning_collate.readers.labelled_texts import open_text_table
-from lightning_collate.readers.lines import first_lines, suffix_of
+from lightning_collate.readers.lines import most_lines, suffix_of
 from lightning_collate.readers.npz import open_npz
+from lightning_collate.readers.npz_rows import series_rows
 from lightning_collate.readers.records import LabelledSeries, LabelledText, ReadOptions, Source
 from lightning_collate.readers.tables import TABLE_FORMATS, TABLE_SUFFIXES, open_table
-from lightning_collate.readers.tables.columns import text_and_label
 from lightning_collate.readers.ts import open_ts
 
 LABEL_FIRST = ("fasttext", "trec", "label_first")
@@ -29,18 +28,11 @@ def open_sequences(
 ) -> Source[LabelledText] | Source[LabelledSeries]:
     """A file, a folder, or a Hugging Face Dataset or DatasetDict."""
     if not isinstance(data, Path):
-        return open_dataset(data, partial(_open_dataset, options=options))
+        return open_dataset(data, lambda d, name: open_text_table(as_table(d, name), [], options))
     options = replace(options, format=layout.stated_format(options, FORMATS))
-    return (
-        _open_folder(layout.unwrap(data), options) if data.is_dir() else _open_file(data, options)
-    )
-
-
-def _open_dataset(dataset: Any, name: str, options: ReadOptions) -> Source[LabelledText]:
-    table = as_table(dataset, name)
-    _, label = text_and_label(table, options)
-    classes = [] if options.label_separator else class_names(dataset, table.columns[label])
-    return replace(open_text_table(table, [], options), classes=classes)
+    if data.is_dir():
+        return _open_folder(layout.unwrap(data), options)
+    return _open_file(data, options)
 
 
 def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
@@ -67,17 +59,16 @@ def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
 
 def _open_folder(folder: Path, options: ReadOptions, is_split: bool = False) -> Source[Any]:
     files, folders = layout.data_entries(folder)
+    every = files + folders
     texts = [file for file in files if is_plain_text(file)]
-    # `train` is also a class of vehicle: a split's folder holds more than loose documents.
+    # A folder called `train` may be a class. It is one if it holds only documents.
     splits = [f for f in folders if layout.split_of(f.name) and not _holds_documents(f, folders)]
     if splits and not is_split:
-        others = [path for path in files + folders if path not in splits]
-        return layout.open_by_split(splits, lambda f: _open_folder(f, options, True), others)
+        return layout.open_by_split(splits, lambda f: _open_folder(f, options, True), every)
     labelled = _labelled_files(files, options)
     classes = [f for f in folders if f.name != "unsup" and any(map(is_plain_text, layout.walk(f)))]
     if labelled and (len(classes) < 2 or any(layout.split_of(file.name) for file in labelled)):
-        others = [path for path in files + folders if path not in labelled]
-        return layout.open_by_split(labelled, partial(_open_file, options=options), others)
+        return layout.open_by_split(labelled, partial(_open_file, options=options), every)
     if options.format != "class_files" and (len(classes) > 1 or (classes and not texts)):
         source, used = open_text_folders(classes, options), classes
     elif len(texts) > 1 or (texts and is_split):
@@ -88,7 +79,7 @@ def _open_folder(folder: Path, options: ReadOptions, is_split: bool = False) -> 
     else:
         raise InputError(
             f"{folder} holds no tables, text files, class folders, .ts or .npz files"
-            + (f", only {layout.listing(files + folders)}" if files or folders else "")
+            + (f", only {layout.listing(every)}" if every else "")
         )
     everything = [path for group in layout.entries(folder) for path in group]
     return layout.telling(source, layout.ignoring(p for p in everything if p not in used))
@@ -103,7 +94,7 @@ def _holds_documents(folder: Path, siblings: list[Path]) -> bool:
 
 
 def _labelled_files(files: list[Path], options: ReadOptions) -> list[Path]:
-    """The files that hold their own labels, unlike the files of one class each."""
+    """The files with a label on each row, as opposed to files that are named after a class."""
     if options.format in ("class_files", "class_folders"):
         return []
     typed = [file for file in files if suffix_of(file) in SUFFIXES]
@@ -125,6 +116,5 @@ def _labelled_files(files: list[Path], options: ReadOptions) -> list[Path]:
 
 
 def _has_labels(file: Path, options: ReadOptions) -> bool:
-    lines = first_lines(file, options.encoding)
-    is_table = sum((options.delimiter or "\t") in line.strip() for line in lines) * 2 > len(lines)
+    is_table = most_lines(file, options.encoding, lambda line: (options.delimiter or "\t") in line)
     return is_table or recognise_label_first(file, options.encoding) is not None

@@ -11,6 +11,7 @@ from filelock import FileLock
 from PIL import Image
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.faults import explained
 from lightning_collate.readers.images import to_pixels
 from lightning_collate.readers.records import LabelledImage, Notes, Source
 
@@ -48,16 +49,11 @@ def open_torchvision(name: str, root: Path, arguments: dict[str, Any]) -> Source
         splits = {split: {"split": word} for split, word in words.items()}
 
     def read(split: str, notes: Notes) -> Iterator[LabelledImage]:
-        try:
+        failure = f"torchvision could not download or open {kind.__name__} in {root}"
+        with explained(failure, Exception):  # each data set fails in its own way
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(root / f"{kind.__name__}.lock"):
-                dataset = kind(**shared, **splits[split])
-        except Exception as error:  # each data set fails in its own way
-            reason = " ".join(str(error).split())
-            raise InputError(
-                f"torchvision could not download or open {kind.__name__} in {root}: {reason}"
-            ) from None
-        return _records(dataset, f"{kind.__name__}/{split}")
+                return _records(kind(**shared, **splits[split]), f"{kind.__name__}/{split}")
 
     return Source("torchvision", [], {split: partial(read, split) for split in splits})
 

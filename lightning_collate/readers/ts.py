@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.lines import read_lines
+from lightning_collate.readers.lines import placed_lines
 from lightning_collate.readers.records import LabelledSeries, Notes, ReadOptions, Source
 
 # A timestamp may hold colons, so observations are reduced to their values before splitting.
@@ -56,9 +56,7 @@ def read_ts(path: Path, options: ReadOptions, notes: Notes) -> Iterator[Labelled
 
 
 def _lines(path: Path, encoding: str) -> Lines:
-    for number, line in enumerate(map(str.strip, read_lines(path, encoding)), 1):
-        if line and not line.startswith(("#", "%")):
-            yield line, f"{path}:{number}"
+    return (pair for pair in placed_lines(path, encoding) if pair[0][:1] not in ("", "#", "%"))
 
 
 def _headers(lines: Lines, path: Path) -> dict[str, list[str]]:

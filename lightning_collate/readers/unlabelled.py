@@ -8,11 +8,12 @@ import numpy as np
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
-from lightning_collate.readers.arrays import image_rows, series_rows
 from lightning_collate.readers.class_texts import is_plain_text
-from lightning_collate.readers.images import check_images, is_image, skip_or_raise
-from lightning_collate.readers.lines import read_lines, suffix_of
+from lightning_collate.readers.faults import skippable
+from lightning_collate.readers.images import check_images, is_image
+from lightning_collate.readers.lines import placed_lines, suffix_of
 from lightning_collate.readers.npz import read_npz_inputs
+from lightning_collate.readers.npz_rows import image_rows, series_rows
 from lightning_collate.readers.records import Notes, ReadOptions
 from lightning_collate.readers.tables import TABLE_SUFFIXES, open_table
 from lightning_collate.readers.tables.columns import text_alone
@@ -48,10 +49,10 @@ def read_images(
     for file in files:
         if suffix_of(file) == ".npz":
             yield from read_npz_inputs(file, image_rows, notes)
-        elif isinstance(frame := next(frames), InputError):
-            skip_or_raise(frame, str(file), options, notes)
         else:
-            yield file, str(file)
+            with skippable(file, options, notes):
+                next(frames).result()
+                yield file, str(file)
 
 
 def _holds_text(file: Path) -> bool:
@@ -60,16 +61,14 @@ def _holds_text(file: Path) -> bool:
 
 def _texts(file: Path, options: ReadOptions, notes: Notes) -> Iterator[tuple[str, str]]:
     if suffix_of(file) not in TABLE_SUFFIXES:
-        for number, line in enumerate(read_lines(file, options.encoding), 1):
-            yield line.strip(), f"{file}:{number}"
-        return
+        return placed_lines(file, options.encoding)
     # A format stated for the training data says nothing about this file.
     table = open_table(file, replace(options, format=None))
     if TABLE_SUFFIXES[suffix_of(file)] == "tsv" and not any(table.columns):
         table = open_table(file, replace(options, format=None, delimiter=options.delimiter or "\t"))
     column = text_alone(table, options)
     notes.tell(f"{file}: text from {table.describe(column)}")
-    yield from ((text, where) for [text], where in table.select([column], notes))
+    return ((text, where) for [text], where in table.select([column], notes))
 
 
 def _files(path: Path, is_input: Callable[[Path], bool], what: str, notes: Notes) -> list[Path]:

@@ -42,7 +42,7 @@ def test_exif_rotation(tmp_path, orientation, suffix):
         upright = ImageOps.exif_transpose(stored)
     np.testing.assert_array_equal(load_image(path), upright)
     [frame] = check_images([path])
-    assert frame.displayed == upright.size == ((16, 24) if orientation > 4 else (24, 16))
+    assert frame.result().displayed == upright.size == ((16, 24) if orientation > 4 else (24, 16))
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])

@@ -5,6 +5,7 @@ from pathlib import Path
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
 from lightning_collate.readers.detection.coco import open_coco
+from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.detection.voc import open_voc
 from lightning_collate.readers.detection.yolo import open_yolo
 from lightning_collate.readers.lines import suffix_of
@@ -25,8 +26,9 @@ def open_detection(data: Path, options: ReadOptions) -> Source[AnnotatedImage]:
             raise InputError(
                 f"{data}: give the data set's folder, its COCO .json or its YOLO .yaml"
             )
+    index = ImageIndex(data)
     for name in [kind] if kind else READERS:
-        if source := READERS[name](data, options):
+        if source := READERS[name](data, index, options):
             remark = f"{data} is read as {name.upper()}; datamodule.format= chooses another format"
             return layout.telling(source, [remark])
     raise InputError(

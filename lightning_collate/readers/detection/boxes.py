@@ -1,15 +1,17 @@
-"""What every detection format needs once it is parsed: a checked image and clean boxes."""
+"""Parsed annotations of any detection format -> checked images with clean boxes."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import tee
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import compress, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.images import Frame, check_images, skip_or_raise
+from lightning_collate.readers.faults import skippable
+from lightning_collate.readers.images import Frame, check_images
 from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions
 
 
@@ -45,39 +47,43 @@ def is_true(flag: Any) -> bool:
     return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
 
 
-def annotated_images(
-    annotations: Iterable[Annotation], options: ReadOptions, notes: Notes
-) -> Iterator[AnnotatedImage]:
-    ours, ahead = tee(annotations)
-    for annotation, frame in zip(ours, check_images(a.image for a in ahead), strict=True):
-        try:
-            if isinstance(frame, InputError):
-                raise frame
-            corners = _displayed_corners(annotation, frame, notes)
-        except InputError as fault:
-            skip_or_raise(fault, str(annotation.image), options, notes)
-            continue
-        width, height = frame.displayed
-        inside = corners.clip(0, [width, height, width, height]).astype(np.float32)
-        sound = (inside[:, 2] > inside[:, 0]) & (inside[:, 3] > inside[:, 1])
-        if (abs(inside - corners)[sound] > 1).any():
-            notes.tell("boxes that pass the edge of their image are cut at it")
-        kept = []
-        for box, is_sound in zip(annotation.boxes, sound.tolist(), strict=True):
-            if is_sound:
-                kept.append(box)
-            else:
-                notes.drop("degenerate box", box.where)
-        yield AnnotatedImage(
-            annotation.image,
-            width,
-            height,
-            inside[sound],
-            [box.label for box in kept],
-            np.array([box.crowd for box in kept], bool),
-            np.array([box.difficult for box in kept], bool),
-            annotation.where,
-        )
+def box_splits(
+    groups: Mapping[str, Sequence[Path]],
+    annotations: Callable[[Sequence[Path], Notes], Iterator[Annotation]],
+    options: ReadOptions,
+    unused: Sequence[tuple[str, Path]] = (),
+) -> dict[str, Callable[[Notes], Iterator[AnnotatedImage]]]:
+    """A reader for each split's files. `unused` files are counted, by reason, with the first."""
+
+    def read(split: str, notes: Notes) -> Iterator[AnnotatedImage]:
+        for reason, file in unused if split == next(iter(groups)) else ():
+            notes.drop(reason, str(file))
+        ours, ahead = tee(annotations(groups[split], notes))
+        for annotation, frame in zip(ours, check_images(a.image for a in ahead), strict=True):
+            with skippable(annotation.image, options, notes):
+                yield _annotated_image(annotation, frame.result(), notes)
+
+    return {split: partial(read, split) for split in groups}
+
+
+def _annotated_image(annotation: Annotation, frame: Frame, notes: Notes) -> AnnotatedImage:
+    corners = _displayed_corners(annotation, frame, notes)
+    inside = corners.clip(0, frame.displayed * 2).astype(np.float32)
+    sound = (inside[:, 2] > inside[:, 0]) & (inside[:, 3] > inside[:, 1])
+    if (abs(inside - corners)[sound] > 1).any():
+        notes.tell("boxes that pass the edge of their image are cut at it")
+    for box in compress(annotation.boxes, ~sound):
+        notes.drop("degenerate box", box.where)
+    kept = list(compress(annotation.boxes, sound))
+    return AnnotatedImage(
+        annotation.image,
+        *frame.displayed,
+        inside[sound],
+        [box.label for box in kept],
+        np.array([box.crowd for box in kept], bool),
+        np.array([box.difficult for box in kept], bool),
+        annotation.where,
+    )
 
 
 def _displayed_corners(annotation: Annotation, frame: Frame, notes: Notes) -> np.ndarray:

@@ -9,15 +9,9 @@ from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
-from lightning_collate.readers.detection.boxes import (
-    Annotation,
-    Box,
-    annotated_images,
-    is_true,
-    numbers,
-)
-from lightning_collate.readers.detection.image_index import ImageIndex, root_of
-from lightning_collate.readers.json_text import parse_json
+from lightning_collate.readers.detection.boxes import Annotation, Box, box_splits, is_true, numbers
+from lightning_collate.readers.detection.image_index import ImageIndex
+from lightning_collate.readers.json_text import parse_json, read_json
 from lightning_collate.readers.lines import read_whole, suffix_of
 from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
 
@@ -32,23 +26,19 @@ def _without_outlines(record: dict[str, Any]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_hook=_without_outlines)
 
 
-def open_coco(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None:
-    root = root_of(data)
-    files = layout.walk(root)
-    every = [file for file in files if suffix_of(file) == ".json"] if data.is_dir() else [data]
+def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[AnnotatedImage] | None:
+    every = [f for f in index.files if suffix_of(f) == ".json"] if data.is_dir() else [data]
     wanted = [file for file in every if not file.name.startswith(OTHER_TASKS)] or every
     categories = {file: _categories(file, options.encoding) for file in wanted}
     found = [file for file in wanted if categories[file] is not None]
     if not found and not data.is_dir():
-        text = read_whole(data, options.encoding, limits.MAX_DOCUMENT_CHARACTERS)
-        parse_json(text, str(data), DECODER)
+        read_json(data, options.encoding, DECODER)  # names the fault, if it is not valid JSON
     if not found:
         return None
     groups = {"train": found}
     if data.is_dir():
-        groups = layout.group_by_split(found, partial(layout.split_of_path, root=root))
+        groups = layout.group_by_split(found, partial(layout.split_of_path, root=index.root))
     used = [file for group in groups.values() for file in group]
-    index = ImageIndex(root, files)
     remarks = layout.ignoring(file for file in every if file not in used)
     ids: dict[str, int] = {}
     for file in used:
@@ -56,22 +46,21 @@ def open_coco(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None
             if ids.setdefault(name, number) != number:
                 remarks.append(f"{name!r} has the ids {ids[name]} and {number}; it is one class")
 
-    def read(group: Sequence[Path], notes: Notes) -> Iterator[AnnotatedImage]:
+    def annotations(group: Sequence[Path], notes: Notes) -> Iterator[Annotation]:
         for file in group:
-            annotations = _annotations(file, categories[file] or {}, index, options, notes)
-            yield from annotated_images(annotations, options, notes)
+            yield from _annotations(file, categories[file] or {}, index, options, notes)
 
-    splits = {split: partial(read, group) for split, group in groups.items()}
-    source = Source("coco", used + index.images, dict(splits), list(ids), ids)
+    splits = box_splits(groups, annotations, options)
+    source = Source("coco", used + index.images, splits, list(ids), ids)
     return layout.telling(source, remarks)
 
 
 def _categories(path: Path, encoding: str) -> dict[int, dict[str, Any]] | None:
-    """Only this list is parsed, which keeps opening quick. None: the file is not COCO."""
+    """The categories by id, or None if the file is not COCO. For speed, only they are parsed."""
     text = read_whole(path, encoding, limits.MAX_DOCUMENT_CHARACTERS)
     if not re.search(r'"images"\s*:\s*\[', text):
         if '"categories"' in text or '"annotations"' in text:
-            parse_json(text, str(path), DECODER)  # a broken COCO file is not just another file
+            parse_json(text, str(path), DECODER)  # report a broken COCO file, do not skip it
         return None
     for match in re.finditer(r'"categories"\s*:\s*(?=\[\s*[{\]])', text):
         try:
@@ -102,9 +91,7 @@ def _annotations(
     options: ReadOptions,
     notes: Notes,
 ) -> Iterator[Annotation]:
-    text = read_whole(path, options.encoding, limits.MAX_DOCUMENT_CHARACTERS)
-    document = parse_json(text, str(path), DECODER)
-    del text
+    document = read_json(path, options.encoding, DECODER)
     names = {str(number): _name(category) for number, category in categories.items()}
     images = list(_records(document, "images", ("id", "file_name"), path))
     boxes: dict[str, list[Box]] = {}

@@ -1,4 +1,4 @@
-"""Find the image that an annotation means, though the path in it is from another machine."""
+"""Find an annotation's image, even if the stated path is from another machine."""
 
 from collections.abc import Sequence
 from os.path import commonprefix
@@ -23,9 +23,12 @@ def root_of(data: Path) -> Path:
 
 
 class ImageIndex:
-    def __init__(self, root: Path, files: Sequence[Path]) -> None:
-        self.root = root
-        self.images = [file for file in files if is_image(file)]
+    """Every file of the data set that `data` belongs to, with its images indexed by name."""
+
+    def __init__(self, data: Path) -> None:
+        self.root = root_of(data)
+        self.files = walk(self.root)
+        self.images = [file for file in self.files if is_image(file)]
         self._by_name: dict[str, list[Path]] = {}
         for image in self.images:
             for key in (image.name, image.stem):
@@ -43,7 +46,7 @@ class ImageIndex:
         """`name` is a path, with or without its suffix, that the file `annotation` refers to."""
         stated = PurePosixPath(name.strip().replace("\\", "/"))
         found = self._by_name.get(stated.name.casefold(), [])
-        # Splits often reuse file names, and one's image must not stand in for another's.
+        # Splits often reuse file names, so look only in the annotation's own split.
         if own := split_of_path(annotation.parent, self.root):
             found = [f for f in found if split_of_path(f.parent, self.root) in (own, None)]
         if len(found) < 2:

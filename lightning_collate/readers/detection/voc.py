@@ -1,7 +1,6 @@
 """Pascal VOC: an XML file an image, as VOC itself, labelImg, Roboflow and CVAT lay them out."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
@@ -9,31 +8,23 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
-from lightning_collate.readers.detection.boxes import (
-    Annotation,
-    Box,
-    annotated_images,
-    is_true,
-    numbers,
-)
-from lightning_collate.readers.detection.image_index import ImageIndex, root_of
-from lightning_collate.readers.images import is_image, skip_or_raise
+from lightning_collate.readers.detection.boxes import Annotation, Box, box_splits, is_true, numbers
+from lightning_collate.readers.detection.image_index import ImageIndex
+from lightning_collate.readers.faults import skippable
+from lightning_collate.readers.images import is_image
 from lightning_collate.readers.lines import read_lines, read_whole
 from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def open_voc(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None:
-    root = root_of(data)
-    files = layout.walk(root)
-    documents = [file for file in files if file.suffix.lower() == ".xml"]
-    index = ImageIndex(root, files)
+def open_voc(data: Path, index: ImageIndex, options: ReadOptions) -> Source[AnnotatedImage] | None:
+    documents = [file for file in index.files if file.suffix.lower() == ".xml"]
     if not documents or (len(documents) == 1 and _parse(documents[0], options).tag != "annotation"):
         return None
     lists = [
         file
-        for file in files
+        for file in index.files
         if file.parent.name.lower() in ("main", "imagesets")
         and file.suffix.lower() == ".txt"
         and file.stem.lower() in (*layout.SPLIT_WORDS, "trainval")
@@ -52,20 +43,12 @@ def open_voc(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None:
                 notes.tell("images without an XML file are kept, as images without objects")
                 yield Annotation(member, [], str(member))
                 continue
-            try:
+            with skippable(member, options, notes):
                 yield _annotation(member, index, options)
-            except InputError as fault:
-                skip_or_raise(fault, str(member), options, notes)
 
-    def read(split: str, notes: Notes) -> Iterator[AnnotatedImage]:
-        if split == next(iter(groups)):
-            for document in documents:
-                if document not in used:
-                    notes.drop("annotation in no split", str(document))
-        return annotated_images(annotations(groups[split], notes), options, notes)
-
-    splits = {split: partial(read, split) for split in groups}
-    return Source("voc", documents + lists + index.images, dict(splits))
+    unused = [("annotation in no split", file) for file in documents if file not in used]
+    splits = box_splits(groups, annotations, options, unused)
+    return Source("voc", documents + lists + index.images, splits)
 
 
 def _listed(
@@ -104,7 +87,7 @@ def _by_folder(
 
 
 def _image(path: Path, index: ImageIndex, options: ReadOptions) -> Path | None:
-    """Files get renamed in pairs while <filename> stays, so the XML file's own name comes first."""
+    """The image named like the XML file, else the one in <filename>, which is often stale."""
     if image := index.find(f"{path.parent.name}/{path.stem}", path):
         return image
     try:

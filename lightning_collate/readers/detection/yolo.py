@@ -1,26 +1,23 @@
 """YOLO: a text file of boxes an image, as Ultralytics, Roboflow, CVAT and labelImg lay them out."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
-from lightning_collate.readers.detection.boxes import Annotation, Box, annotated_images, numbers
-from lightning_collate.readers.detection.image_index import ImageIndex, root_of
+from lightning_collate.readers.detection.boxes import Annotation, Box, box_splits, numbers
+from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.detection.yolo_config import Config, find_config
-from lightning_collate.readers.images import skip_or_raise
-from lightning_collate.readers.lines import read_lines
+from lightning_collate.readers.faults import skippable
+from lightning_collate.readers.lines import placed_lines
 from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
 
 # A box may pass the edge of its image, but one this far out is in pixels.
 LARGEST_FRACTION = 1.5
 
 
-def open_yolo(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None:
-    root = root_of(data)
-    index = ImageIndex(root, files := layout.walk(root))
-    config = find_config(data, index, files, options.encoding)
+def open_yolo(data: Path, index: ImageIndex, options: ReadOptions) -> Source[AnnotatedImage] | None:
+    config = find_config(data, index, options.encoding)
     groups = config.splits or index.by_folder(index.images)
     labels = {image: _label_file(image) for group in groups.values() for image in group}
     used = {file for file in labels.values() if file}
@@ -31,7 +28,7 @@ def open_yolo(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None
     folders = {file.parent for file in used}
     orphans = [
         file
-        for file in files
+        for file in index.files
         if file.suffix == ".txt" and file.parent in folders and file not in used
         if file not in config.files and not layout.is_document(file)
     ]
@@ -41,29 +38,19 @@ def open_yolo(data: Path, options: ReadOptions) -> Source[AnnotatedImage] | None
             file = labels[image]
             if file is None:
                 notes.tell("images without a label file are kept, as images without objects")
-            try:
+            with skippable(file, options, notes):
                 boxes = list(_boxes(file, config, options.encoding)) if file else []
-            except InputError as fault:
-                skip_or_raise(fault, str(file), options, notes)
-            else:
                 yield Annotation(image, boxes, str(file or image), normalised=True)
 
-    def read(split: str, notes: Notes) -> Iterator[AnnotatedImage]:
-        if split == next(iter(splits)):
-            for file in orphans:
-                notes.drop("label file without an image in any split", str(file))
-            for image in index.images:
-                if image not in labels:
-                    notes.drop("image in no split", str(image))
-        return annotated_images(annotations(groups[split], notes), options, notes)
-
-    splits = {split: partial(read, split) for split in groups if split not in unlabelled}
+    unused = [("label file without an image in any split", file) for file in orphans]
+    unused += [("image in no split", image) for image in index.images if image not in labels]
+    labelled = {split: group for split, group in groups.items() if split not in unlabelled}
+    splits = box_splits(labelled, annotations, options, unused)
     ids = {name: number for number, name in reversed(config.names.items())}
     classes = list(dict.fromkeys(config.names.values()))
     inputs = [*config.files, *sorted(used), *orphans, *sorted({*labels, *index.images})]
     remarks = [f"not reading the {split} images: none has a label file" for split in unlabelled]
-    source = Source("yolo", inputs, dict(splits), classes, ids)
-    return layout.telling(source, config.remarks + remarks)
+    return layout.telling(Source("yolo", inputs, splits, classes, ids), config.remarks + remarks)
 
 
 def _label_file(image: Path) -> Path | None:
@@ -79,10 +66,9 @@ def _label_file(image: Path) -> Path | None:
 
 
 def _boxes(path: Path, config: Config, encoding: str) -> Iterator[Box]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if not line.strip():
+    for line, where in placed_lines(path, encoding):
+        if not line:
             continue
-        where = f"{path}:{number}"
         label, *values = numbers(line.split(), where)
         values = values[:4] if config.has_keypoints else values
         if len(values) == 5 and values[4].is_integer():

@@ -10,8 +10,9 @@ import yaml
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
 from lightning_collate.readers.detection.image_index import ImageIndex
+from lightning_collate.readers.faults import explained
 from lightning_collate.readers.images import is_image
-from lightning_collate.readers.lines import first_lines, read_lines, read_whole
+from lightning_collate.readers.lines import first_lines, read_lines, read_whole, suffix_of
 
 NAME_FILES = ("classes.txt", "_darknet.labels")
 
@@ -25,8 +26,9 @@ class Config:
     has_keypoints: bool = False
 
 
-def find_config(data: Path, index: ImageIndex, files: Sequence[Path], encoding: str) -> Config:
-    found = _with_names(list(filter(_is_yaml, files)) if data.is_dir() else [data], encoding)
+def find_config(data: Path, index: ImageIndex, encoding: str) -> Config:
+    files = index.files
+    found = _with_names(index.files if data.is_dir() else [data], encoding)
     if len(found) > 1:
         raise InputError(f"{data}: point datamodule.path= at one of {layout.listing(found)}")
     if found:
@@ -35,15 +37,11 @@ def find_config(data: Path, index: ImageIndex, files: Sequence[Path], encoding: 
     if layout.split_of(index.root.name):  # `valid` or `images/val`, given on its own
         parent = index.root.parent
         above, _ = layout.entries(parent.parent if parent.name.lower() == "images" else parent)
-        for path, settings in _with_names(list(filter(_is_yaml, above)), encoding).items():
+        for path, settings in _with_names(above, encoding).items():
             names = _names(settings["names"], path)
             return Config(names, files=[path], has_keypoints="kpt_shape" in settings)
         files = [*files, *filter(_is_name_list, above)]
     return _from_darknet(index, files, encoding)
-
-
-def _is_yaml(file: Path) -> bool:
-    return file.suffix.lower() in (".yaml", ".yml")
 
 
 def _is_name_list(file: Path) -> bool:
@@ -52,12 +50,11 @@ def _is_name_list(file: Path) -> bool:
 
 def _with_names(paths: Sequence[Path], encoding: str) -> dict[Path, dict[str, Any]]:
     found = {}
-    for path in paths:
+    for path in (p for p in paths if suffix_of(p) in (".yaml", ".yml")):
         text = read_whole(path, encoding, limits.MAX_MARKUP_CHARACTERS)
-        try:  # this loader leaves every scalar as text, so classes such as `no` and `007` survive
+        with explained(f"{path} is not valid YAML", yaml.YAMLError, RecursionError):
+            # This loader leaves every scalar as text, so classes such as `no` and `007` survive.
             settings = yaml.load(text, yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
         if isinstance(settings, dict) and "names" in settings:
             found[path] = settings
     return found
@@ -102,7 +99,7 @@ def _from_yaml(path: Path, settings: dict[str, Any], index: ImageIndex, encoding
 
 
 def _locate(entry: str, bases: Sequence[Path]) -> Path | None:
-    """Exports keep paths from elsewhere (`../train/images`), so ever shorter tails are tried."""
+    """Find a stated path. Exports often hold stale ones, so its shorter endings are tried too."""
     stated = PurePosixPath(entry.replace("\\", "/"))
     parts = [part for part in stated.parts if part not in ("/", "..")]
     shortest = 2 if len(parts) > 1 and layout.split_of(parts[-2]) else 1

@@ -10,12 +10,8 @@ from lightning_collate.readers.tables.parquet import open_parquet
 from lightning_collate.readers.tables.table import Table
 
 TABLE_FORMATS = ("csv", "tsv", "jsonl", "parquet")
-TABLE_SUFFIXES = {
-    **dict.fromkeys([".csv"], "csv"),
-    **dict.fromkeys([".tsv", ".tab"], "tsv"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-}
+ALIASES = {".tab": "tsv", ".ndjson": "jsonl", ".json": "jsonl", ".pq": "parquet"}
+TABLE_SUFFIXES = {f".{name}": name for name in TABLE_FORMATS} | ALIASES
 
 
 def open_table(path: Path, options: ReadOptions) -> Table:

@@ -153,7 +153,7 @@ def _wordy(table: Table, columns: Sequence[int]) -> list[int]:
 
 
 def _more_like_label(table: Table, one: int, other: int) -> int | None:
-    """Labels repeat. In a few rows they may not, but are then single words beside phrases."""
+    """The column whose values repeat more, or that has single words beside the other's phrases."""
     for label, text in ((one, other), (other, one)):
         labels, texts = table.values(label), table.values(text)
         if not labels or not texts:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, repeat, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -95,14 +96,9 @@ def _parse(
     lines: Iterable[str], dialect: Dialect, path: Path | str, skipped: int = 0
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with the number of its first line."""
-    if dialect.quoted:
-        return _parse_quoted(lines, dialect, path, skipped)
-    return enumerate(map(str.split, lines, repeat(dialect.delimiter)), skipped + 1)
-
-
-def _parse_quoted(
-    lines: Iterable[str], dialect: Dialect, path: Path | str, skipped: int
-) -> Iterator[tuple[int, list[str]]]:
+    if not dialect.quoted:
+        yield from enumerate(map(str.split, lines, repeat(dialect.delimiter)), skipped + 1)
+        return
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
     reader = csv.reader(
         (line + "\n" for line in lines),
@@ -125,12 +121,10 @@ def _parse_quoted(
 def _parse_sample(sample: Sequence[str], dialect: Dialect) -> list[tuple[int, list[str]]]:
     """The non-blank rows up to the first fault: a sample may end inside a quoted cell."""
     rows = []
-    try:
+    with suppress(InputError):
         for number, row in _parse(sample, dialect, ""):
             if any(cells := [cell.strip() for cell in row]):
                 rows.append((number, cells))
-    except InputError:
-        pass
     return rows
 
 
@@ -166,7 +160,7 @@ def _dialect(
 
     scores = {dialect: evidence(dialect) for dialect in map(with_quoting, DELIMITERS.values())}
     best = max(scores, key=lambda dialect: scores[dialect])
-    # Prose has commas too, so a file that does not call itself a table must be regular.
+    # Prose has commas too: unless the file is a .csv, most rows must split into equal parts.
     if scores[best] > (False, False, 0 if suffix_of(path) == ".csv" or kind else 0.8):
         return best
     return with_quoting("," if suffix_of(path) == ".csv" else "\t")
@@ -197,7 +191,7 @@ def _is_quoted_tsv(sample: Sequence[str]) -> bool:
 def _fit(
     row: list[str], width: int, wanted: Sequence[int], where: str, dialect: Dialect
 ) -> list[str]:
-    """A row of another width is safe only when none of its cells can have shifted."""
+    """Trim or pad a ragged row, or refuse it if a wanted cell may be in the wrong column."""
     if len(row) > width and all(not c.strip() or names.is_attribution(c) for c in row[width:]):
         return row[:width]
     if max(wanted) < len(row) < width:

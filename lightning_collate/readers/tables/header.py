@@ -89,13 +89,13 @@ def _could_be_name(cell: str) -> bool:
 
 
 def _has_known_word(cell: str) -> bool:
-    """In a phrase, `it` and `de` are just words; in `text_de` they are languages."""
+    """Whether a cell holds a common column name. Short ones (`it`, `de`) only outside phrases."""
     shortest = 4 if re.search(r"\w\s+\w", cell) else 1
     return any(word in names.KNOWN and len(word) >= shortest for word in names.words(cell))
 
 
 def _is_uniform(values: Sequence[str]) -> bool:
-    """All numbers, or classes that recur: either way, a cell unlike them is not one of them."""
+    """Whether the values are all numbers or a few recurring classes, so a header stands out."""
     counts = Counter(values)
     lone = sum(count == 1 for count in counts.values())
     numbers = len(values) > 1 and all(map(names.is_number, counts))

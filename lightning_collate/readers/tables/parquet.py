@@ -1,52 +1,29 @@
 """Parquet, read a batch of rows at a time."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
-from lightning_collate.errors import InputError
+from lightning_collate.readers.faults import explained
 from lightning_collate.readers.records import Notes
-from lightning_collate.readers.tables.table import (
-    HEAD_ROWS,
-    Rows,
-    Table,
-    cell_text,
-    flatten,
-    head_row,
-)
+from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, flatten, record_table
 
 
 def open_parquet(path: Path) -> Table:
-    from pyarrow.parquet import ParquetFile
+    head = list(islice(_rows(path, None, HEAD_ROWS), HEAD_ROWS))
+    field_of = {name: key for row in head for key in row for name in flatten({key: row[key]})}
 
-    with _explained(path), ParquetFile(path) as file:
-        batch = next(file.iter_batches(HEAD_ROWS), None)
-        records = [] if batch is None else batch.to_pylist()
-    if not records:
-        raise InputError(f"{path} holds no rows")
-    field_of = {name: key for row in records for key in row for name in flatten({key: row[key]})}
-    columns = list(field_of)
+    def records(keys: Sequence[str], notes: Notes) -> Iterator[tuple[Fields, str]]:
+        rows = _rows(path, sorted({field_of[key] for key in keys}), 8192)
+        return ((flatten(row), f"{path}:row {number}") for number, row in enumerate(rows, 1))
 
-    def select(wanted: Sequence[int], notes: Notes) -> Rows:
-        keys = [columns[i] for i in wanted]
-        number = 0
-        with _explained(path), ParquetFile(path) as file:
-            for batch in file.iter_batches(8192, columns=sorted({field_of[key] for key in keys})):
-                for record in map(flatten, batch.to_pylist()):
-                    number += 1
-                    where = f"{path}:row {number}"
-                    yield [cell_text(record.get(key), key, where) for key in keys], where
-
-    head = [head_row(flatten(record), columns) for record in records]
-    return Table("parquet", str(path), columns, head, select)
+    return record_table("parquet", str(path), [flatten(row) for row in head], records)
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    from pyarrow import ArrowException
+def _rows(path: Path, fields: list[str] | None, batch_size: int) -> Iterator[Fields]:
+    from pyarrow import ArrowException, parquet
 
-    try:
-        yield
-    except (ArrowException, OSError, UnicodeError) as error:
-        reason = " ".join(str(error).split())
-        raise InputError(f"{path} is not a readable Parquet file: {reason}") from None
+    damage = (ArrowException, OSError, UnicodeError)
+    with explained(f"{path} is not a readable Parquet file", *damage):
+        for batch in parquet.ParquetFile(path).iter_batches(batch_size, columns=fields):
+            yield from batch.to_pylist()
