@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_collate.core.arrays import TORCH_DTYPES, aligned_tensors, prefer_numpy
+from lightning_collate.core.arrays import TORCH_DTYPES, prefer_numpy
 from lightning_collate.core.errors import Field
+from lightning_collate.core.shapes import aligned_tensors
 
 
 class Flat(NamedTuple):
@@ -29,7 +30,7 @@ def chain_rows(rows: Sequence[Any], field: Field) -> Flat:
     try:
         flat = _chain_alike(rows)
     except (RuntimeError, TypeError, ValueError, OverflowError, struct.error):
-        flat = None  # the checks below mend the rows, or say what is wrong with them
+        flat = None  # the slow path below converts the rows, or says what is wrong with them
     if flat is not None:
         return flat
     tensors, _ = aligned_tensors(rows, field)

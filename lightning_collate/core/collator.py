@@ -10,7 +10,7 @@ from lightning_collate.core.errors import Field
 from lightning_collate.core.recipes import ArrayRecipe, Recipe, Wrapped
 from lightning_collate.core.trackers import TRACKERS, Tracker
 from lightning_collate.core.walk import Walk, as_samples, innermost
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, did_you_mean
 
 _VERBS = ("pad", "pad8", "pad2d", "pad2d8", "chain", "pack", "keep")
 
@@ -25,34 +25,42 @@ class Entry(NamedTuple):
 class Collator:
     """`collate`, with the recipes given by field path instead of in the samples.
 
-    A path joins keys, attribute names and positions with dots: `"audio.mel"`, `"0"`. Its recipe
-    is a name (`"pad"`), a wrapper (`pad`, or a `partial` of it), a `Recipe`, or a mapping with
-    one of those under `recipe` (`pad` if left out) and its options. In that mapping, `mask`,
-    `lengths`, `offsets`, `positions` and `batch` each name a new key to add beside the field.
+    Args:
+        fields: Maps a path to its recipe. A path joins keys, attribute names and positions with
+            dots: `"audio.mel"`, `"0"`. A recipe is a name (`"pad"`), a wrapper (`pad`, or a
+            `partial` of it), a `Recipe`, or a mapping with one of those under `recipe` (`pad` if
+            left out) and its options. In that mapping, `mask`, `lengths`, `offsets`, `positions`
+            and `batch` each name a new key to add beside the field.
 
-    >>> collator = Collator({"ids": {"recipe": "pad", "value": -1, "lengths": "n"}})
-    >>> batch = collator([{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}])
-    >>> {key: value.tolist() for key, value in batch.items()}
-    {'ids': [[1, 2], [3, -1]], 'y': [0, 1], 'n': [2, 1]}
+    Raises:
+        InputError: A recipe or one of its options is unknown.
+        CollateError: When called: the samples lack a path or already have a new key, or
+            `collate` would refuse them.
+
+    Examples:
+        >>> collator = Collator({"ids": {"recipe": "pad", "value": -1, "lengths": "n"}})
+        >>> batch = collator([{"ids": [1, 2], "y": 0}, {"ids": [3], "y": 1}])
+        >>> {key: value.tolist() for key, value in batch.items()}
+        {'ids': [[1, 2], [3, -1]], 'y': [0, 1], 'n': [2, 1]}
     """
 
     def __init__(self, fields: Mapping[Any, Any]) -> None:
         if not isinstance(fields, Mapping):
             raise InputError(f"a Collator takes a mapping of paths to recipes, not {fields!r}.")
-        self._entries = {str(path): _parse(str(path), spec) for path, spec in fields.items()}
+        self.entries = {str(path): _parse(str(path), spec) for path, spec in fields.items()}
 
     def __call__(self, batch: Sequence[Any]) -> Any:
-        return KeyedWalk(self).run(as_samples(batch))
+        return KeyedWalk(self.entries).run(as_samples(batch))
 
     def __repr__(self) -> str:
-        return f"Collator({self._entries})"
+        return f"Collator({self.entries})"
 
 
 class KeyedWalk(Walk):
-    """The walk, as if each field that `collator` names had been wrapped in the sample."""
+    """The walk, as if each field that `entries` names had been wrapped in the sample."""
 
-    def __init__(self, collator: Collator) -> None:
-        self.entries = collator._entries
+    def __init__(self, entries: dict[str, Entry]) -> None:
+        self.entries = entries
         self.seen: dict[str, None] = {}
 
     def run(self, samples: Sequence[Any]) -> Any:
@@ -134,9 +142,10 @@ def _recipe(verb: Any, options: dict[str, Any]) -> Recipe:
     if isinstance(verb, str) and verb in _VERBS:
         verb = getattr(wrappers, verb)
     if callable(verb) and not isinstance(verb, type):
-        known = list(inspect.signature(verb).parameters)[1:]
+        known = [*list(inspect.signature(verb).parameters)[1:], *TRACKERS]
         if unknown := [name for name in options if name not in known]:
-            raise InputError(f"unknown option {unknown[0]!r}. Choose from {[*known, *TRACKERS]}.")
+            hint = did_you_mean(str(unknown[0]), known) or "."
+            raise InputError(f"unknown option {unknown[0]!r}{hint} Choose from {known}.")
         wrapped = verb({}, **options)  # a wrapper only marks its argument, so any will do
         if isinstance(wrapped, Wrapped) and isinstance(wrapped.obj, dict):
             return wrapped.recipe

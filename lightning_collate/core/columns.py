@@ -29,7 +29,7 @@ class Chained:
 
 
 class Columns(Sequence[Any]):
-    """Reads as a list of sample tuples to any collator; ours take `columns` and skip the loop."""
+    """A batch held field by field. Any collator can index it by sample; ours read `columns`."""
 
     def __init__(self, *columns: Chained | np.ndarray) -> None:
         self.columns = columns

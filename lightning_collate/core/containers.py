@@ -12,6 +12,9 @@ from torch import Tensor
 from lightning_collate.core.arrays import NUMBERS, describe
 from lightning_collate.core.errors import MAX_DEPTH, Field
 
+# For each key of a container: its values across the samples, and where they come from.
+Parts = dict[Any, tuple[Sequence[Any], Field]]
+
 
 def _family(kind: type) -> str | None:
     """How values of this type are opened: "mapping", "dataclass", "sequence", or not at all."""
@@ -37,10 +40,8 @@ def parts_of(container: Any) -> Mapping[Any, Any]:
     return dict(zip(_names(container), container, strict=True))
 
 
-def transpose(
-    containers: Sequence[Any], field: Field, allow_missing_keys: bool
-) -> dict[Any, tuple[Sequence[Any], Field]]:
-    """For each part, its values across the samples and where they come from."""
+def transpose(containers: Sequence[Any], field: Field, allow_missing_keys: bool) -> Parts:
+    """One container a sample -> one list of values a key."""
     first = containers[0]
     kind = family(type(first))
     if any(family(other) != kind for other in set(map(type, containers))):
@@ -54,14 +55,14 @@ def transpose(
     if kind == "sequence":
         return _transpose_sequences(containers, field)
     mappings = containers if kind == "mapping" else [parts_of(each) for each in containers]
-    # A dict with as many keys, and all of the first one's, has the same keys. Other mappings
-    # may invent a key on lookup, so theirs are compared.
+    # Plain dicts of one size have equal keys unless a lookup fails. A defaultdict's never does,
+    # so other mappings take the slow path.
     if set(map(type, mappings)) == {dict} and len(set(map(len, mappings))) == 1:
         try:
             return {key: ([m[key] for m in mappings], field.child(key)) for key in mappings[0]}
         except KeyError:
             pass
-    return _transpose_by_presence(mappings, field, allow_missing_keys)
+    return _transpose_mappings(mappings, field, allow_missing_keys)
 
 
 def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
@@ -110,9 +111,7 @@ def _names(sequence: Any) -> Sequence[Any]:
     return getattr(sequence, "_fields", None) or range(len(sequence))
 
 
-def _transpose_sequences(
-    sequences: Sequence[Any], field: Field
-) -> dict[Any, tuple[Sequence[Any], Field]]:
+def _transpose_sequences(sequences: Sequence[Any], field: Field) -> Parts:
     size = len(sequences[0])
     if len(set(map(len, sequences))) > 1:
         row = next(i for i, other in enumerate(sequences) if len(other) != size)
@@ -128,14 +127,12 @@ def _transpose_sequences(
     return {name: (values, field.child(name)) for name, values in columns}
 
 
-def _transpose_by_presence(
-    mappings: Sequence[Mapping[Any, Any]], field: Field, allow_missing_keys: bool
-) -> dict[Any, tuple[Sequence[Any], Field]]:
+def _transpose_mappings(mappings: Sequence[Any], field: Field, allow_missing_keys: bool) -> Parts:
     rows_with: dict[Any, list[int]] = {}
     for row, mapping in enumerate(mappings):
         for key in mapping:
             rows_with.setdefault(key, []).append(row)
-    parts: dict[Any, tuple[Sequence[Any], Field]] = {}
+    parts: Parts = {}
     for key, rows in rows_with.items():
         if len(rows) < len(mappings) and not allow_missing_keys:
             lacking = min(set(range(len(mappings))) - set(rows))

@@ -11,13 +11,24 @@ from lightning_collate.core.pairs import split_pairs
 
 
 def detection_collate(batch: Sequence[Any]) -> DetectionBatch:
-    """`(image, target dict)` pairs -> `(list of images, list of target dicts)`, both copied.
+    """Batch `(image, target)` pairs as the two lists that torchvision's detectors take.
 
-    >>> import torch
-    >>> nothing = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
-    >>> images, targets = detection_collate([(torch.zeros(3, 4, 6), nothing)] * 2)
-    >>> len(images), targets[1]["boxes"].shape
-    (2, torch.Size([0, 4]))
+    Args:
+        batch: Pairs of an image `(C, H, W)` of any size and a dict, usually of `boxes` `(N, 4)`
+            and `labels` `(N,)`. N may be 0.
+
+    Returns:
+        `(images, targets)`: two lists of length B. Their arrays are copies.
+
+    Raises:
+        CollateError: A sample is not a pair, its image is `None`, or its target is not a dict.
+
+    Examples:
+        >>> import torch
+        >>> nothing = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
+        >>> images, targets = detection_collate([(torch.zeros(3, 4, 6), nothing)] * 2)
+        >>> len(images), targets[1]["boxes"].shape
+        (2, torch.Size([0, 4]))
     """
     images, targets = with_borrowed_images(batch)
     field = Field.of(batch).child(0)
@@ -25,7 +36,7 @@ def detection_collate(batch: Sequence[Any]) -> DetectionBatch:
 
 
 def with_borrowed_images(batch: Sequence[Any]) -> DetectionBatch:
-    """The images are still the samples' own: for a caller that is about to convert them."""
+    """`detection_collate` without copying the images, for a caller that converts them anyway."""
     field = Field.of(batch)
     images, targets = split_pairs(batch, field)
     for row, (image, target) in enumerate(zip(images, targets, strict=True)):

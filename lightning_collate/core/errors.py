@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_collate.errors import InputError
@@ -15,12 +16,15 @@ _dataset_indices: ContextVar[Any] = ContextVar("dataset_indices", default=None)
 class CollateError(InputError):
     """Samples that cannot be batched. The message names the field, the sample and the fix.
 
-    >>> from lightning_collate import collate
-    >>> try:
-    ...     collate([{"x": 1}, {"x": None}])
-    ... except CollateError as error:
-    ...     print(error)
-    field 'x': sample 1 is None. Give it a value, or wrap the field in keep().
+    It is an `InputError`, and so a `ValueError`.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> try:
+        ...     collate([{"x": 1}, {"x": None}])
+        ... except CollateError as error:
+        ...     print(error)
+        field 'x': sample 1 is None. Give it a value, or wrap the field in keep().
     """
 
 
@@ -34,15 +38,13 @@ def naming_samples(indices: Any) -> Iterator[None]:
         _dataset_indices.reset(token)
 
 
+@dataclass(slots=True)
 class Field:
     """Where a list of values comes from: its path, and each value's position in the batch."""
 
-    __slots__ = ("depth", "path", "positions")
-
-    def __init__(self, path: str, positions: Sequence[int], depth: int = 0) -> None:
-        self.path = path
-        self.positions = positions
-        self.depth = depth
+    path: str
+    positions: Sequence[int]
+    depth: int = 0
 
     @classmethod
     def of(cls, batch: Sequence[Any]) -> "Field":

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_collate.core.arrays import axis_sizes, is_array
-from lightning_collate.core.collator import Collator, KeyedWalk
+from lightning_collate.core.arrays import is_array
+from lightning_collate.core.collator import Collator, Entry, KeyedWalk
 from lightning_collate.core.errors import Field
 from lightning_collate.core.recipes import Chain, Pack, Pad, Recipe
+from lightning_collate.core.shapes import axis_sizes
 from lightning_collate.core.widths import WidthRule
-
-_NO_KEYS = Collator({})
+from lightning_collate.core.wrappers import PAD
 
 
 def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, WidthRule]]:
@@ -23,26 +23,27 @@ def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, WidthRule]]:
     >>> length, rule.allocated(length)
     (2, 8)
     """
-    walk = _Measuring(collate_fn if isinstance(collate_fn, Collator) else _NO_KEYS)
+    walk = _Measuring(collate_fn.entries if isinstance(collate_fn, Collator) else {})
     walk.run([sample])
-    return [size for path in sorted(walk.sizes, key=walk.rank) for size in walk.sizes[path]]
+    return [size for path in sorted(walk.sizes, key=walk.order_of) for size in walk.sizes[path]]
 
 
 class _Measuring(KeyedWalk):
     """Walks as collating would, but only notes sizes; it leaves other fields alone."""
 
-    def __init__(self, collator: Collator) -> None:
-        super().__init__(collator)
+    def __init__(self, entries: dict[str, Entry]) -> None:
+        super().__init__(entries)
         self.sizes: dict[str, list[tuple[int, WidthRule]]] = {}
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> None:
         if not isinstance(recipe, (Pad, Pack, Chain)):
             return
-        axes = recipe.padding.axes if isinstance(recipe, Pad) else (0,)
+        padding = recipe.padding if isinstance(recipe, Pad) else PAD.padding
+        axes, rule = padding.axes, padding.rules[0]
         length = len(values[0]) if axes == (0,) else int(axis_sizes(values, field, axes)[0, 0])
-        if not recipe.rule.fits(length):
-            raise field.error(f"{field.sample(0)} has {recipe.rule.overflow(length)}")
-        self.sizes.setdefault(field.path, []).append((length, recipe.rule))
+        if not rule.fits(length):
+            raise field.error(f"{field.sample(0)} has {rule.overflow(length)}")
+        self.sizes.setdefault(field.path, []).append((length, rule))
 
     def stack(self, values: Sequence[Any], field: Field) -> None:
         return None
@@ -52,6 +53,6 @@ class _Measuring(KeyedWalk):
             return  # a long list of numbers holds no wrapper
         self.visit_parts(self.open(values, field, recipe), recipe)
 
-    def rank(self, path: str) -> int:
+    def order_of(self, path: str) -> int:
         named = (i for i, key in enumerate(self.entries) if f"{path}.".startswith(f"{key}."))
         return next(named, len(self.entries))

@@ -1,4 +1,4 @@
-"""MixUp and CutMix as a collator. This half draws the parameters; `mixing` applies them."""
+"""MixUp and CutMix as a collator. It draws the parameters; `mixup_kernel` applies them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from lightning_collate.core.arrays import as_tensor
 from lightning_collate.core.batches import MixedBatch, MixedTargets
 from lightning_collate.core.errors import CollateError, Field
-from lightning_collate.core.mixing import LARGE_IMAGE, Mix, Share, mix_images
+from lightning_collate.core.mixup_kernel import LARGE_IMAGE, Mix, Share, mix_images
 from lightning_collate.core.mixup_loss import smoothed
 from lightning_collate.core.pairs import split_pairs
 from lightning_collate.core.walk import Walk, as_samples
@@ -28,7 +28,9 @@ class _Unstacked(list[Tensor]):
 
 @dataclass(eq=False)
 class MixupCollator:
-    """`(image, label)` pairs -> `(mixed, (y, y_partner, lam))`.
+    """MixUp and CutMix: `(image, label)` pairs -> `(mixed, (y, y_partner, lam))`.
+
+    Images are float or uint8, all of one shape; `mixed` is `(B, *)` and the labels are `(B,)`.
 
     `mixed = lam * x + (1 - lam) * x[perm]`, in the images' dtype (rounded, for uint8). The draws
     follow torch's default CPU generator. A batch that is not mixed has `lam` 1.
@@ -45,10 +47,16 @@ class MixupCollator:
         label_smoothing: Smooths the soft targets.
         multi_label: Labels are `(num_classes,)` of independent yes or no, and smooth toward 0.5.
 
-    >>> samples = [(torch.zeros(1, 2, 2), 0), (torch.ones(1, 2, 2), 1)]
-    >>> mixed, (y, y_partner, lam) = MixupCollator(alpha=1.0)(samples)
-    >>> torch.allclose(mixed.mean((1, 2, 3)), lam * y + (1 - lam) * y_partner, atol=1e-6)
-    True
+    Raises:
+        InputError: An option is out of range, or `label_smoothing` is given without `num_classes`.
+        CollateError: When called: images differ in shape or are neither float nor uint8, or a
+            label is outside `num_classes`.
+
+    Examples:
+        >>> samples = [(torch.zeros(1, 2, 2), 0), (torch.ones(1, 2, 2), 1)]
+        >>> mixed, (y, y_partner, lam) = MixupCollator(alpha=1.0)(samples)
+        >>> torch.allclose(mixed.mean((1, 2, 3)), lam * y + (1 - lam) * y_partner, atol=1e-6)
+        True
     """
 
     alpha: float = 0.25
@@ -80,6 +88,7 @@ class MixupCollator:
             )
 
     def set_epoch(self, epoch: int) -> None:
+        """Tell it the epoch, for `off_epoch`. Our DataModules and `PlannedLoader` call this."""
         self.epoch = epoch
 
     def __call__(self, batch: Sequence[Any]) -> MixedBatch:
@@ -94,7 +103,15 @@ class MixupCollator:
         return self._mix(batched, Walk().visit(labels, field.child(1), None))
 
     def mix(self, images: Tensor, labels: Tensor) -> MixedBatch:
-        """Mix a stacked batch `(B, *)` on any device, with the draws that a call would make."""
+        """Mix a batch that is already stacked, with the draws that a call would make.
+
+        Args:
+            images: `(B, *)`, on any device. They are left unchanged.
+            labels: Class numbers `(B,)` or class weights `(B, C)`.
+
+        Returns:
+            The same as a call on the samples.
+        """
         return self._mix(images, labels)
 
     def _mix(self, images: Tensor | _Unstacked, labels: Tensor) -> MixedBatch:

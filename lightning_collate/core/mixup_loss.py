@@ -17,14 +17,28 @@ def mixup_loss(
     multi_label: bool = False,
     reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> Tensor:
-    """Cross-entropy of `logits` `(B, C)` for `(y, y_partner, lam)`, soft targets or plain labels.
+    """Cross-entropy for mixed or plain targets, so that one call serves training and validation.
 
-    With `multi_label`, targets are `(B, C)` and a sample's loss is its mean binary cross-entropy.
+    Args:
+        logits: `(B, C)`.
+        targets: `(y, y_partner, lam)` from a `MixupCollator`, soft targets `(B, C)`, or class
+            numbers `(B,)`.
+        label_smoothing: Move the targets this far toward uniform, from 0 to 1.
+        multi_label: Targets are multi-hot `(B, C)`, and a sample's loss is its mean binary
+            cross-entropy.
+        reduction: How the samples' losses are combined.
 
-    >>> import torch
-    >>> logits, y = torch.tensor([[2.0, 0.0]]), torch.tensor([0])
-    >>> round(mixup_loss(logits, y).item(), 3), round(mixup_loss(logits, (y, 1 - y, 0.5)).item(), 3)
-    (0.127, 1.127)
+    Returns:
+        A scalar, or `(B,)` with `reduction="none"`.
+
+    Raises:
+        InputError: `reduction` is unknown, or multi-label targets are not shaped like the logits.
+
+    Examples:
+        >>> import torch
+        >>> logits, y = torch.tensor([[2.0, 0.0]]), torch.tensor([0])
+        >>> mixup_loss(logits, y), mixup_loss(logits, (y, 1 - y, 0.5))
+        (tensor(0.1269), tensor(1.1269))
     """
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_collate.core.arrays import long_numpy_rows
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.errors import Field
 from lightning_collate.core.padding import prefix_mask
+from lightning_collate.core.shapes import long_numpy_rows
 
 
 class PackOrder:
@@ -32,7 +32,7 @@ class PackOrder:
         return torch.from_numpy(values.take(index, axis=0))
 
     def select(self, values: np.ndarray, lengths: np.ndarray) -> Tensor:
-        """The pack's data, from chained scalars: moving them costs less than `gather`'s index."""
+        """The pack's data, from chained scalars. For those this is faster than `gather`."""
         mask = prefix_mask(lengths, len(self.batch_sizes))
         grid = np.empty(mask.shape, values.dtype)
         grid[mask] = values

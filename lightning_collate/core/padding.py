@@ -10,21 +10,13 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from lightning_collate.core.arrays import (
-    TORCH_DTYPES,
-    aligned_tensors,
-    axis_sizes,
-    empty,
-    long_numpy_rows,
-    prefer_numpy,
-    row_lengths,
-    to_torch,
-)
+from lightning_collate.core.arrays import TORCH_DTYPES, empty, prefer_numpy, to_torch
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.errors import Field
+from lightning_collate.core.shapes import aligned_tensors, axis_sizes, long_numpy_rows, row_lengths
 from lightning_collate.core.widths import WidthRule
 
-# Up to this width the mask rows are kept as a real table, from which `take` is quickest.
+# Up to this width, mask rows are copied into a table. Wider ones stay views, to save memory.
 _TABLE_WIDTH = 256
 
 
@@ -41,7 +33,7 @@ class Padding:
     dtype: torch.dtype | None = None
 
     def pad(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
-        """The padded batch, and the sizes that `sizes` gives."""
+        """The padded batch, and the size of each row in it, as from `sizes`."""
         if self.axes != (0,):
             return self._pad_blocks(rows, field)
         if self.rules[0].max_length is not None:
@@ -63,12 +55,12 @@ class Padding:
             padded = values.new_full(mask.shape + values.shape[1:], self.value)
             cells = torch.from_numpy(np.flatnonzero(mask)).to(values.device)
             padded = padded.flatten(0, 1).index_copy_(0, cells, values).view(padded.shape)
-            return self._ordered(padded)
+            return self._in_axis_order(padded)
         out = np.zeros(mask.shape + values.shape[1:], values.dtype)
         if self.value:
             out.fill(self.value)
         out[mask] = values
-        return self._ordered(torch.from_numpy(out))
+        return self._in_axis_order(torch.from_numpy(out))
 
     def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
         """What is kept of each row: `(B,)`, or `(B, len(axes))` for several axes."""
@@ -84,7 +76,7 @@ class Padding:
         for i in range(1, len(self.axes)):
             other = self._axis_mask(sizes[:, i], i, field)
             mask = mask[..., None] & np.expand_dims(other, tuple(range(1, mask.ndim)))
-        return self._ordered(torch.from_numpy(mask))
+        return self._in_axis_order(torch.from_numpy(mask))
 
     def _pad_long(self, rows: list[np.ndarray], field: Field) -> tuple[Tensor, np.ndarray]:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -99,7 +91,7 @@ class Padding:
             else:
                 target[: len(row)] = row
                 target[len(row) :].fill(self.value)
-        return self._ordered(padded), lengths
+        return self._in_axis_order(padded), lengths
 
     def _pad_blocks(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
         tensors, axes = aligned_tensors(rows, field, self.axes)
@@ -117,7 +109,7 @@ class Padding:
                 target = _end(target, axis, size, last=self.left)
                 tensor = _end(tensor, axis, size, last=self.cut_left)
             target.copy_(tensor)
-        return self._ordered(padded), sizes
+        return self._in_axis_order(padded), sizes
 
     def _cut_rows(self, rows: Sequence[Any], field: Field, limit: int) -> list[Any]:
         cut = list(rows)
@@ -137,13 +129,13 @@ class Padding:
         return int(rule.allocated(length))
 
     def _check_value(self, dtype: Any, field: Field) -> None:
-        if self.value != 0 and not _holds(TORCH_DTYPES.get(dtype, dtype), self.value):
+        if self.value != 0 and not _can_hold(TORCH_DTYPES.get(dtype, dtype), self.value):
             raise field.error(
                 f"{dtype} cannot hold the padding value {self.value!r}. Choose another value, or "
                 "a wider type with pad(x, dtype=...)."
             )
 
-    def _ordered(self, padded: Tensor) -> Tensor:
+    def _in_axis_order(self, padded: Tensor) -> Tensor:
         return padded if self.batch_first else padded.transpose(0, 1).contiguous()
 
 
@@ -155,7 +147,7 @@ def prefix_mask(lengths: np.ndarray, width: int, left: bool = False) -> np.ndarr
 
 @lru_cache(maxsize=512)
 def _mask_rows(width: int, left: bool) -> np.ndarray:
-    """Every possible mask row, as windows on one strip: copying a row beats comparing cells."""
+    """The mask row for each length from 0 to `width`. Copying one is faster than computing it."""
     strip = np.repeat([not left, left], width)
     windows = sliding_window_view(strip, width)
     rows = windows if left else windows[::-1]
@@ -163,7 +155,7 @@ def _mask_rows(width: int, left: bool) -> np.ndarray:
 
 
 @lru_cache(maxsize=64)
-def _holds(dtype: torch.dtype, value: Any) -> bool:
+def _can_hold(dtype: torch.dtype, value: Any) -> bool:
     if dtype.is_complex:
         return True
     if isinstance(value, complex):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_collate.core.arrays import describe
+from lightning_collate.core.arrays import describe, first_fraction
 from lightning_collate.core.columns import Columns
 from lightning_collate.core.errors import Field
 from lightning_collate.core.stacking import stack_values
@@ -40,13 +40,9 @@ def integer_labels(labels: Any, field: Field) -> Tensor:
     stacked = stack_values(list(labels), field)
     if not isinstance(stacked, Tensor):
         raise field.error(f"{field.sample(0)} has the label {labels[0]!r}. Number the classes.")
-    if stacked.dtype == torch.int64:
-        return stacked
-    integers = stacked.long()
-    if stacked.is_floating_point() and (changed := (integers != stacked).nonzero()).numel():
-        row = int(changed[0, 0])
+    if (row := first_fraction(stacked)) is not None:
         raise field.error(
             f"{field.sample(row)} has the label {labels[row]}, which is not a class number. For "
             "other targets use collate with (pack(x), y)."
         )
-    return integers
+    return stacked.long()

@@ -1,4 +1,4 @@
-"""Brings the results of all ranks together."""
+"""Gathers the results of all ranks, in the order of the dataset."""
 
 from itertools import chain
 from operator import itemgetter

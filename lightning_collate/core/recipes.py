@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from lightning_collate.core.arrays import row_lengths, to_torch
+from lightning_collate.core.arrays import to_torch
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.containers import copied
 from lightning_collate.core.errors import Field
 from lightning_collate.core.packing import pack_flat, pack_rows
 from lightning_collate.core.padding import Padding
-from lightning_collate.core.widths import WidthRule
+from lightning_collate.core.shapes import row_lengths
 
 
 class Wrapped:
@@ -31,18 +31,27 @@ class Wrapped:
 class Recipe:
     """The base of a recipe of your own: override `collate`.
 
-    Call an instance to wrap a field of a sample, or give the instance to a `Collator`.
+    Call an instance to wrap a field of a sample, or give the instance to a `Collator`. All
+    samples must wrap a field in equal recipes: of one class, with equal attributes.
 
-    >>> from lightning_collate import collate
-    >>> class Join(Recipe):
-    ...     def collate(self, values):
-    ...         return " ".join(values)
-    >>> collate([{"text": Join()("good")}, {"text": Join()("morning")}])
-    {'text': 'good morning'}
+    Examples:
+        >>> from lightning_collate import collate
+        >>> class Join(Recipe):
+        ...     def collate(self, values):
+        ...         return " ".join(values)
+        >>> collate([{"text": Join()("good")}, {"text": Join()("morning")}])
+        {'text': 'good morning'}
     """
 
     def collate(self, values: list[Any]) -> Any:
-        """One field's values, one for each sample and as they were wrapped -> the batched field."""
+        """Batch one field. An error raised here gets a note that names the field.
+
+        Args:
+            values: The field's value in each sample, as it was wrapped.
+
+        Returns:
+            What the batch holds for this field.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override collate(values)")
 
     def __call__(self, obj: Any) -> Wrapped:
@@ -58,31 +67,27 @@ class Recipe:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({options})"
 
-    def _apply(self, values: Sequence[Any], field: Field) -> Any:
-        try:
-            return self.collate(list(values))
-        except Exception as error:
-            error.add_note(f"while {self!r} collated field '{field.path}'")
-            raise
+
+class BuiltInRecipe(Recipe):
+    """One of our recipes. It is told where its values come from, so that errors can say so."""
+
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
+        raise NotImplementedError
 
 
-class ArrayRecipe(Recipe):
+class ArrayRecipe(BuiltInRecipe):
     """A recipe that reaches into containers, and applies to each array that it finds there."""
 
 
-class Layout(Recipe):
-    """A recipe that places rows, so that a tracker can follow it."""
-
-    @property
-    def rule(self) -> WidthRule:
-        return WidthRule()
+class Layout(BuiltInRecipe):
+    """A recipe that knows where each row ends up, so that a tracker can follow it."""
 
     def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
-        """How much of each row is in the batch."""
+        """The length of each row in the batch, after any truncation."""
         return row_lengths(rows, field)
 
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
-        """Put one value for each step where the field has that step, and `fill` elsewhere."""
+        """Lay out `flat`, one value for each step of each row, as the field is; pad with `fill`."""
         raise NotImplementedError
 
 
@@ -90,17 +95,13 @@ class Layout(Recipe):
 class Pad(Layout, ArrayRecipe):
     padding: Padding
 
-    @property
-    def rule(self) -> WidthRule:
-        return self.padding.rules[0]
-
     def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
         return self.padding.sizes(rows, field)
 
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
         return replace(self.padding, value=fill, dtype=None).pad_flat(flat, field)
 
-    def _apply(self, values: Sequence[Any], field: Field) -> Any:
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
         return self.padding.pad(values, field)[0]
 
 
@@ -111,7 +112,7 @@ class Chain(Layout, ArrayRecipe):
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
         return to_torch(flat.values)
 
-    def _apply(self, values: Sequence[Any], field: Field) -> Any:
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
         return to_torch(chain_rows(values, field).values)
 
 
@@ -119,7 +120,7 @@ class Pack(Layout, ArrayRecipe):
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
         return pack_flat(flat, field)
 
-    def _apply(self, values: Sequence[Any], field: Field) -> Any:
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
         return pack_rows(values, field)
 
 
@@ -127,5 +128,5 @@ class Keep(Layout):
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
         return list(to_torch(flat.values).split(flat.lengths.tolist()))
 
-    def _apply(self, values: Sequence[Any], field: Field) -> Any:
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
         return [copied(value, field, row) for row, value in enumerate(values)]

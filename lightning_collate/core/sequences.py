@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_collate.core.arrays import prefer_numpy, to_torch
+from lightning_collate.core.arrays import first_fraction, prefer_numpy, to_torch
 from lightning_collate.core.batches import PackedBatch, Seq2SeqBatch
 from lightning_collate.core.chaining import Flat, chain_rows
 from lightning_collate.core.columns import Chained
@@ -20,24 +20,48 @@ from lightning_collate.core.padding import Padding
 from lightning_collate.core.pairs import integer_labels, split_pairs
 from lightning_collate.core.widths import WidthRule
 
+_right_padding = lru_cache(maxsize=16)(Padding)  # building one takes longer than looking it up
+
 
 def pad_collate(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """Rows `(T, *)` -> `(padded (B, Tmax, *), int64 lengths (B,))`. Floats become float32.
+    """Right-pad sequences with 0, and give their lengths.
 
-    >>> padded, lengths = pad_collate([[0.5, 1.5], [2.5]])
-    >>> padded.tolist(), lengths.tolist()
-    ([[0.5, 1.5], [2.5, 0.0]], [2, 1])
+    Args:
+        batch: Arrays `(T, *)`.
+
+    Returns:
+        `(padded, lengths)`: `(B, Tmax, *)`, in which floats are float32, and int64 `(B,)`.
+
+    Raises:
+        CollateError: The batch is empty, or rows differ in more than their length.
+
+    Examples:
+        >>> padded, lengths = pad_collate([[0.5, 1.5], [2.5]])
+        >>> padded.tolist(), lengths.tolist()
+        ([[0.5, 1.5], [2.5, 0.0]], [2, 1])
     """
     padded, lengths = _right_padding(0).pad(batch, Field.of(batch))
     return padded.float() if padded.is_floating_point() else padded, torch.from_numpy(lengths)
 
 
 def collate_variable_length(sequences: Sequence[Any], pad_id: float = 0) -> tuple[Tensor, Tensor]:
-    """Rows `(T, *)` -> `(padded (B, Tmax, *), bool mask (B, Tmax))`, in the rows' own dtype.
+    """Right-pad sequences, and give their mask.
 
-    >>> padded, mask = collate_variable_length([[5, 0], [7]])
-    >>> padded.tolist(), mask.tolist()
-    ([[5, 0], [7, 0]], [[True, True], [True, False]])
+    Args:
+        sequences: Arrays `(T, *)`.
+        pad_id: What the padding holds. Real data may hold it too.
+
+    Returns:
+        `(padded, mask)`: `(B, Tmax, *)` in the rows' dtype, and bool `(B, Tmax)`, True on data.
+
+    Raises:
+        CollateError: The batch is empty, rows differ in more than their length, or their dtype
+            cannot hold `pad_id`.
+
+    Examples:
+        >>> padded, mask = collate_variable_length([[5, 0], [7]])
+        >>> padded.tolist(), mask.tolist()
+        ([[5, 0], [7, 0]], [[True, True], [True, False]])
     """
     field, padding = Field.of(sequences), _right_padding(pad_id)
     padded, lengths = padding.pad(sequences, field)
@@ -46,16 +70,26 @@ def collate_variable_length(sequences: Sequence[Any], pad_id: float = 0) -> tupl
 
 
 def pad_and_pack(batch: Sequence[Any]) -> PackedBatch:
-    """`(x (T, *), y)` pairs in any order -> `(PackedSequence, int64 labels in that order)`.
+    """Pack `(sequence, label)` pairs for an RNN. They need not be sorted by length.
 
-    >>> sequences, labels = pad_and_pack([([1], 0), ([2, 3], 1)])
-    >>> sequences.data.tolist(), sequences.batch_sizes.tolist(), labels.tolist()
-    ([2, 1, 3], [2, 1], [0, 1])
+    Args:
+        batch: Pairs of an array `(T, *)` and a class number.
+
+    Returns:
+        `(sequences, labels)`: a `PackedSequence`, and int64 `(B,)` in the order of the samples.
+
+    Raises:
+        CollateError: A sample is not a pair, a sequence is empty, or a label is no whole number.
+
+    Examples:
+        >>> sequences, labels = pad_and_pack([([1], 0), ([2, 3], 1)])
+        >>> sequences.data.tolist(), sequences.batch_sizes.tolist(), labels.tolist()
+        ([2, 1, 3], [2, 1], [0, 1])
     """
     field = Field.of(batch)
     rows, labels = split_pairs(batch, field)
     if isinstance(rows, Chained):
-        sequences = pack_flat(_stored(rows), field.child(0))
+        sequences = pack_flat(_widened(rows), field.child(0))
     else:
         sequences = pack_rows(rows, field.child(0))
     return PackedBatch(sequences, integer_labels(labels, field.child(1)))
@@ -68,14 +102,24 @@ def pad_batch(
     multiple: int = 1,
     widths: Iterable[int] | None = None,
 ) -> Seq2SeqBatch:
-    """`(x, y)` pairs of token ids -> `((X, Y), Y)`: int64, batch first, Y unshifted.
+    """Right-pad `(source, target)` pairs of token ids, each side to its own longest row.
 
-    Each side is right-padded to its own longest row, rounded up to a `multiple` or to the next of
-    the allowed `widths`.
+    Args:
+        batch: Pairs of ids `(S,)` and `(T,)`.
+        pad_id: What the padding holds.
+        multiple: Round each width up to a multiple of this.
+        widths: Pad to the smallest of these that fits.
 
-    >>> (x, y), targets = pad_batch([([1, 5, 2], [6, 2]), ([1, 2], [2])])
-    >>> x.tolist(), y.tolist(), targets is y
-    ([[1, 5, 2], [1, 2, 0]], [[6, 2], [2, 0]], True)
+    Returns:
+        `((X, Y), Y)`: int64 `(B, Smax)` and `(B, Tmax)`. Both Ys are one tensor, not shifted.
+
+    Raises:
+        CollateError: A sample is not a pair, holds fractions, or is longer than every width.
+
+    Examples:
+        >>> (x, y), targets = pad_batch([([1, 5, 2], [6, 2]), ([1, 2], [2])])
+        >>> x.tolist(), y.tolist(), targets is y
+        ([[1, 5, 2], [1, 2, 0]], [[6, 2], [2, 0]], True)
     """
     field, padding = Field.of(batch), _right_padding(pad_id)
     if multiple != 1 or widths is not None:
@@ -92,13 +136,24 @@ def pack_padded_sequence(
     batch_first: bool = False,
     enforce_sorted: bool = True,
 ) -> PackedSequence:
-    """Padded `(T, B, *)`, or `(B, T, *)` if `batch_first`, -> `PackedSequence`, differentiably.
+    """Pack a padded batch as torch does, but take `lengths` on any device and check them.
 
-    Unlike torch's, it takes `lengths` on any device and refuses one beyond T.
+    Args:
+        input: `(T, B, *)`, or `(B, T, *)` if `batch_first`. Gradients flow through.
+        lengths: `(B,)`, each from 1 to T.
+        batch_first: Whether the batch axis comes before the time axis.
+        enforce_sorted: Require the longest row first. If False, the rows are sorted here.
 
-    >>> packed = pack_padded_sequence(torch.tensor([[1, 2], [3, 0]]), [2, 1], batch_first=True)
-    >>> packed.data.tolist(), packed.batch_sizes.tolist()
-    ([1, 3, 2], [2, 1])
+    Returns:
+        A `PackedSequence` with data `(sum(lengths), *)`.
+
+    Raises:
+        CollateError: `input` is empty, or `lengths` has the wrong shape, range or order.
+
+    Examples:
+        >>> packed = pack_padded_sequence(torch.tensor([[1, 2], [3, 0]]), [2, 1], batch_first=True)
+        >>> packed.data.tolist(), packed.batch_sizes.tolist()
+        ([1, 3, 2], [2, 1])
     """
     if input.ndim < 2 or input.numel() == 0:
         raise CollateError(
@@ -143,12 +198,7 @@ def _checked_lengths(lengths: Any, count: int, steps: int) -> np.ndarray:
     return sizes.astype(np.int64)
 
 
-@lru_cache(maxsize=16)
-def _right_padding(value: float) -> Padding:
-    return Padding(value)
-
-
-def _stored(column: Chained) -> Flat:
+def _widened(column: Chained) -> Flat:
     values = column.values
     if values.dtype.kind in "iu":  # stored narrow; embeddings and losses want int64
         values = values.astype(np.int64, copy=False)
@@ -156,15 +206,14 @@ def _stored(column: Chained) -> Flat:
 
 
 def _pad_ids(rows: Any, padding: Padding, field: Field) -> Tensor:
-    flat = _stored(rows) if isinstance(rows, Chained) else chain_rows(rows, field)
+    flat = _widened(rows) if isinstance(rows, Chained) else chain_rows(rows, field)
     if flat.values.dtype != np.int64:
         values = to_torch(flat.values)
-        ids = values.long()
-        if values.is_floating_point() and (changed := (ids != values).nonzero()).numel():
-            row = int(flat.lengths.cumsum().searchsorted(int(changed[0, 0]), side="right"))
+        if (step := first_fraction(values)) is not None:
+            row = int(flat.lengths.cumsum().searchsorted(step, side="right"))
             raise field.error(
                 f"{field.sample(row)} has values that are not whole numbers, so not token ids. "
                 "Use collate with pad() for features."
             )
-        flat = Flat(prefer_numpy(ids), flat.lengths)
+        flat = Flat(prefer_numpy(values.long()), flat.lengths)
     return padding.pad_flat(flat, field)

@@ -1,4 +1,4 @@
-"""Leaves that no recipe claims: stacked as `default_collate` does, with better errors."""
+"""Fields with no recipe: stacked as `default_collate` does, with better errors."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
-from lightning_collate.core.arrays import NUMBERS, as_tensor, common_dtype, describe
+from lightning_collate.core.arrays import NUMBERS, as_tensor, describe
 from lightning_collate.core.errors import Field
+from lightning_collate.core.shapes import common_dtype
 
 # In a worker, default_collate stacks straight into shared memory. That saves a copy of a large
 # batch, but costs a small one a file descriptor.
@@ -24,7 +25,7 @@ def stack_values(values: Sequence[Any], field: Field) -> Any:
         raise field.is_none(next(row for row, value in enumerate(values) if value is None))
     if isinstance(first, (str, bytes)):
         return values[:]
-    if kinds == {Tensor} and first.layout == torch.strided and not _shares(first, len(values)):
+    if kinds == {Tensor} and first.layout == torch.strided and not _is_shared(first, len(values)):
         with suppress(RuntimeError):  # the checks below say what is wrong
             return torch.stack(list(values))
     if isinstance(first, (Tensor, np.ndarray)):
@@ -44,7 +45,7 @@ def stack_values(values: Sequence[Any], field: Field) -> Any:
         ) from None
 
 
-def _shares(tensor: Tensor, count: int) -> bool:
+def _is_shared(tensor: Tensor, count: int) -> bool:
     return get_worker_info() is not None and tensor.nbytes * count >= _SHARED_BYTES
 
 
@@ -58,7 +59,7 @@ def _stack_arrays(values: Sequence[Any], field: Field) -> Tensor:
                 f"{tuple(tensor.shape)}. Wrap the field in pad() or chain(), or make them equal."
             )
     dtype = common_dtype(tensors, range(len(tensors)), field)
-    if _shares(tensors[0], len(tensors)) and all(
+    if _is_shared(tensors[0], len(tensors)) and all(
         tensor.dtype == dtype and tensor.is_cpu and not tensor.requires_grad for tensor in tensors
     ):
         return default_collate(tensors)

@@ -17,7 +17,7 @@ from lightning_collate.core.wrappers import CHAIN, PAD, PAD2D, PAD2D8, PAD8
 
 @dataclass(frozen=True)
 class Tracker(ArrayRecipe):
-    """Gives the `kind` of information named, for a field that is laid out by `layout`."""
+    """Gives the mask, lengths or other `kind` of `TRACKERS` for a field laid out by `layout`."""
 
     kind: str
     layout: Layout
@@ -31,31 +31,31 @@ class Tracker(ArrayRecipe):
             )
         return Tracker(self.kind, recipe)
 
-    def _apply(self, values: Sequence[Any], field: Field) -> Any:
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
         sizes = self.layout.sizes(values, field)
         if self.kind == "lengths":
             return torch.from_numpy(sizes)  # on the CPU, where packing wants them
         if self.kind == "mask" and isinstance(self.layout, Pad):
-            return _beside(values, self.layout.padding.mask(sizes, field))
+            return _on_device_of(values, self.layout.padding.mask(sizes, field))
         if sizes.ndim > 1:
             raise field.error(
                 f"track_{self.kind} follows one axis, and this field is padded on "
                 f"{sizes.shape[1]}. Use track_mask or track_lengths."
             )
         if self.kind == "offsets":
-            return _beside(values, torch.from_numpy(np.append(0, sizes).cumsum(dtype=np.int32)))
+            offsets = np.append(0, sizes).cumsum(dtype=np.int32)
+            return _on_device_of(values, torch.from_numpy(offsets))
         if self.kind == "batch":
             steps, fill = np.repeat(np.asarray(field.positions, np.int64), sizes), -1
         elif self.kind == "positions":
             steps, fill = row_positions(sizes), 0
         else:
             steps, fill = np.ones(sizes.sum(), bool), 0
-        flat = Flat(prefer_numpy(_beside(values, torch.from_numpy(steps))), sizes)
+        flat = Flat(prefer_numpy(_on_device_of(values, torch.from_numpy(steps))), sizes)
         return self.layout.arrange(flat, fill, field)
 
 
-def _beside(rows: Sequence[Any], tracked: Tensor) -> Tensor:
-    """On the device of the rows."""
+def _on_device_of(rows: Sequence[Any], tracked: Tensor) -> Tensor:
     row = rows[0]
     if isinstance(row, list) and not row:
         row = max(rows, key=len)
@@ -63,92 +63,144 @@ def _beside(rows: Sequence[Any], tracked: Tensor) -> Tensor:
 
 
 def track_mask(input: Any) -> Wrapped:
-    """Bool `(B, T)`, True on real data. It follows a wrapped field; a bare one is right-padded.
+    """The mask of a padded field: bool `(B, Tmax)`, True on real data.
 
-    >>> from lightning_collate import collate, pad
-    >>> collate([track_mask(pad(x, side="left")) for x in ([0, 0], [7])]).tolist()
-    [[True, True], [False, True]]
+    Args:
+        input: A wrapped field, whose layout it follows. A bare array is taken as `pad(input)`.
+
+    Raises:
+        CollateError: On collating: the field is wrapped in a recipe of your own.
+
+    Examples:
+        >>> from lightning_collate import collate, pad
+        >>> collate([track_mask(pad(x, side="left")) for x in ([0, 0], [7])]).tolist()
+        [[True, True], [False, True]]
     """
     return Wrapped(input, _MASK)
 
 
 def track_mask8(input: Any) -> Wrapped:
-    """The mask of `pad8(input)`.
+    """The mask of `pad8(input)`: bool `(B, T8)`, True on real data.
 
-    >>> from lightning_collate import collate
-    >>> collate([track_mask8([1, 2, 3])]).int().tolist()
-    [[1, 1, 1, 0, 0, 0, 0, 0]]
+    Args:
+        input: An array `(T, *)`.
+
+    Raises:
+        CollateError: On collating: the value is `None`.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_mask8([1, 2, 3])]).int().tolist()
+        [[1, 1, 1, 0, 0, 0, 0, 0]]
     """
     return Wrapped(input, _MASK8)
 
 
 def track_mask2d(input: Any) -> Wrapped:
-    """The mask of `pad2d(input)`: bool `(B, Nmax, Mmax)`.
+    """The mask of `pad2d(input)`: bool `(B, Nmax, Mmax)`, True on real data.
 
-    >>> from lightning_collate import collate
-    >>> collate([track_mask2d([[1, 2]]), track_mask2d([[3], [4]])]).int().tolist()
-    [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+    Args:
+        input: An array `(N, M, *)`.
+
+    Raises:
+        CollateError: On collating: an array lacks the two axes.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_mask2d([[1, 2]]), track_mask2d([[3], [4]])]).int().tolist()
+        [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
     """
     return Wrapped(input, _MASK2D)
 
 
 def track_mask2d8(input: Any) -> Wrapped:
-    """The mask of `pad2d8(input)`.
+    """The mask of `pad2d8(input)`: bool `(B, Nmax, M8)`, True on real data.
 
-    >>> from lightning_collate import collate
-    >>> collate([track_mask2d8([[1, 2]])]).int().tolist()
-    [[[1, 1, 0, 0, 0, 0, 0, 0]]]
+    Args:
+        input: An array `(N, M, *)`.
+
+    Raises:
+        CollateError: On collating: an array lacks the two axes.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_mask2d8([[1, 2]])]).int().tolist()
+        [[[1, 1, 0, 0, 0, 0, 0, 0]]]
     """
     return Wrapped(input, _MASK2D8)
 
 
 def track_batch(input: Any) -> Wrapped:
-    """For each row of `chain(input)`, its sample's position in the batch: int64; -1 on padding.
+    """Which sample each step belongs to: int64 `(sum of T,)`, or `(B, Tmax)` with -1 on padding.
 
-    >>> from lightning_collate import collate
-    >>> collate([track_batch([5, 6]), track_batch([]), track_batch([7])]).tolist()
-    [0, 0, 2]
+    Args:
+        input: A wrapped field, whose layout it follows. A bare array is taken as `chain(input)`.
+
+    Raises:
+        CollateError: On collating: the field is padded on several axes, or is wrapped in a recipe
+            of your own.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_batch([5, 6]), track_batch([]), track_batch([7])]).tolist()
+        [0, 0, 2]
     """
-    return Wrapped(input, _BATCH)
+    return Wrapped(input, TRACKERS["batch"])
 
 
 def track_lengths(input: Any) -> Wrapped:
-    """Int64 `(B,)` on the CPU, after truncation; `(B, axes)` for a field padded on several axes.
+    """The lengths: int64 `(B,)` on the CPU, or `(B, axes)` for a field padded on several axes.
 
-    >>> from lightning_collate import collate, pad
-    >>> collate([track_lengths(pad(x, max_length=2)) for x in ([1, 2, 3], [4])]).tolist()
-    [2, 1]
+    Args:
+        input: An array `(T, *)`, or a wrapped field, whose truncation it follows.
+
+    Raises:
+        CollateError: On collating: the field is wrapped in a recipe of your own.
+
+    Examples:
+        >>> from lightning_collate import collate, pad
+        >>> collate([track_lengths(pad(x, max_length=2)) for x in ([1, 2, 3], [4])]).tolist()
+        [2, 1]
     """
-    return Wrapped(input, _LENGTHS)
+    return Wrapped(input, TRACKERS["lengths"])
 
 
 def track_offsets(input: Any) -> Wrapped:
-    """Int32 `(B + 1,)` cumulative lengths, as variable-length attention kernels take them.
+    """Cumulative lengths from 0: int32 `(B + 1,)`, the `cu_seqlens` of attention kernels.
 
-    >>> from lightning_collate import collate
-    >>> collate([track_offsets([1, 2, 3]), track_offsets([4, 5])]).tolist()
-    [0, 3, 5]
+    Args:
+        input: An array `(T, *)`, or a wrapped field, whose truncation it follows.
+
+    Raises:
+        CollateError: On collating: the field is padded on several axes, or is wrapped in a recipe
+            of your own.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_offsets([1, 2, 3]), track_offsets([4, 5])]).tolist()
+        [0, 3, 5]
     """
-    return Wrapped(input, _OFFSETS)
+    return Wrapped(input, TRACKERS["offsets"])
 
 
 def track_positions(input: Any) -> Wrapped:
-    """For each row of `chain(input)`, its position in its sample: int64; 0 on padding.
+    """Each step's position in its sample: int64 `(sum of T,)`, or `(B, Tmax)` with 0 on padding.
 
-    >>> from lightning_collate import collate
-    >>> collate([track_positions([1, 2, 3]), track_positions([4, 5])]).tolist()
-    [0, 1, 2, 0, 1]
+    Args:
+        input: A wrapped field, whose layout it follows. A bare array is taken as `chain(input)`.
+
+    Raises:
+        CollateError: On collating: the field is padded on several axes, or is wrapped in a recipe
+            of your own.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_positions([1, 2, 3]), track_positions([4, 5])]).tolist()
+        [0, 1, 2, 0, 1]
     """
-    return Wrapped(input, _POSITIONS)
+    return Wrapped(input, TRACKERS["positions"])
 
 
-_MASK = Tracker("mask", PAD)
-_MASK8 = Tracker("mask", PAD8)
-_MASK2D = Tracker("mask", PAD2D)
-_MASK2D8 = Tracker("mask", PAD2D8)
-_BATCH = Tracker("batch", CHAIN)
-_LENGTHS = Tracker("lengths", CHAIN)
-_OFFSETS = Tracker("offsets", CHAIN)
-_POSITIONS = Tracker("positions", CHAIN)
-
-TRACKERS = {tracker.kind: tracker for tracker in (_MASK, _BATCH, _LENGTHS, _OFFSETS, _POSITIONS)}
+_MASK, _MASK8, _MASK2D, _MASK2D8 = (Tracker("mask", pad) for pad in (PAD, PAD8, PAD2D, PAD2D8))
+_CHAINED = {kind: Tracker(kind, CHAIN) for kind in ("batch", "lengths", "offsets", "positions")}
+TRACKERS = {"mask": _MASK, **_CHAINED}

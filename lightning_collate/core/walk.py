@@ -4,23 +4,35 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_collate.core.arrays import is_array
-from lightning_collate.core.containers import family, parts_of, rebuild, transpose
+from lightning_collate.core.containers import Parts, family, parts_of, rebuild, transpose
 from lightning_collate.core.errors import MAX_DEPTH, Field
-from lightning_collate.core.recipes import ArrayRecipe, Chain, Recipe, Wrapped
+from lightning_collate.core.recipes import ArrayRecipe, BuiltInRecipe, Chain, Recipe, Wrapped
 from lightning_collate.core.stacking import stack_values
 from lightning_collate.core.trackers import Tracker
 
 
 def collate(batch: Sequence[Any]) -> Any:
-    """Samples -> a batch of the same structure. Wrapped fields follow their recipes.
+    """Batch samples into the same structure. A wrapped field follows its recipe.
 
     Anything else comes out as from `default_collate`, except that dataclasses work, and that a
     key in only some samples is an error.
 
-    >>> from lightning_collate import pad, track_mask
-    >>> batch = collate([{"x": pad(x), "mask": track_mask(x), "y": 1} for x in ([1, 2], [3])])
-    >>> {key: value.tolist() for key, value in batch.items()}
-    {'x': [[1, 2], [3, 0]], 'mask': [[True, True], [True, False]], 'y': [1, 1]}
+    Args:
+        batch: The samples: arrays, numbers, strings and wrapped fields, nested at will in dicts,
+            tuples, lists and dataclasses.
+
+    Returns:
+        The structure of one sample, with each field batched. An unwrapped array `(*)` is `(B, *)`.
+
+    Raises:
+        CollateError: The batch is empty, a value is `None`, or the samples differ in structure,
+            in their recipes, or in a shape that no recipe pads.
+
+    Examples:
+        >>> from lightning_collate import pad, track_mask
+        >>> batch = collate([{"x": pad(x), "mask": track_mask(x), "y": 1} for x in ([1, 2], [3])])
+        >>> {key: value.tolist() for key, value in batch.items()}
+        {'x': [[1, 2], [3, 0]], 'mask': [[True, True], [True, False]], 'y': [1, 1]}
     """
     samples = as_samples(batch)
     return Walk().visit(samples, Field.of(samples), None)
@@ -51,16 +63,23 @@ class Walk:
         return self.descend(values, field, recipe)
 
     def applies(self, recipe: Recipe, values: Sequence[Any], field: Field) -> bool:
+        """Whether `recipe` takes this field whole. If not, the walk opens the field."""
         if not isinstance(recipe, ArrayRecipe):
             return not _holds_wrapper(values[0], field.depth)
         for value in values:
-            # An empty list could be one of strings as well as of numbers: a later sample tells.
+            # An empty list may stand for strings or for numbers, so look at the next sample.
             if type(value) is not list or value:
                 return is_array(value)
         return True
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> Any:
-        return recipe._apply(values, field)
+        if isinstance(recipe, BuiltInRecipe):
+            return recipe.collate_field(values, field)
+        try:
+            return recipe.collate(list(values))
+        except Exception as error:
+            error.add_note(f"while {recipe!r} collated field '{field.path}'")
+            raise
 
     def stack(self, values: Sequence[Any], field: Field) -> Any:
         return stack_values(values, field)
@@ -68,15 +87,11 @@ class Walk:
     def descend(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
         return rebuild(values[0], self.visit_parts(self.open(values, field, recipe), recipe))
 
-    def open(
-        self, values: Sequence[Any], field: Field, recipe: Recipe | None
-    ) -> dict[Any, tuple[Sequence[Any], Field]]:
+    def open(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Parts:
         layout = recipe.layout if isinstance(recipe, Tracker) else recipe
         return transpose(values, field, isinstance(layout, Chain) and layout.allow_missing_keys)
 
-    def visit_parts(
-        self, parts: dict[Any, tuple[Sequence[Any], Field]], recipe: Recipe | None
-    ) -> dict[Any, Any]:
+    def visit_parts(self, parts: Parts, recipe: Recipe | None) -> dict[Any, Any]:
         return {key: self.visit(values, field, recipe) for key, (values, field) in parts.items()}
 
 
@@ -107,6 +122,6 @@ def _holds_wrapper(value: Any, depth: int) -> bool:
         return True
     if family(type(value)) is None or is_array(value):
         return False
-    # Past the limit, descending is what reports the cycle.
+    # At the depth limit, answer yes: the walk then descends, and reports the cycle.
     parts = parts_of(value).values()
     return any(depth >= MAX_DEPTH or _holds_wrapper(part, depth + 1) for part in parts)

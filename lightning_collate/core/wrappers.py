@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -49,11 +49,17 @@ def pad(
         batch_first: False swaps the first two axes of the result: `(Tmax, B, *)`.
         dtype: Convert to this type, given as `torch.int64` or `"int64"`.
 
-    >>> from lightning_collate import collate
-    >>> collate([pad([1, 2, 3]), pad([4, 5])]).tolist()
-    [[1, 2, 3], [4, 5, 0]]
-    >>> collate([pad(x, side="left", value=-1, max_length=2) for x in ([1, 2, 3], [4])]).tolist()
-    [[1, 2], [-1, 4]]
+    Raises:
+        InputError: An option is out of range, or contradicts another.
+        CollateError: On collating: rows differ on an axis that is not padded, a row is longer
+            than every allowed width, or the dtype cannot hold `value`.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([pad([1, 2, 3]), pad([4, 5])]).tolist()
+        [[1, 2, 3], [4, 5, 0]]
+        >>> collate([pad(x, side="left", max_length=2) for x in ([1, 2, 3], [4])]).tolist()
+        [[1, 2], [0, 4]]
     """
     given = value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype
     try:
@@ -64,11 +70,18 @@ def pad(
 
 
 def pad8(obj: Any) -> Wrapped:
-    """`pad`, with the width rounded up to a multiple of 8.
+    """`pad`, with the width rounded up to a multiple of 8: `(T, *)` -> `(B, T8, *)`.
 
-    >>> from lightning_collate import collate
-    >>> collate([pad8([1, 2, 3]), pad8([4])]).shape
-    torch.Size([2, 8])
+    Args:
+        obj: An array or a list of numbers; or a container, to pad every array in it.
+
+    Raises:
+        CollateError: On collating: rows differ in more than their length.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([pad8([1, 2, 3]), pad8([4])]).shape
+        torch.Size([2, 8])
     """
     return Wrapped(obj, PAD8)
 
@@ -76,19 +89,33 @@ def pad8(obj: Any) -> Wrapped:
 def pad2d(obj: Any) -> Wrapped:
     """Pad the first two axes: `(N, M, *)` -> `(B, Nmax, Mmax, *)`.
 
-    >>> from lightning_collate import collate
-    >>> collate([pad2d([[1, 2]]), pad2d([[3], [4]])]).tolist()
-    [[[1, 2], [0, 0]], [[3, 0], [4, 0]]]
+    Args:
+        obj: An array; or a container, to pad every array in it.
+
+    Raises:
+        CollateError: On collating: an array lacks the two axes, or differs on another.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([pad2d([[1, 2]]), pad2d([[3], [4]])]).tolist()
+        [[[1, 2], [0, 0]], [[3, 0], [4, 0]]]
     """
     return Wrapped(obj, PAD2D)
 
 
 def pad2d8(obj: Any) -> Wrapped:
-    """`pad2d`, with the second axis rounded up to a multiple of 8.
+    """`pad2d`, with the second axis rounded up to a multiple of 8: `(B, Nmax, M8, *)`.
 
-    >>> from lightning_collate import collate
-    >>> collate([pad2d8(torch.ones(1, 2)), pad2d8(torch.ones(3, 1))]).shape
-    torch.Size([2, 3, 8])
+    Args:
+        obj: An array; or a container, to pad every array in it.
+
+    Raises:
+        CollateError: On collating: an array lacks the two axes, or differs on another.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([pad2d8(torch.ones(1, 2)), pad2d8(torch.ones(3, 1))]).shape
+        torch.Size([2, 3, 8])
     """
     return Wrapped(obj, PAD2D8)
 
@@ -96,11 +123,18 @@ def pad2d8(obj: Any) -> Wrapped:
 def chain(obj: Any, allow_missing_keys: bool = False) -> Wrapped:
     """Concatenate: `(T, *)` -> `(sum of T, *)`.
 
-    With `allow_missing_keys`, each key of a dict is chained over the samples that have it.
+    Args:
+        obj: An array or a list of numbers; or a container, to chain every array in it.
+        allow_missing_keys: Chain each key of a dict over the samples that have it.
 
-    >>> from lightning_collate import collate
-    >>> collate([chain([1, 2]), chain([3])]).tolist()
-    [1, 2, 3]
+    Raises:
+        TypeError: `allow_missing_keys` is given with something other than a dict.
+        CollateError: On collating: rows differ in more than their length.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([chain([1, 2]), chain([3])]).tolist()
+        [1, 2, 3]
     """
     if not allow_missing_keys:
         return Wrapped(obj, CHAIN)
@@ -110,39 +144,43 @@ def chain(obj: Any, allow_missing_keys: bool = False) -> Wrapped:
 
 
 def pack(obj: Any) -> Wrapped:
-    """Rows `(T, *)` in any order -> a `PackedSequence`.
+    """Pack for an RNN: rows `(T, *)` in any order -> a `PackedSequence`.
 
-    >>> from lightning_collate import collate
-    >>> collate([pack([1]), pack([2, 3])]).data.tolist()
-    [2, 1, 3]
+    Args:
+        obj: An array or a list of numbers; or a container, to pack every array in it.
+
+    Raises:
+        CollateError: On collating: a row is empty, or rows differ in more than their length.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([pack([1]), pack([2, 3])]).data.tolist()
+        [2, 1, 3]
     """
     return Wrapped(obj, _PACK)
 
 
 def keep(obj: Any) -> Wrapped:
-    """Leave the values, of any type, as a list. Arrays and plain containers in them are copied.
+    """Do not batch: the values come out as a list of length B.
 
-    >>> from lightning_collate import collate
-    >>> collate([keep(["a", "b"]), keep(None)])
-    [['a', 'b'], None]
+    Args:
+        obj: Anything, `None` too. Arrays and plain containers in it are copied.
+
+    Raises:
+        CollateError: On collating: a container holds itself.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([keep(["a", "b"]), keep(None)])
+        [['a', 'b'], None]
     """
     return Wrapped(obj, _KEEP)
 
 
-# Cached, since it runs for every sample, and recipes that are one object compare at no cost.
+# Cached: it runs for every sample, and the walk compares identical objects fastest.
 @lru_cache(maxsize=256)
-def _pad_recipe(
-    value: Any = 0,
-    side: str = "right",
-    multiple: Any = 1,
-    width: Any = None,
-    widths: Any = None,
-    max_length: Any = None,
-    truncate: str | None = None,
-    axes: Any = 0,
-    batch_first: bool = True,
-    dtype: Any = None,
-) -> Pad:
+def _pad_recipe(*given: Any) -> Pad:
+    value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype = given
     if not isinstance(value, NUMBERS):
         raise InputError(f"value must be a number, not {value!r}.")
     for name, end in (("side", side), ("truncate", truncate or "right")):
@@ -193,11 +231,11 @@ def _hashable(option: Any) -> Any:
     return tuple(option) if isinstance(option, Iterable) and not isinstance(option, str) else option
 
 
-_DEFAULTS = (0, "right", 1, None, None, None, None, 0, True, None)
+_DEFAULTS = tuple((pad.__kwdefaults__ or {}).values())
 PAD = _pad_recipe(*_DEFAULTS)
-PAD8 = _pad_recipe(multiple=8)
-PAD2D = _pad_recipe(axes=(0, 1))
-PAD2D8 = _pad_recipe(axes=(0, 1), multiple=(1, 8))
+PAD8 = cast(Pad, pad(None, multiple=8).recipe)
+PAD2D = cast(Pad, pad(None, axes=(0, 1)).recipe)
+PAD2D8 = cast(Pad, pad(None, axes=(0, 1), multiple=(1, 8)).recipe)
 CHAIN = Chain()
 _CHAIN_PRESENT = Chain(allow_missing_keys=True)
 _PACK = Pack()

@@ -160,6 +160,31 @@ def test_a_wrong_path_recipe_or_option_is_named(fields):
         lc.Collator(fields)([{"x": [1]}])
 
 
+def test_a_misspelt_option_gets_a_suggestion():
+    with pytest.raises(InputError, match="did you mean max_length"):
+        lc.Collator({"x": {"maxlength": 3}})
+
+
+def test_a_recipe_of_ones_own_may_use_any_method_name_and_its_errors_name_the_field():
+    class Total(lc.Recipe):
+        def collate(self, values):
+            return self.collate_field(values)
+
+        def collate_field(self, values):
+            return sum(values)
+
+    assert lc.collate([{"n": Total()(1)}, {"n": Total()(2)}]) == {"n": 3}
+    with pytest.raises(TypeError, match="collated field 'n'"):
+        lc.collate([{"n": Total()("a")}])
+
+
+def test_a_multi_hot_list_is_stacked_once_it_is_wrapped():
+    labels = [[0, 1, 1], [1, 0, 0]]
+    assert_same(lc.collate(labels), default_collate(labels))
+    stacked = lc.collate([lc.pad(label, dtype="float32") for label in labels])
+    assert_same(stacked, torch.tensor(labels, dtype=torch.float32))
+
+
 def test_detection_targets_are_copies():
     sample = (torch.zeros(3, 2, 2), {"boxes": torch.zeros(1, 4)})
     images, targets = lc.detection_collate([sample])

@@ -1,4 +1,4 @@
-"""The pure half of MixUp and CutMix: apply parameters that are already drawn."""
+"""The kernel of MixUp and CutMix: applies parameters that are already drawn."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ LARGE_IMAGE = 1 << 14
 
 
 class Share(NamedTuple):
-    """The share `lam` that a sample keeps: blended, or outside a `box` of rows and columns."""
+    """How much of a sample is kept, `lam`. With a `box`, CutMix replaces those rows and columns."""
 
     lam: float = 1.0
     box: tuple[slice, slice] | None = None
@@ -24,7 +24,8 @@ class Share(NamedTuple):
 class Mix(NamedTuple):
     """Sample `i` mixes with sample `i - shift`, around the batch. One share for all, or one each.
 
-    A rotation gives each sample a uniform choice among the others, and needs no gather.
+    With a random shift every other sample is equally likely as the partner, and slices
+    serve where a permutation would need a copy.
     """
 
     shift: int
