@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint bench bench-quality bench-scale
+.PHONY: train test lint docs bench bench-quality bench-scale
 
 train: .venv/installed
 	$(BIN)/python train.py datamodule=seq2seq
@@ -14,6 +14,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build  # ruff, on the path, formats the signatures
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed

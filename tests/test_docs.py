@@ -1,8 +1,11 @@
 import os
 import re
+import runpy
 
 import pytest
 from processes import ROOT, cli, on_ranks
+
+import lightning_collate as lc
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -31,3 +34,10 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page_and_example():
     readme = (ROOT / "README.md").read_text()
     listed = [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/[!_]*")]
     assert all(f"({path.relative_to(ROOT)}" in readme for path in listed)
+
+
+def test_the_reference_has_every_exported_name_once():
+    pages = runpy.run_path(ROOT / "docs/build/pages.py")["reference_pages"]()
+    documented = re.findall(r"^::: lightning_collate\.(\w+)$", "".join(pages.values()), re.M)
+    assert sorted(documented) == sorted(lc.__all__)
+    assert all(f"- {page}" in (ROOT / "mkdocs.yml").read_text() for page in pages)

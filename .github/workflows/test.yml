@@ -18,6 +18,7 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: make lint
+      - run: make docs
       - run: make test
         env:
           LIGHTNING_COLLATE_HUB: "1"
