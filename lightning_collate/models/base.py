@@ -1,5 +1,8 @@
-"""What the reference models share: the optimiser, and scores that no device count changes."""
+"""What the reference models share: the optimiser, and scores that are the same on any devices."""
 
+import math
+import warnings
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,42 +13,42 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_collate.core.mixup_loss import mixup_loss
 from lightning_collate.errors import InputError
+from lightning_collate.options import SuggestsOptions
 
+LR, WEIGHT_DECAY, WARMUP_STEPS = 1e-3, 0.01, 50  # every model's defaults in Python
 LOWEST_LEARNING_RATE = 0.01  # as a share of the highest
 
 
 class WeightedMean(MeanMetric):
-    """Never waits for the device. MeanMetric's own way not to, `"disable"`, drops the weights."""
+    """A MeanMetric without the check for NaN, which waits for the device at each update.
+
+    MeanMetric's own `nan_strategy="disable"` would also ignore the weights.
+    """
 
     def update(self, value: Any, weight: Any = None) -> None:
         self.mean_value += value * weight
         self.weight += weight
 
 
-class ReferenceModel(LightningModule):
-    """AdamW, warming up and then, if `decay_epochs` is set, falling in a line over that many.
+class ReferenceModel(SuggestsOptions, LightningModule):
+    """Trains with AdamW: a linear warm-up and then, if `decay_epochs` is set, a linear decay.
 
-    The schedule ignores the Trainer's limits, so stopping early and going on changes nothing.
+    The schedule ignores the Trainer's limits, so a run that is stopped and continued is unchanged.
     """
 
     monitor = "val/accuracy"
 
     def __init__(
-        self,
-        *,
-        lr: float = 1e-3,
-        weight_decay: float = 0.01,
-        warmup_steps: int = 50,
-        decay_epochs: float | None = None,
+        self, lr: float, weight_decay: float, warmup_steps: int, decay_epochs: float | None
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        if not isinstance(lr, int | float) or lr <= 0:
+        if not isinstance(lr, int | float) or not lr > 0:
             raise InputError(f"model.lr must be a number above 0, not {lr!r}")
-        self.lr = lr
-        self.weight_decay = weight_decay
-        self.warmup_steps = warmup_steps
-        self.decay_epochs = decay_epochs
+        require_number(weight_decay=weight_decay, warmup_steps=warmup_steps)
+        require_number(decay_epochs=decay_epochs or 0)
+        self.lr, self.weight_decay = lr, weight_decay
+        self.warmup_steps, self.decay_epochs = warmup_steps, decay_epochs
         self.train_loss = WeightedMean()
 
     def configure_optimizers(self) -> Any:
@@ -75,10 +78,13 @@ class ReferenceModel(LightningModule):
         self.log("train/step_loss", loss, prog_bar=True, batch_size=1)
 
     def validation_step(self, batch: Any) -> None:
-        self._evaluate_unless_filler(batch)
+        info = getattr(self.trainer.datamodule, "batch_info", None)  # type: ignore[attr-defined]
+        if info is None:
+            raise InputError(f"{type(self).__name__} is scored through a datamodule=, not loaders")
+        if not info.is_filler:
+            self.evaluate(batch, info.indices)
 
-    def test_step(self, batch: Any) -> None:
-        self._evaluate_unless_filler(batch)
+    test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
         self.log_scores("val", self.scores("val"))
@@ -97,24 +103,18 @@ class ReferenceModel(LightningModule):
     def log_scores(self, split: str, scores: dict[str, Any]) -> None:
         for name, score in scores.items():
             value = score.compute() if hasattr(score, "compute") else score
-            # The ranks already agree; unlike their mean, their maximum cannot round.
+            # All ranks hold the same value. Averaging could round it; the maximum cannot.
             self.log(f"{split}/{name}", value, prog_bar=True, sync_dist=True, reduce_fx="max")
             if hasattr(score, "reset"):
                 score.reset()
 
-    def _evaluate_unless_filler(self, batch: Any) -> None:
-        info = getattr(self.trainer.datamodule, "batch_info", None)  # type: ignore[attr-defined]
-        if info is None:
-            raise InputError(f"{type(self).__name__} is scored through a datamodule=, not loaders")
-        if not info.is_filler:
-            self.evaluate(batch, info.indices)
-
 
 class Classifier(ReferenceModel):
-    """`forward` gives logits."""
+    """Trains with cross-entropy, and scores loss and accuracy. `forward` must give logits."""
 
-    def __init__(self, num_classes: int, label_smoothing: float, **optimizer: Any) -> None:
-        super().__init__(**optimizer)
+    def __init__(self, num_classes: int, label_smoothing: float, *optimizer: Any) -> None:
+        super().__init__(*optimizer)
+        require_number(at_most=1, label_smoothing=label_smoothing)
         self.label_smoothing = label_smoothing
         self.loss = WeightedMean()
         self.accuracy = MulticlassAccuracy(max(2, num_classes), average="micro")
@@ -143,3 +143,15 @@ def choice(option: str, name: str, choices: dict[str, Any]) -> Any:
     if str(name).lower() not in choices:
         raise InputError(f"model.{option} must be one of {', '.join(choices)}, not {name!r}")
     return choices[name.lower()]
+
+
+def require_number(at_most: float = math.inf, **options: Any) -> None:
+    for name, value in options.items():
+        if not (isinstance(value, Real) and 0 <= float(value) <= at_most):
+            raise InputError(f"model.{name} must be a number from 0 to {at_most}, not {value!r}")
+
+
+def warn_if_set(option: str, value: Any, default: Any, reason: str) -> None:
+    """Not an error, as stored checkpoints may hold it. The command line refuses a typed one."""
+    if value != default:
+        warnings.warn(f"model.{option}={value} has no effect {reason}", stacklevel=3)

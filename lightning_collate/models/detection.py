@@ -12,9 +12,9 @@ from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredict
 from torchvision.ops import MultiScaleRoIAlign
 
 from lightning_collate.core.ranks import from_all_ranks
-from lightning_collate.errors import InputError
-from lightning_collate.models.base import ReferenceModel
-from lightning_collate.models.images import convolution, load_pretrained
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.models import base
+from lightning_collate.models.images import convolution, load_pretrained, refuse_weights
 
 SMALL_SHORT_SIDE = 240
 # COCO's evaluation ignores an object past its largest area, and what matches it: that is how
@@ -22,8 +22,35 @@ SMALL_SHORT_SIDE = 240
 IGNORED_AREA = 1e12
 
 
-class Detector(ReferenceModel):
-    """`architecture` is `small`, for CPUs, or one of torchvision's `fasterrcnn_*` builders."""
+class Detector(base.ReferenceModel):
+    """Detects objects with Faster R-CNN, and scores COCO's mean average precision.
+
+    In evaluation, `forward` takes a list of floats `(3, H, W)` from 0 to 1, and gives for each a
+    dict of `boxes` `(N, 4)` as xyxy, `labels` `(N,)` and `scores` `(N,)`.
+    `DetectionDataModule.data_info` supplies the first two arguments.
+
+    Args:
+        num_classes: The number of classes, with the background as class 0.
+        short_side: The data's typical short side, in pixels. `small` scales images to this, within
+            64 to 240, unless `min_size` is given.
+        architecture: `"small"`, which suits a CPU, or a torchvision `fasterrcnn_*` builder.
+        weights: torchvision's name of the pretrained weights to download, such as `"DEFAULT"`.
+        min_size: The short side that images are scaled to. The long side is at most twice this.
+        dropout: The dropout rate of each region's features.
+        lr: AdamW's highest learning rate. The default is 0.001; the config's is 0.002.
+        weight_decay: AdamW's weight decay, for all parameters but biases and norms.
+        warmup_steps: Steps until the rate reaches `lr`. The default is 50; the config's is 30.
+        decay_epochs: Epochs over which the rate falls in a line to 1%. `None` keeps it level.
+
+    Raises:
+        InputError: If an option is out of range or names nothing known.
+        TypeError: If an option does not exist. The message suggests the nearest.
+
+    Example:
+        >>> [found] = Detector(num_classes=3, min_size=64).eval()([torch.rand(3, 64, 80)])
+        >>> sorted(found)
+        ['boxes', 'labels', 'scores']
+    """
 
     monitor = "val/map"
 
@@ -36,10 +63,16 @@ class Detector(ReferenceModel):
         weights: str | None = None,
         min_size: int | None = None,
         dropout: float = 0.0,
-        **optimizer: Any,
+        lr: float = base.LR,
+        weight_decay: float = base.WEIGHT_DECAY,
+        warmup_steps: int = base.WARMUP_STEPS,
+        decay_epochs: float | None = None,
     ) -> None:
-        super().__init__(**optimizer)
+        super().__init__(lr, weight_decay, warmup_steps, decay_epochs)
+        require_count(min_size=min_size)
+        base.require_number(at_most=1, dropout=dropout)
         if architecture == "small":
+            refuse_weights(architecture, weights)
             size = min_size or min(max(short_side, 64), SMALL_SHORT_SIDE)
             self.network = _small_faster_rcnn(num_classes, size)
         else:
@@ -53,7 +86,7 @@ class Detector(ReferenceModel):
         return self.network(images)
 
     def training_step(self, batch: Any) -> Tensor:
-        if self.pretrained:  # a detector's batches are too small to improve on these statistics
+        if self.pretrained:  # keep BatchNorm's pretrained statistics: these batches are too small
             for module in self.network.modules():
                 if isinstance(module, nn.BatchNorm2d):
                     module.eval()

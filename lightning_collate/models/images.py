@@ -1,17 +1,44 @@
 """An image classifier, for mixed and plain batches alike."""
 
-from typing import Any
+from functools import partial
 
 import torch
 import torchvision
 from torch import Tensor, nn
 
-from lightning_collate.errors import InputError
-from lightning_collate.models.base import Classifier
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.models import base
+
+WIDTH = 32
 
 
-class ImageClassifier(Classifier):
-    """`architecture` is `small_cnn` or a torchvision classifier; `weights` names its weights."""
+class ImageClassifier(base.Classifier):
+    """Classifies images, with a small CNN or one of torchvision's classifiers.
+
+    `forward` takes floats `(B, C, H, W)` and gives logits `(B, num_classes)`. It trains on plain or
+    mixed targets. `MixUpDataModule.data_info` supplies the first two arguments.
+
+    Args:
+        num_classes: The number of classes.
+        in_channels: The images' channels. For torchvision's networks, grey is repeated three times.
+        architecture: `"small_cnn"`, or the name of a torchvision classifier, such as `"resnet18"`.
+        weights: torchvision's name of the pretrained weights to download, such as `"DEFAULT"`.
+        width: The channels of `small_cnn`'s first layer.
+        dropout: The dropout rate before the last layer. A torchvision network also keeps its own.
+        label_smoothing: The share of each training target that is spread over all classes.
+        lr: AdamW's highest learning rate. The default is 0.001; the config's is 0.002.
+        weight_decay: AdamW's weight decay, for all parameters but biases and norms.
+        warmup_steps: Steps until the rate reaches `lr`. The default is 50; the config's is 10.
+        decay_epochs: Epochs over which the rate falls in a line to 1%. `None` keeps it level.
+
+    Raises:
+        InputError: If an option is out of range or names nothing known.
+        TypeError: If an option does not exist. The message suggests the nearest.
+
+    Example:
+        >>> ImageClassifier(num_classes=10, in_channels=1)(torch.rand(2, 1, 28, 28)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(
         self,
@@ -20,16 +47,26 @@ class ImageClassifier(Classifier):
         in_channels: int = 3,
         architecture: str = "small_cnn",
         weights: str | None = None,
-        width: int = 32,
+        width: int = WIDTH,
         dropout: float = 0.1,
         label_smoothing: float = 0.0,
-        **optimizer: Any,
+        lr: float = base.LR,
+        weight_decay: float = base.WEIGHT_DECAY,
+        warmup_steps: int = base.WARMUP_STEPS,
+        decay_epochs: float | None = None,
     ) -> None:
-        super().__init__(num_classes, label_smoothing, **optimizer)
+        super().__init__(num_classes, label_smoothing, lr, weight_decay, warmup_steps, decay_epochs)
+        require_count(width=width)
+        base.require_number(at_most=1, dropout=dropout)
         self.needs_colour = architecture != "small_cnn"
         if self.needs_colour:
             self.network = _from_torchvision(architecture, weights, num_classes)
+            base.warn_if_set("width", width, WIDTH, f"on {architecture}")
+            # A hook, not a layer: the state dict keeps torchvision's keys.
+            *_, head = (m for m in self.network.modules() if isinstance(m, nn.Linear | nn.Conv2d))
+            head.register_forward_pre_hook(partial(_drop_inputs, dropout))
         else:
+            refuse_weights(architecture, weights)
             self.network = _small_cnn(in_channels, width, dropout, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -37,6 +74,15 @@ class ImageClassifier(Classifier):
             images = images.expand(-1, 3, -1, -1)
         logits = self.network(images.to(memory_format=torch.channels_last))
         return logits if isinstance(logits, Tensor) else logits[0]  # Inception has side outputs
+
+
+def refuse_weights(architecture: str, weights: str | None) -> None:
+    if weights is not None:
+        raise InputError(f"model.weights needs a torchvision architecture: {architecture} has none")
+
+
+def _drop_inputs(rate: float, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return nn.functional.dropout(inputs[0], rate, layer.training)
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1, pool: bool = False) -> nn.Module:
@@ -75,7 +121,7 @@ def _from_torchvision(name: str, weights: str | None, classes: int) -> nn.Module
 
 
 def load_pretrained(network: nn.Module, architecture: str, weights: str) -> None:
-    """Load all but the head, into a network that is built alike with or without `weights`."""
+    """Copy in each pretrained tensor that fits, which leaves out a head for other classes."""
     known = torchvision.models.get_model_weights(architecture).__members__
     if weights not in known:
         raise InputError(f"model.weights must be one of {', '.join(known)}, not {weights!r}")

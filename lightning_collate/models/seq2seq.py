@@ -8,15 +8,50 @@ from sacrebleu import BLEU, CHRF
 from torch import Tensor, nn
 
 from lightning_collate.core.ranks import from_all_ranks
-from lightning_collate.errors import InputError
+from lightning_collate.errors import require_count
+from lightning_collate.models import base
 from lightning_collate.models.attention_gru import AttentionGRU
-from lightning_collate.models.base import ReferenceModel, WeightedMean, choice
 from lightning_collate.models.decoding import beam_search
 from lightning_collate.models.transformer import Transformer
 
+HEADS = 4
 
-class Translator(ReferenceModel):
-    """One embedding serves the source, the target and the output. Fitting validates greedily."""
+
+class Translator(base.ReferenceModel):
+    """Translates token ids with a Transformer or an attention GRU, and scores BLEU and chrF.
+
+    It trains on batches `((source (B, S), target (B, T)), target)`. The source, the target and the
+    output layer share one embedding. `Seq2SeqDataModule.data_info` supplies the first four
+    arguments.
+
+    Args:
+        vocab_size: The number of token ids.
+        pad_id: The id of padding.
+        sos_id: The id that the decoder starts from.
+        eos_id: The id that ends a sentence.
+        architecture: `"transformer"` or `"gru"`.
+        hidden_size: The size of embeddings and states. A Transformer needs a multiple of
+            `2 * heads`.
+        layers: The encoder's layers.
+        decoder_layers: The decoder's layers; by default as many.
+        heads: The Transformer's attention heads.
+        dropout: The dropout rate of the embeddings and of each block's output.
+        label_smoothing: The share of each training target that is spread over all tokens.
+        beam_size: The beams of `translate`; 1 is greedy. Validation during `fit` is always greedy.
+        lr: AdamW's highest learning rate. The default is 0.001; the config's is 0.002.
+        weight_decay: AdamW's weight decay, for all parameters but biases and norms.
+        warmup_steps: Steps until the rate reaches `lr`. The default is 50, as is the config's.
+        decay_epochs: Epochs over which the rate falls in a line to 1%. `None` keeps it level.
+
+    Raises:
+        InputError: If an option is out of range or names nothing known.
+        TypeError: If an option does not exist. The message suggests the nearest.
+
+    Example:
+        >>> model = Translator(vocab_size=20, hidden_size=16).eval()
+        >>> len(model.translate(torch.tensor([[5, 6, 2], [7, 2, 0]])))
+        2
+    """
 
     monitor = "val/bleu"
 
@@ -31,15 +66,19 @@ class Translator(ReferenceModel):
         hidden_size: int = 128,
         layers: int = 2,
         decoder_layers: int | None = None,
-        heads: int = 4,
+        heads: int = HEADS,
         dropout: float = 0.1,
         label_smoothing: float = 0.0,
         beam_size: int = 4,
-        **optimizer: Any,
+        lr: float = base.LR,
+        weight_decay: float = base.WEIGHT_DECAY,
+        warmup_steps: int = base.WARMUP_STEPS,
+        decay_epochs: float | None = None,
     ) -> None:
-        super().__init__(**optimizer)
-        if beam_size < 1:
-            raise InputError(f"model.beam_size must be 1 (greedy) or more, not {beam_size}")
+        super().__init__(lr, weight_decay, warmup_steps, decay_epochs)
+        require_count(hidden_size=hidden_size, heads=heads, beam_size=beam_size)
+        require_count(layers=layers, decoder_layers=decoder_layers)
+        base.require_number(at_most=1, dropout=dropout, label_smoothing=label_smoothing)
         self.pad_id, self.sos_id, self.eos_id = pad_id, sos_id, eos_id
         self.label_smoothing = label_smoothing
         self.beam_size = beam_size
@@ -51,8 +90,10 @@ class Translator(ReferenceModel):
             "transformer": lambda: Transformer(*shape, heads, dropout),
             "gru": lambda: AttentionGRU(*shape, dropout),
         }
-        self.network = choice("architecture", architecture, networks)()
-        self.loss = WeightedMean()
+        self.network = base.choice("architecture", architecture, networks)()
+        if isinstance(self.network, AttentionGRU):
+            base.warn_if_set("heads", heads, HEADS, "on the gru")
+        self.loss = base.WeightedMean()
         self._outputs: list[tuple[int, tuple[int, list[int]]]] = []
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
@@ -62,6 +103,7 @@ class Translator(ReferenceModel):
         return F.linear(hidden[target != self.pad_id], self.embedding.weight)
 
     def translate(self, source: Tensor, beam_size: int | None = None) -> list[list[int]]:
+        """The ids of each row's translation, without EOS, for padded ids `(B, S)`."""
         return beam_search(
             self._next_token,
             self._encode(source),

@@ -66,9 +66,8 @@ class Transformer(nn.Module):
         if size % (2 * heads):
             raise InputError(f"model.hidden_size={size} must be a multiple of twice model.heads")
         self.encoder = nn.ModuleList(Layer(size, heads, dropout, False) for _ in range(layers))
-        self.decoder = nn.ModuleList(
-            Layer(size, heads, dropout, True) for _ in range(decoder_layers)
-        )
+        decoder = (Layer(size, heads, dropout, True) for _ in range(decoder_layers))
+        self.decoder = nn.ModuleList(decoder)
         self.encoder_norm = nn.LayerNorm(size)
         self.decoder_norm = nn.LayerNorm(size)
 
