@@ -2,10 +2,12 @@ defaults:
   - _self_
   - trainer: default
   - logger: csv
+  - callbacks: null
   - model: null  # the datamodule chooses its task's, through lightning_collate_task/
   - datamodule: seq2seq
   - experiment: null
   - search: null
+  - debug: null
   - override hydra/help: lightning_collate
   - override hydra/job_logging: none
 

@@ -9,13 +9,16 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_collate.app.loggers import log_config, logger_configs
 from lightning_collate.app.progress import Progress
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.errors import InputError, did_you_mean
+from lightning_collate.training.checkpoint import ExactCheckpoint
 
 Config = dict[str, Any]
 LAUNCHED = "LIGHTNING_COLLATE_LAUNCHED"  # set in the ranks that we start
@@ -35,42 +38,48 @@ def build_model(options: Config | None, data_info: dict[str, Any]) -> Any:
 
 
 def build_trainer(config: Config, callbacks: list[Callback], *, logs: bool = False) -> Trainer:
+    """`callbacks` are the app's own. Without `logs`, only a logger that was typed is used."""
+    logs = logs or any(key.startswith("logger") for key in config.get("overridden", ()))
+    with _blaming("logger"):
+        loggers = _built(logger_configs(config["logger"])) if logs and config.get("logger") else []
+    _require_all("logger", loggers, Logger)
+    with _blaming("callbacks"):
+        chosen = [_built(_monitoring(c, callbacks)) for c in _as_list(config.get("callbacks"))]
     with _blaming("trainer"):
         options = {name: _built(value) for name, value in config["trainer"].items()}
         _refuse_unknown("trainer", options, Trainer)
-        if options.pop("enable_progress_bar", True):
-            callbacks = [*callbacks, Progress()]
+        chosen += _as_list(options.get("callbacks"))
+        _require_all("callbacks", chosen, Callback)
+        if not any(isinstance(callback, ProgressBar) for callback in chosen):
+            chosen += [Progress()] if options.get("enable_progress_bar", True) else []
+            options["enable_progress_bar"] = False
         if LAUNCHED in os.environ:
             options["plugins"] = [LightningEnvironment(), *_as_list(options.get("plugins"))]
         if isinstance(strategy := options.get("strategy"), str):  # the ranks are already running
             options["strategy"] = strategy.replace("_spawn", "").replace("_fork", "")
-        options["callbacks"] = [*callbacks, *_as_list(options.get("callbacks"))]
+        if isinstance(options.get("logger"), dict):
+            options["logger"] = _as_list(options["logger"])
+        options["callbacks"] = [*callbacks, *chosen]
         defaults: Config = {
-            "logger": logs and bool(config.get("logger")) and _built(config["logger"]),
+            "logger": loggers or False,
             "default_root_dir": config.get("output_dir"),
-            "enable_progress_bar": False,
             "enable_checkpointing": any(isinstance(c, Checkpoint) for c in options["callbacks"]),
         }
-        return Trainer(**defaults | options)
+        trainer = Trainer(**defaults | options)
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        log_config(logger, config)
+    return trainer
 
 
 def local_rank_count(config: Config) -> int:
-    options = config["trainer"]
-    if options.get("devices") == 1:
-        return 1
+    options = {key: config["trainer"].get(key, "auto") for key in ("accelerator", "devices")}
     with _blaming("trainer"):
-        return Trainer(
-            accelerator=options.get("accelerator", "auto"),
-            devices=options.get("devices", "auto"),
-            plugins=[LightningEnvironment()],
-            barebones=True,
-        ).num_devices
+        return Trainer(**options, plugins=[LightningEnvironment()], barebones=True).num_devices
 
 
 def _build(group: str, options: Config, base: type, offered: dict[str, Any]) -> Any:
-    target = options.get("_target_")
     try:
-        factory = get_object(str(target))
+        factory = get_object(target := str(options.get("_target_")))
     except ImportError as error:
         reason = error.__cause__ or error
         raise InputError(f"{group}._target_: cannot import {target}: {reason}") from error
@@ -85,8 +94,24 @@ def _build(group: str, options: Config, base: type, offered: dict[str, Any]) -> 
     return built
 
 
+def _monitoring(options: Any, own: list[Callback]) -> Any:
+    """Fills in the score and the direction of an early stopping whose config leaves them out."""
+    if not (isinstance(options, dict) and str(options.get("_target_")).endswith("EarlyStopping")):
+        return options
+    saver = next((c for c in own if isinstance(c, ExactCheckpoint)), ExactCheckpoint(""))
+    if options.get("monitor") not in (None, saver.monitor):
+        saver = ExactCheckpoint("", monitor=options["monitor"])
+    return options | {"monitor": saver.monitor, "mode": options.get("mode") or saver.mode}
+
+
+def _require_all(group: str, built: list[Any], base: type) -> None:
+    for each in built:
+        if not isinstance(each, base):
+            raise InputError(f"{group}: each needs a _target_ that is a {base.__name__}: {each}")
+
+
 def _built(value: Any) -> Any:
-    # Only what has a target goes back to Hydra, which would read `${x}` in a text once more.
+    # Hydra gets only the parts with a `_target_`: it would resolve `${x}` in a text a second time.
     if isinstance(value, list):
         return [_built(item) for item in value]
     if isinstance(value, dict) and "_target_" in value:
@@ -97,7 +122,7 @@ def _built(value: Any) -> Any:
 
 
 def _parameters(factory: Any) -> tuple[set[str], bool]:
-    """The keyword names, following `**options` up the base classes; and whether any name goes."""
+    """The keywords that `factory` or its base classes name, and whether it takes any other too."""
     classes = factory.__mro__[:-1] if isinstance(factory, type) else []
     names: set[str] = set()
     for function in [vars(c)["__init__"] for c in classes if "__init__" in vars(c)] or [factory]:
@@ -118,16 +143,16 @@ def _refuse_unknown(group: str, arguments: Config, factory: Any) -> None:
 
 @contextmanager
 def _blaming(group: str) -> Iterator[None]:
-    """A constructor that refuses its arguments was given a wrong option."""
+    """Reports a constructor's refusal as a wrong option of `group`."""
     try:
         yield
     except InputError:
         raise
-    except REFUSALS as error:
+    except (*REFUSALS, UserWarning) as error:
         raise InputError(f"{group}: {' '.join(str(error).split())}") from error
 
 
 def _as_list(value: Any) -> list[Any]:
     if isinstance(value, dict):
-        return list(value.values())
+        return [item for item in value.values() if item is not None]  # null removes an entry
     return value if isinstance(value, list) else [value] if value else []

@@ -30,7 +30,7 @@ def launch(config: Config) -> float | None:
         return run(config)
     with quiet_frameworks():
         ranks = local_rank_count(config)
-    # Even one DDP rank runs apart: its process group would outlive it, into a sweep's next job.
+    # A single DDP rank also gets a process: its process group must not reach a sweep's next job.
     if ranks == 1 and config["trainer"].get("strategy", "auto") == "auto":
         return run(config)
     warm_cache(config)
@@ -62,7 +62,7 @@ def _start_ranks(ranks: int, folder: Path) -> list[subprocess.Popen[bytes]]:
 
 
 def _supervise(ranks: list[subprocess.Popen[bytes]]) -> int:
-    """Wait for all, passing SIGTERM on. One that fails would leave the others waiting for ever."""
+    """Waits for the ranks and passes SIGTERM on. If one fails, kills the rest, which would hang."""
 
     def pass_on(*_: Any) -> None:
         for rank in ranks:

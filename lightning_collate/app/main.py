@@ -1,7 +1,10 @@
 """The Hydra entry point. It imports no torch, so that `--help` and a typo are answered at once."""
 
+import argparse
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -14,8 +17,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_collate.app.messages import one_line
 from lightning_collate.app.sweeps import SweepTable
+from lightning_collate.app.unread_keys import refuse_unread_keys
 from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.errors import InputError
+
+REPLACEABLE = ("callbacks", "debug", "logger")  # groups in which a user's file replaces ours
 
 
 def main() -> None:
@@ -30,10 +36,25 @@ def main() -> None:
             return _run(composed)
 
     try:
-        with in_one_line():
-            hydra.main(str(CONFIG_FOLDER), "train", version_base="1.3")(job)()
+        with in_one_line(), _our_configs() as folder:
+            hydra.main(folder, "train", version_base="1.3")(job)()
     finally:
         SweepTable.print_if_swept()
+
+
+@contextmanager
+def _our_configs() -> Iterator[str]:
+    """Our config folder. Hydra prefers it to `--config-dir`, so a user's namesakes are left out."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--config-dir", "-cd", type=Path, default=os.devnull)
+    theirs = parser.parse_known_args()[0].config_dir
+    namesakes = [file for group in REPLACEABLE for file in theirs.glob(f"{group}/*.yaml")]
+    with tempfile.TemporaryDirectory() as copy:
+        if namesakes:
+            shutil.copytree(CONFIG_FOLDER, copy, dirs_exist_ok=True)
+        for file in namesakes:
+            Path(copy, file.relative_to(theirs)).unlink(missing_ok=True)
+        yield copy if namesakes else str(CONFIG_FOLDER)
 
 
 @contextmanager
@@ -51,6 +72,7 @@ def _run(composed: DictConfig) -> float | None:
     runtime = HydraConfig.get()
     if runtime.mode == RunMode.MULTIRUN and "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("start a sweep without torchrun: each of its jobs starts its own ranks")
+    refuse_unread_keys(composed, runtime)
     config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     wanted = config["required_data"]
     if wanted and config["mode"] in ("train", "inspect") and not config["datamodule"].get("path"):
@@ -72,7 +94,8 @@ def _run(composed: DictConfig) -> float | None:
 
 
 def _loosened(arguments: list[str]) -> list[str]:
-    """To test or predict, the checkpoint says which datamodule and model keys there are."""
+    """Accepts `+callbacks=x`, and with a checkpoint any key: it has a config of its own."""
+    arguments = [a[1:] if a.startswith(("+callbacks=", "+debug=")) else a for a in arguments]
     if not {"mode=test", "mode=predict"} & set(arguments):
         return arguments
     return [f"++{a}" if a.startswith(("datamodule.", "model.")) else a for a in arguments]

@@ -1,7 +1,7 @@
 """What the terminal shows: one-line errors, tables, and users' text as plain text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from hydra import compose, initialize_config_dir
@@ -12,6 +12,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.errors import InputError, did_you_mean
 
+GROUPS = [folder.name for folder in CONFIG_FOLDER.iterdir() if folder.is_dir()]
 # The Hydra configs that come with an extra, and its name.
 EXTRAS = {
     "hydra/launcher/joblib": "joblib",
@@ -44,8 +45,7 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
         return printable(text)
     if isinstance(error, OSError) and error.filename:
         return printable(f"{error.filename}: {error.strerror}")
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file in EXTRAS:
-        extra = EXTRAS[error.missing_cfg_file]
+    if extra := EXTRAS.get(getattr(error, "missing_cfg_file", "")):
         return f"this needs the {extra} extra: in the checkout, run pip install '.[{extra}]'"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
@@ -64,19 +64,12 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
 
 
 def _known_keys(arguments: Sequence[str]) -> list[str]:
-    groups = [folder.name for folder in CONFIG_FOLDER.iterdir() if folder.is_dir()]
-    pairs = (argument.partition("=") for argument in arguments)
-    chosen = [
-        f"{group}={name}"
-        for group, _, name in pairs
-        if group in groups and (CONFIG_FOLDER / group / f"{name}.yaml").is_file()
-    ]
+    choices = {f"{file.parent.name}={file.stem}" for file in CONFIG_FOLDER.glob("*/*.yaml")}
+    chosen = [argument for argument in arguments if argument in choices]
     with initialize_config_dir(str(CONFIG_FOLDER), version_base="1.3"):
-        return [*groups, *_dotted(OmegaConf.to_container(compose("train", chosen)))]
+        return [*GROUPS, *dotted_keys(OmegaConf.to_container(compose("train", chosen)))]
 
 
-def _dotted(config: Any, prefix: str = "") -> Iterator[str]:
-    for key, value in config.items():
-        yield prefix + key
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
+def dotted_keys(config: Any, prefix: str = "") -> list[str]:
+    items = config.items() if isinstance(config, dict) else ()
+    return [k for key, v in items for k in (f"{prefix}{key}", *dotted_keys(v, f"{prefix}{key}."))]

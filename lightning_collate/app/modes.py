@@ -1,10 +1,11 @@
 """Runs one job, as one rank: sets the process up, and calls the mode."""
 
+import functools
 import logging
 import os
+import re
 import sys
 import warnings
-from typing import Any
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -18,6 +19,7 @@ from lightning_collate.app.training import test, train
 from lightning_collate.errors import InputError, did_you_mean
 
 MODES = {"train": train, "test": test, "predict": write_predictions, "inspect": inspect_data}
+LATE_REFUSALS = "`val_check_interval`|^Early stopping conditioned"
 
 
 def run(config: Config) -> float | None:
@@ -26,17 +28,22 @@ def run(config: Config) -> float | None:
         raise InputError(f"mode must be one of {', '.join(MODES)}, not {config['mode']!r}{hint}")
     _set_up_process(config)
     with quiet_frameworks():
+        for key in config["overridden"] if config["mode"] == "train" else ():
+            warnings.filterwarnings("error", f"{re.escape(key)}=.* has no effect")
         try:
             return MODES[config["mode"]](config)
-        except (MisconfigurationException, ValueError) as error:
+        except (MisconfigurationException, ValueError, RuntimeError) as error:
             # Lightning checks some of the Trainer's options only once it has the loaders.
-            if isinstance(error, MisconfigurationException) or "`val_check_interval`" in str(error):
+            if isinstance(error, MisconfigurationException) or re.search(LATE_REFUSALS, str(error)):
                 raise InputError(f"trainer: {' '.join(str(error).split())}") from error
             raise
+        finally:
+            if "wandb" in sys.modules:  # or a sweep's next job would log into this job's run
+                sys.modules["wandb"].finish(exit_code=int(sys.exc_info()[0] is not None))
 
 
 def warm_cache(config: Config) -> None:
-    """Before the ranks start, so that none waits on a collective while the data is read."""
+    """Reads the data before the ranks start, so that no rank times out while waiting for it."""
     if config["mode"] == "train":
         _set_up_process(config)
         logging.getLogger("lightning_collate").setLevel(logging.ERROR)  # the first rank reports
@@ -55,14 +62,8 @@ def _set_up_process(config: Config) -> None:
     logger.handlers, logger.propagate = [handler], False
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     logger.setLevel(logging.INFO if speaks else logging.ERROR)
-    said: set[str] = set()
-
-    def show_once(message: Any, *_: Any, **__: Any) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            logger.warning("Warning: %s", message)
-
-    warnings.showwarning = show_once
+    warn_once = functools.cache(lambda text: logger.warning("Warning: %s", text))
+    warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
 
 
 class _PlainText(logging.Formatter):

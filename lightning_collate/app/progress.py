@@ -1,5 +1,6 @@
 """Shows a run's progress: a bar on a terminal, and lines that suit a log file."""
 
+import re
 import time
 from typing import Any
 
@@ -13,7 +14,7 @@ SECONDS_BETWEEN_LINES = 30
 
 def epoch_scores(trainer: Trainer) -> dict[str, float]:
     logged = sorted(trainer.callback_metrics.items())
-    return {name: float(value) for name, value in logged if "step" not in name}
+    return {name: float(value) for name, value in logged if not re.search("step|^lr-", name)}
 
 
 class Progress(Callback):
@@ -24,39 +25,13 @@ class Progress(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = self._said = time.monotonic()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        label, total = f"Epoch {trainer.current_epoch + 1}", trainer.num_training_batches
-        self._advance(trainer, label, batch_idx, total)
-
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *at: Any
-    ) -> None:
-        self._advance(trainer, "Validating", at[0], None)
-
-    def on_test_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *at: Any
-    ) -> None:
-        self._advance(trainer, "Testing", at[0], sum(trainer.num_test_batches))
-
-    def on_predict_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *at: Any
-    ) -> None:
-        self._advance(trainer, "Predicting", at[0], sum(trainer.num_predict_batches))
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close()
-
-    def on_exception(self, trainer: Trainer, *_: Any) -> None:
-        self._close()
-
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
         shown = "".join(f"  {name} {value:.4g}" for name, value in epoch_scores(trainer).items())
         self._say(trainer, f"Epoch {trainer.current_epoch + 1}{shown}")
 
-    def _advance(self, trainer: Trainer, label: str, batch: int, total: float | None) -> None:
+    def _advance(self, trainer: Trainer, *arguments: Any) -> None:
+        (label, total), batch = _stage(trainer), arguments[3]  # after module, outputs and batch
         if self._bar is None or self._bar.desc != label:
             self._close()
             hidden = None if trainer.is_global_zero else True  # None: hidden unless a terminal
@@ -71,10 +46,23 @@ class Progress(Callback):
         if trainer.is_global_zero:
             say(f"{line}  ({self._said - self._started:.0f} s)")
 
-    def _close(self) -> None:
+    def _close(self, *_: Any, **__: Any) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+    on_train_batch_end = on_validation_batch_end = _advance  # type: ignore[assignment]
+    on_test_batch_end = on_predict_batch_end = _advance  # type: ignore[assignment]
+    teardown = on_exception = _close
+
+
+def _stage(trainer: Trainer) -> tuple[str, float | None]:
+    """What the Trainer is doing, and how many batches that takes."""
+    if trainer.training:
+        return f"Epoch {trainer.current_epoch + 1}", trainer.num_training_batches
+    if trainer.predicting:
+        return "Predicting", sum(trainer.num_predict_batches)
+    return ("Testing", sum(trainer.num_test_batches)) if trainer.testing else ("Validating", None)
 
 
 class History(Callback):

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 # Each is about a choice that this app has made for the user.
 IDLE_WARNINGS = (
@@ -20,14 +20,12 @@ IDLE_WARNINGS = (
 @contextmanager
 def quiet_frameworks() -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in ("", "lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as restore:
         for pattern in IDLE_WARNINGS:
             warnings.filterwarnings("ignore", pattern)
         for logger in loggers:
+            restore.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        for name in ("callbacks", "profilers"):  # these speak only if the user has asked for them
+            logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
+        yield

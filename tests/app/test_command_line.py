@@ -59,7 +59,16 @@ def test_a_failed_import_gives_its_reason():
 
 def test_help_names_every_option():
     output = cli("--help").succeeded().output
-    for group in ("datamodule", "model", "experiment", "trainer", "logger", "search"):
+    for group in (
+        "datamodule",
+        "model",
+        "experiment",
+        "trainer",
+        "logger",
+        "search",
+        "callbacks",
+        "debug",
+    ):
         [line] = [line for line in output.splitlines() if line.startswith(f"  {group}  ")]
         assert all(file.stem in line for file in (CONFIGS / group).iterdir())
 

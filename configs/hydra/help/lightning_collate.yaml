@@ -19,7 +19,9 @@ template: |-
     model       rnn, seq2seq, mixup, detection; by default the datamodule's
     experiment  surnames, vowels, tatoeba, fashion_mnist, cifar10, bccd
     trainer     default, ddp
-    logger      csv, tensorboard, none
+    logger      csv, tensorboard, wandb, mlflow, many_loggers, none; several as [csv,wandb]
+    callbacks   early_stopping, ema, lr_monitor, model_summary, default, none; several likewise
+    debug       default, fdr, limit, overfit, profiler
     search      optuna
 
   Keys (key=value), for the options on this command line

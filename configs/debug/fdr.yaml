@@ -1,0 +1,7 @@
+# @package _global_
+# One batch of each split.
+defaults:
+  - default
+
+trainer:
+  fast_dev_run: true
