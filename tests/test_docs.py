@@ -41,3 +41,7 @@ def test_the_reference_has_every_exported_name_once():
     documented = re.findall(r"^::: lightning_collate\.(\w+)$", "".join(pages.values()), re.M)
     assert sorted(documented) == sorted(lc.__all__)
     assert all(f"- {page}" in (ROOT / "mkdocs.yml").read_text() for page in pages)
+
+
+def test_every_exported_name_has_an_example():
+    assert [name for name in lc.__all__ if ">>> " not in getattr(lc, name).__doc__] == []
