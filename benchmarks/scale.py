@@ -88,7 +88,7 @@ def write_copies(path: Path, copies: int) -> None:
     datamodule = lc.Seq2SeqDataModule(find(TATOEBA), val_fraction=0, test_fraction=0)
     rows = list(range(len(datamodule.datasets["train"])))
     sources, targets = (
-        datamodule._texts("train", side, rows) or [] for side in ("input", "target")
+        datamodule.texts_of(f"{side}.text", "train", rows) or [] for side in ("input", "target")
     )
     with open(path, "w", encoding="utf-8") as file:
         file.write("source\ttarget\n")

@@ -33,6 +33,7 @@ from .datamodules.detection.datamodule import DetectionDataModule as DetectionDa
 from .datamodules.mixup.datamodule import MixUpDataModule as MixUpDataModule
 from .datamodules.rnn.datamodule import RNNDataModule as RNNDataModule
 from .datamodules.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule
+from .datamodules.task import TaskDataModule as TaskDataModule
 from .errors import InputError as InputError
 from .loading.loader import PlannedLoader as PlannedLoader
 from .loading.plan.batch_plan import BatchPlan as BatchPlan
@@ -40,5 +41,9 @@ from .models.detection import Detector as Detector
 from .models.images import ImageClassifier as ImageClassifier
 from .models.rnn import RNNClassifier as RNNClassifier
 from .models.seq2seq import Translator as Translator
+from .readers.records import Notes as Notes
+from .readers.records import Record as Record
+from .readers.records import Source as Source
+from .storage.prepared import PreparedData as PreparedData
 from .training.checkpoint import ExactCheckpoint as ExactCheckpoint
 from .training.predictions import GatherPredictions as GatherPredictions

@@ -1,5 +1,13 @@
 """Command lines that train each task on its generated sample in a second or two."""
 
+import lightning_collate as lc
+
+CLASSES = {
+    "rnn": "RNNDataModule",
+    "seq2seq": "Seq2SeqDataModule",
+    "mixup": "MixUpDataModule",
+    "detection": "DetectionDataModule",
+}
 QUICK = ["trainer.max_epochs=1", "trainer.limit_train_batches=6", "logger=none"]
 SMALL = {
     "rnn": ["datamodule=rnn", "model.hidden_size=8", "model.embedding_size=8", "model.layers=2"],
@@ -30,3 +38,8 @@ SMALL = {
         "model.min_size=48",
     ],
 }
+
+
+def write_sample(task, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    return getattr(lc, CLASSES[task])().write_sample(folder)

@@ -16,6 +16,8 @@ RELEASED = json.loads((ROOT / "tests/stored/released.json").read_text())
 def signature_of(function):
     """Name -> its place if it is positional, and its default if that is a plain value."""
     found = {}
+    if isinstance(function, type) and issubclass(function, Exception):
+        return found
     parameters = inspect.signature(function).parameters.values()
     for place, parameter in enumerate(p for p in parameters if p.name != "self"):
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
@@ -51,7 +53,8 @@ def composed_keys(choice):
 def test_every_released_name_is_exported():
     assert {name for name in RELEASED["signatures"] if "." not in name} <= set(lc.__all__)
     for name in RELEASED["attributes"]:
-        assert find(name) is not None
+        owner, _, attribute = name.partition(".")
+        assert hasattr(find(owner), attribute), name
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])

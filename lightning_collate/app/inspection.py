@@ -1,6 +1,7 @@
 """`mode=inspect`: read everything, train nothing, and say what was found."""
 
 import json
+from collections import Counter
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,7 @@ from lightning_collate.app.building import Config, build_datamodule
 from lightning_collate.app.messages import say, table
 from lightning_collate.app.pictures import draw_data
 from lightning_collate.datamodules.base import CollateDataModule
-from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.loading.plan.position import Position
-from lightning_collate.storage.flat import Ragged
 
 MOST_CLASSES_SHOWN = 30
 MOST_PLACES_SHOWN = 3
@@ -24,12 +23,9 @@ def inspect_data(config: Config) -> None:
     datamodule.prepare_data()
     datamodule.setup()
     facts: dict[str, Any] = {
-        "samples": {split: len(dataset) for split, dataset in datamodule.datasets.items()},
-        "dropped": {},
-        "classes": [],
+        "samples": {s: len(datamodule.dataset_of(s)) for s in datamodule.datasets}
     }
-    if isinstance(datamodule, TaskDataModule) and datamodule._is_stored:
-        facts |= _stored_facts(datamodule)
+    facts |= _sample_facts(datamodule) | _reading_facts(datamodule) | datamodule.data_facts()
     if "train" in datamodule.datasets:
         facts |= _plan_facts(datamodule)
     output_dir = Path(config["output_dir"])
@@ -40,45 +36,40 @@ def inspect_data(config: Config) -> None:
     say("", f"Wrote inspect.json and inspect.png to {output_dir}")
 
 
-def _stored_facts(datamodule: TaskDataModule) -> dict[str, Any]:
-    store, prepared = datamodule._prepared
-    rows = {split: store.array(f"rows.{split}") for split in datamodule.datasets}
-    keys = {split: store.array("keys")[found] for split, found in rows.items()}
-    facts = {
-        "format": prepared["format"],
-        "choices": prepared["notes"]["choices"],
-        "dropped": prepared["notes"]["dropped"],
-        "dropped_at": prepared["notes"]["places"],
-        "classes": datamodule.classes,
+def _sample_facts(datamodule: CollateDataModule) -> dict[str, Any]:
+    data, lengths, labels = datamodule.prepared_data, {}, {}
+    for split in datamodule.datasets:
+        if (sizes := datamodule.sizes_of(split)) is not None:
+            sides = ["input", "target", *(f"side {n + 1}" for n in range(2, sizes.shape[1]))]
+            lengths[split] = dict(zip(sides, map(_range, sizes.T), strict=False))
+        found = data.labels(split) if data and split in data.splits else datamodule.labels_of(split)
+        if found is not None and len(found) and split != "predict":
+            labels[split] = Counter(np.asarray(found).tolist())
+    names = dict(enumerate(datamodule.data_schema["classes"])) if data else {}  # type: ignore[index]
+    names = names or {label: str(label) for label in sorted(set().union(*labels.values()))}
+    counts = {split: {names[n]: found[n] for n in names} for split, found in labels.items()}
+    return {"classes": list(names.values()), "class_counts": counts, "lengths": lengths}
+
+
+def _reading_facts(datamodule: CollateDataModule) -> dict[str, Any]:
+    if (data := datamodule.prepared_data) is None:
+        return {"dropped": {}}
+    splits = [split for split in datamodule.datasets if split in data.splits]
+    keys = {split: data.store.array("keys")[data.rows(split)] for split in splits}
+    return {
+        "format": data.format,
+        "choices": data.notes["choices"],
+        "dropped": data.notes["dropped"],
+        "dropped_at": data.notes["places"],
         "shared_inputs": {
             f"{one}/{other}": len(np.intersect1d(keys[one], keys[other]))
             for one, other in combinations(keys, 2)
         },
     }
-    if "boxes" in store.layouts:
-        facts["boxes"] = len(store.array("boxes"))
-    if classes := datamodule.classes:
-        facts["class_counts"] = {}
-        for split, found in rows.items():
-            counts = np.bincount(_labels_of(store, found), minlength=len(classes)).tolist()
-            facts["class_counts"][split] = dict(zip(classes, counts, strict=True))
-    sides = [side for side in ("input", "target") if side in store.layouts]
-    if sides:
-        facts["lengths"] = {
-            split: {side: _range(store.ragged(side).lengths(found)) for side in sides}
-            for split, found in rows.items()
-        }
-    if vocabulary := getattr(datamodule, "_vocabulary", None):
-        facts["vocab_size"] = vocabulary.size
-        facts["unknown_token_rate"] = {
-            split: _share_of(vocabulary.unk_id, [store.ragged(side) for side in sides], found)
-            for split, found in rows.items()
-        }
-    return facts
 
 
 def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
-    plan = datamodule._plan("train")
+    plan = datamodule.make_plan("train")
     widths = plan.widths
     largest = max(
         (step.indices for step in plan.steps(Position())),
@@ -87,30 +78,15 @@ def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "batches": len(plan),
         "padding": plan.padding(),
-        "padding_random": datamodule._plan("train", group=False).padding(),
+        "padding_random": datamodule.make_plan("train", group=False).padding(),
         "largest_batch": {"rows": len(largest)},
     }
-    if np.ndim(datamodule._padded_widths("train")):
+    if datamodule.sizes_of("train") is not None:
         widest = widths[:, largest].max(axis=1).tolist()
         facts["largest_batch"] |= {"widths": widest, "cells": len(largest) * sum(widest)}
-    if left_out := plan.sample_count - len(plan._arranger.kept):
+    if left_out := plan.sample_count - len(plan.kept):
         facts["oversized_left_out"] = left_out
     return facts
-
-
-def _labels_of(store: Any, rows: np.ndarray) -> np.ndarray:
-    if "boxes" not in store.layouts:
-        return store.array("labels")[rows]
-    return Ragged(store.array("labels"), store.array("boxes.offsets")).gather(rows).values
-
-
-def _share_of(token: int, columns: list[Any], rows: np.ndarray) -> float:
-    found = total = 0
-    for part in np.array_split(rows, 1 + len(rows) // 100_000):
-        for column in columns:
-            values = column.gather(part).values
-            found, total = found + int((values == token).sum()), total + len(values)
-    return found / total
 
 
 def _range(lengths: np.ndarray) -> dict[str, int]:
@@ -120,14 +96,17 @@ def _range(lengths: np.ndarray) -> dict[str, int]:
 def _summary(facts: dict[str, Any]) -> list[str]:
     splits = list(facts["samples"])
     rows: list[list[Any]] = [["", *splits], ["samples", *facts["samples"].values()]]
-    for side in next(iter(facts.get("lengths", {}).values()), ()):
+    for side in next(iter(facts["lengths"].values()), ()):
         ranges = ("/".join(map(str, facts["lengths"][s][side].values())) for s in splits)
         rows.append([f"{side} length (min/median/max)", *ranges])
     if "unknown_token_rate" in facts:
         rows.append(["unknown tokens", *(f"{r:.2%}" for r in facts["unknown_token_rate"].values())])
-    counts = facts.get("class_counts", {})
+    counts = facts["class_counts"]
     used = [name for name in facts["classes"] if any(c[name] for c in counts.values())]
-    rows += [[f"class {n}", *(counts[s][n] for s in splits)] for n in used[:MOST_CLASSES_SHOWN]]
+    rows += [
+        [f"class {n}", *(counts.get(s, {}).get(n, "") for s in splits)]
+        for n in used[:MOST_CLASSES_SHOWN]
+    ]
     lines = ["", *table(rows), ""]
     if unshown := len(facts["classes"]) - len(used[:MOST_CLASSES_SHOWN]):
         lines.append(f"{unshown} more class(es) are listed in inspect.json")

@@ -13,7 +13,6 @@ from lightning.pytorch import Trainer
 from lightning_collate.app.building import Config, build_trainer
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.app.stored_run import KEY, changes_in, read_checkpoint, rebuild
-from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.training.checkpoint import ExitOnSigterm
 from lightning_collate.training.predictions import GatherPredictions
@@ -34,7 +33,15 @@ def predict(
 ) -> list[Any]:
     """Labels, sentences or boxes for `inputs`, in order, from a checkpoint of the command line.
 
-    `inputs` is a path, or a list of texts, series, images or image paths.
+    Args:
+        ckpt_path: A checkpoint that `lightning-collate` or `train.py` wrote.
+        inputs: A path; or a list of texts, `(T, C)` series, images or image paths.
+        accelerator: As for Lightning's Trainer.
+        trust_checkpoint: Let the stored config import and call anything.
+        **datamodule_options: Replace the stored options of the checkpoint's DataModule.
+
+    Raises:
+        InputError: For a damaged or untrusted checkpoint, or inputs that it cannot take.
 
     >>> predict("missing.ckpt", ["I like tea."])
     Traceback (most recent call last):
@@ -77,28 +84,31 @@ def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[
         )
     for option in FILE_OPTIONS if is_task else ():
         stored["config"]["datamodule"].pop(option, None)
-    datamodule, model = rebuild(checkpoint, changes, config["trust_checkpoint"])
+    datamodule, model = rebuild(checkpoint, changes, config)
     gather = GatherPredictions()
     trainer = build_trainer(config, [gather, ExitOnSigterm()])
     warnings.filterwarnings("ignore", ".*get a filler batch")
     # Inputs are read once, so they stay out of the lasting cache.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        if isinstance(datamodule, TaskDataModule):
-            datamodule.cache_dir = Path(scratch)
-            datamodule.oversized = "alone"
+        if is_task:
+            datamodule.cache_dir, datamodule.oversized = Path(scratch), "alone"
             given = inputs if isinstance(inputs, list) else str(inputs)
-            datamodule._restore(stored["schema"], inputs=given)
+            datamodule.use_schema(stored["schema"], inputs=given)
         trainer.predict(model, datamodule=datamodule, return_predictions=False)
-        return trainer, [_line(datamodule, *found) for found in enumerate(gather.predictions)]
+        return trainer, _lines(datamodule, gather.predictions)
 
 
-def _line(datamodule: Any, index: int, prediction: Any) -> dict[str, Any]:
-    if not isinstance(datamodule, TaskDataModule):
-        return {"index": index, "prediction": _plain(prediction)}
-    store = datamodule._prepared[0]
-    is_blank = "input.text" in store.layouts and not store.ragged("input.text").text(index)
-    answer = None if is_blank else datamodule._in_users_terms(prediction)
-    return {"index": index, "input": store.ragged("where").text(index), "prediction": answer}
+def _lines(datamodule: Any, predictions: list[Any]) -> list[dict[str, Any]]:
+    if datamodule.data_schema is None:
+        return [{"index": n, "prediction": _plain(found)} for n, found in enumerate(predictions)]
+    indices = range(len(predictions))
+    places = datamodule.texts_of("where", "predict", indices)
+    texts = datamodule.texts_of("input.text", "predict", indices) or [None] * len(indices)
+    answers = datamodule.decode_predictions(predictions)
+    return [
+        {"index": n, "input": places[n], "prediction": None if texts[n] == "" else _plain(answer)}
+        for n, answer in enumerate(answers)
+    ]
 
 
 def _plain(value: Any) -> Any:

@@ -6,12 +6,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import Trainer
-from torch.utils.data import Subset
 
 from lightning_collate.app.messages import say, table
-from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.storage.prepare import spread
 from lightning_collate.training.predictions import GatherPredictions
 
@@ -31,29 +28,24 @@ def report_metrics(metrics: dict[str, float], output_dir: Path) -> None:
     say("", *table([["", *splits], *rows]), "")
 
 
-def report_examples(trainer: Trainer, model: Any, datamodule: TaskDataModule) -> None:
+def report_examples(trainer: Trainer, model: Any, datamodule: Any) -> None:
     split = "test" if "test" in datamodule.datasets else "val"
     if split not in datamodule.datasets:
         return
-    indices = spread(np.arange(len(datamodule.datasets[split])), EXAMPLES)
-    datamodule._predict_on(Subset(datamodule._loaded[split], indices))
+    indices = spread(range(len(datamodule.dataset_of(split))), EXAMPLES)
+    datamodule.predict_on(split, indices)
     gather = GatherPredictions()
     trainer.callbacks.append(gather)  # type: ignore[attr-defined]
     trainer.predict(model, datamodule=datamodule, return_predictions=False)
     if trainer.is_global_zero:
-        for index, prediction in zip(indices, gather.predictions, strict=False):
-            given, expected = datamodule._example(split, index)
-            predicted = _brief(datamodule._in_users_terms(prediction))
-            rows = [
-                ["input", _brief(given)],
-                ["expected", _brief(expected)],
-                ["predicted", predicted],
-            ]
-            say(*table(rows), "")
+        answers = datamodule.decode_predictions(gather.predictions)
+        for index, answer in zip(indices, answers, strict=False):
+            shown = map(_brief, (*datamodule.describe_sample(split, index), answer))
+            say(*table(list(zip(("input", "expected", "predicted"), shown, strict=True))), "")
 
 
 def _brief(answer: Any) -> str:
-    if isinstance(answer, list):
+    if isinstance(answer, list) and all(isinstance(box, dict) for box in answer):
         counts = Counter(box["label"] for box in answer if box.get("score", 1) >= CONFIDENT)
         answer = ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "nothing"
-    return answer if len(answer) <= 100 else f"{answer[:97]}..."
+    return str(answer) if len(str(answer)) <= 100 else f"{answer!s:.97}..."

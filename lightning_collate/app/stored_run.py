@@ -12,10 +12,10 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 import lightning_collate
 from lightning_collate.app.building import Config, build_datamodule, build_model
 from lightning_collate.datamodules.base import CHECKPOINT_FORMAT, require_known_format
-from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
 from lightning_collate.readers.fetch import needs_download
+from lightning_collate.storage.cache import default_cache_dir
 
 KEY = "lightning_collate"
 PATH_OPTIONS = ("path", "val_path", "test_path")
@@ -30,13 +30,13 @@ class StoreRun(Callback):
             location = stored["datamodule"].get(option)
             if isinstance(location, str) and "://" not in location:
                 stored["datamodule"][option] = str(Path(location).expanduser().absolute())
-        is_task = isinstance(datamodule, TaskDataModule)
+        schema = datamodule.data_schema
         self.stored = {
             "format_version": CHECKPOINT_FORMAT,
             "config": stored,
             "data_info": getattr(datamodule, "data_info", {}),
-            "schema": datamodule._schema if is_task else None,
-            "training_data": datamodule._data_identity["the training data"] if is_task else None,
+            "schema": schema,
+            "training_data": schema and datamodule.data_identity()["the training data"],
         }
 
     def on_save_checkpoint(
@@ -81,17 +81,17 @@ def changes_in(config: Config) -> dict[str, Config]:
 
 
 def rebuild(
-    checkpoint: dict[str, Any], changes: dict[str, Config], trusted: bool
+    checkpoint: dict[str, Any], changes: dict[str, Config], config: Config
 ) -> tuple[Any, Any]:
     """The DataModule, still to be given its schema, and the trained model."""
     stored = checkpoint[KEY]["config"]
-    if not trusted:
-        _require_harmless(stored["datamodule"], LightningDataModule)
-        _require_harmless(stored["model"], LightningModule)
+    for group, base in (("datamodule", LightningDataModule), ("model", LightningModule)):
+        if not config["trust_checkpoint"]:
+            _require_harmless(stored[group], base, (config.get(group) or {}).get("_target_"))
     # Where files are written is for this machine's user to say.
     stored["datamodule"].pop("cache_dir", None)
     datamodule = build_datamodule(stored["datamodule"] | changes.get("datamodule", {}))
-    if isinstance(datamodule, TaskDataModule) and not checkpoint[KEY]["schema"]:
+    if hasattr(datamodule, "use_schema") and not checkpoint[KEY]["schema"]:
         raise InputError("the checkpoint lacks the vocabulary and classes of its data")
     data_info = checkpoint[KEY]["data_info"]
     model_options = stored["model"] | changes.get("model", {})
@@ -103,19 +103,21 @@ def rebuild(
     return datamodule, model
 
 
-def forbid_stored_downloads(datamodule: TaskDataModule, typed: Config) -> None:
+def forbid_stored_downloads(stored: Config, typed: Config) -> None:
     """What only the checkpoint names is read if it is here already, and never fetched."""
-    for option in ("test_path",) if datamodule.test_path else PATH_OPTIONS:
-        location = str(getattr(datamodule, option))
-        if option not in typed and needs_download(location, datamodule.cache_dir):
+    options = stored | typed
+    cache_dir = Path(typed.get("cache_dir") or default_cache_dir()).expanduser()
+    for option in ("test_path",) if options.get("test_path") else PATH_OPTIONS:
+        location = str(options.get(option))
+        if option not in typed and needs_download(location, cache_dir):
             raise InputError(
                 f"the checkpoint names {location}: to fetch it, set datamodule.{option}="
             )
-    arguments = getattr(datamodule, "torchvision_arguments", {})
-    if "root" in arguments and "torchvision_arguments" not in typed and not datamodule.test_path:
+    arguments = options.get("torchvision_arguments") or {}
+    if "root" in arguments and not ("torchvision_arguments" in typed or options.get("test_path")):
         raise _untrusted(f"torchvision.datasets with root={arguments['root']}")
-    if "torchvision_dataset" not in typed and hasattr(datamodule, "torchvision_arguments"):
-        arguments["download"] = False
+    if options.get("torchvision_dataset") and "torchvision_dataset" not in typed:
+        typed["torchvision_arguments"] = arguments | {"download": False}
 
 
 def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -134,10 +136,12 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (str, int, float, bool, type(None), torch.Tensor)
 
 
-def _require_harmless(options: Config, base: type) -> None:
+def _require_harmless(options: Config, base: type, chosen: str | None) -> None:
+    """A class is harmless if it is imported already, or the user has `chosen` it too."""
     found = _imported(options.get("_target_"))
     is_ours_or_users = found is not None and not found.__module__.startswith("lightning.")
-    if not (is_ours_or_users and issubclass(found, base)):  # type: ignore[arg-type]
+    is_chosen = chosen is not None and chosen == options.get("_target_")
+    if not (is_chosen or is_ours_or_users and issubclass(found, base)):  # type: ignore[arg-type]
         raise _untrusted(options.get("_target_"))
     for value in options.values():
         _require_only_torchvision(value, within_target=False)

@@ -23,7 +23,6 @@ from lightning_collate.app.stored_run import (
     rebuild,
 )
 from lightning_collate.app.sweeps import record_score
-from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
 from lightning_collate.training.checkpoint import ExactCheckpoint, ExitOnSigterm
@@ -66,7 +65,7 @@ def train(config: Config) -> float | None:
     score = _evaluate(trainer, model, datamodule, output_dir).get(monitor)
     if trainer.is_global_zero:
         draw_curves(history.epochs, output_dir / "curves.png")
-        task = getattr(datamodule, "_task", type(datamodule).__name__)
+        task = type(datamodule).__name__.removesuffix("DataModule").lower()
         record_score(output_dir, task, monitor, saver.mode, score)
         log.info("Best checkpoint: %s", written[0])
     return score
@@ -77,13 +76,13 @@ def test(config: Config) -> None:
     changes = changes_in(config)
     if {"path", "torchvision_dataset"} & set(changes["datamodule"]):
         changes["datamodule"] = {"val_path": None, "test_path": None} | changes["datamodule"]
-    datamodule, model = rebuild(checkpoint, changes, config["trust_checkpoint"])
+    if not config["trust_checkpoint"]:
+        forbid_stored_downloads(checkpoint[KEY]["config"]["datamodule"], changes["datamodule"])
+    datamodule, model = rebuild(checkpoint, changes, config)
     _spare_filler_warning(model)
-    if isinstance(datamodule, TaskDataModule):
-        if not config["trust_checkpoint"]:
-            forbid_stored_downloads(datamodule, changes["datamodule"])
-        datamodule._restore(checkpoint[KEY]["schema"])
-        identity = datamodule._data_identity["the training data"]
+    if checkpoint[KEY]["schema"]:
+        datamodule.use_schema(checkpoint[KEY]["schema"])
+        identity = datamodule.data_identity()["the training data"]
         if datamodule.test_path is None and identity != checkpoint[KEY]["training_data"]:
             log.warning(
                 "Warning: this is not the data that the checkpoint was trained on. A test split "
@@ -102,12 +101,14 @@ def _evaluate(trainer: Trainer, model: Any, datamodule: Any, output_dir: Path) -
         ("val", trainer.validate, "validation_step"),
         ("test", trainer.test, "test_step"),
     ):
-        if split in datamodule.datasets and is_overridden(step, model):
+        if datamodule.dataset_of(split) is None:  # a subclass may set it for this stage only
+            datamodule.setup(evaluate.__name__)
+        if datamodule.dataset_of(split) is not None and is_overridden(step, model):
             for scores in evaluate(model, datamodule=datamodule, verbose=False):
                 metrics |= scores
     if trainer.is_global_zero:
         report_metrics(metrics, output_dir)
-    if isinstance(datamodule, TaskDataModule) and isinstance(model, ReferenceModel):
+    if datamodule.data_schema is not None and isinstance(model, ReferenceModel):
         if "test" not in datamodule.datasets:
             log.info("There is no test split: datamodule.test_path= or test_fraction= gives one.")
         report_examples(trainer, model, datamodule)

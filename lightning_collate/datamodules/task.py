@@ -1,280 +1,186 @@
-"""What the four task DataModules share: a path or ready Datasets in, a cached store out."""
+"""The base of a task that reads files: a path or ready Datasets in, cached samples out."""
 
-import logging
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
+from numbers import Integral
 from typing import Any
 
-from lightning_collate.datamodules.base import SPLITS, CollateDataModule
-from lightning_collate.datamodules.samples import SAMPLE_VERSION, write_sample
-from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.errors import InputError
+import numpy as np
+from torch.utils.data import Subset
+
+from lightning_collate.core.collator import Collator
+from lightning_collate.datamodules.splits import SPLITS
+from lightning_collate.datamodules.task_sources import TaskSources
 from lightning_collate.loading.identity import UNSHOWN
-from lightning_collate.loading.loader import require_indexable
-from lightning_collate.readers.fetch import fetch
-from lightning_collate.readers.records import ReadOptions, Source
-from lightning_collate.storage.cache import (
-    building,
-    content_digest,
-    default_cache_dir,
-    json_digest,
-    open_or_build,
-)
-from lightning_collate.storage.flat import Store, StoreWriter
-from lightning_collate.storage.prepare import Codec, Schema, content_of, prepare
-
-log = logging.getLogger(__name__)
-
-HELD_OUT_FRACTION = 0.1
+from lightning_collate.options import with_options
+from lightning_collate.readers.records import Notes, Record
+from lightning_collate.storage.cache import json_digest
+from lightning_collate.storage.flat import FlatDataset, StoredSplit
+from lightning_collate.storage.labels import RecordLabels, strata
+from lightning_collate.storage.prepared import PreparedData, Schema
 
 
-class TaskDataModule(CollateDataModule):
-    """Reads `path`; or takes ready Datasets; or, with neither, writes a generated sample."""
+@with_options
+class TaskDataModule(TaskSources):
+    """A task of your own: override `read_records` and `encode_records`.
 
-    _task: str
-    _text_record: Callable[[str, str, str], Any] | None = None
+    It gets the cache, the splits, and `mode=inspect`, `test` and `predict`. It takes the options
+    of `CollateDataModule` too.
 
-    def __init__(
-        self,
-        path: Any = None,
-        *,
-        val_path: Any = None,
-        test_path: Any = None,
-        train_dataset: Any = None,
-        val_dataset: Any = None,
-        test_dataset: Any = None,
-        predict_dataset: Any = None,
-        member: str | Sequence[str] | None = None,
-        checksum: str | None = None,
-        format: str | None = None,
-        encoding: str = "utf-8",
-        cache_dir: str | Path | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(**options)
-        self.path, self.val_path, self.test_path = path, val_path, test_path
-        self.member, self.checksum = member, checksum
-        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
-        ready = zip(
-            SPLITS, (train_dataset, val_dataset, test_dataset, predict_dataset), strict=True
+    Args:
+        path: A file, folder, archive or URL. It is fetched and unpacked before `read_records`.
+        val_path: The validation data, where `path` has none or another.
+        test_path: The same for the test data.
+        train_dataset: In place of paths. Pairs that start with a text or a `Path` are encoded like
+            records, and tensors are used as they are. So are the other three Datasets.
+        member: A path inside the archive, or several of which the first found is read.
+        checksum: The MD5 or SHA digest that the file at `path` must have.
+        format: The format's name, where it is not recognised.
+        encoding: That of text files.
+        cache_dir: By default `LIGHTNING_COLLATE_CACHE`, else your user cache folder.
+
+    Raises:
+        InputError: For data that cannot be read. The message names the place.
+
+    >>> class Letters(TaskDataModule):
+    ...     def encode_records(self, records, schema, notes):
+    ...         return {"input": [list(record.input.encode()) for record in records]}
+    >>> rows = [("ab", "x"), ("c", "y")]
+    >>> datamodule = Letters(train_dataset=rows, val_dataset=rows, group=False)
+    >>> [field.tolist() for field in next(iter(datamodule.val_dataloader()))]
+    [[[97, 98], [99, 0]], [0, 1]]
+    """
+
+    def record_labels(self, record: Record) -> RecordLabels:
+        """The record's class, or its list of classes; `None` if its target is something else.
+
+        By default texts and whole numbers are classes. Their ids become a sample's last field.
+        """
+        target = record.target
+        if isinstance(target, list | tuple) and all(isinstance(t, str | Integral) for t in target):
+            return [str(each) for each in target]
+        return str(target) if isinstance(target, str | Integral) else None
+
+    def fit_schema(self, records: Sequence[Record]) -> Schema:
+        """What encoding learns from the training records, such as a vocabulary, as JSON values.
+
+        Checkpoints keep it. `records` is read from disk as it is used, and may be sliced.
+        """
+        return {}
+
+    def encode_records(
+        self, records: list[Record], schema: Schema, notes: Notes
+    ) -> Mapping[str, Any]:
+        """Name -> a column with an entry for each record. It is called once, and cached.
+
+        A column is a list of arrays `(T, *)`, an array `(len(records), *)`, numbers, or texts. The
+        numeric columns are a sample's fields, in order. The class ids follow, unless a column is
+        called `target`. A record to predict on has no target.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override encode_records()")
+
+    def make_dataset(self, data: PreparedData, split: str) -> Any:
+        """A split's Dataset, for samples that are more than their columns."""
+        return data.dataset(split)
+
+    def make_collator(self, split: str) -> Callable[[Any], Any]:
+        """By default fields of varying length are padded: class ids with -100, others with 0."""
+        dataset = self.raw_datasets[split]
+        fields = dataset.fields if isinstance(dataset, FlatDataset) else ()
+        varying = {n: name for n, name in enumerate(fields) if dataset.store.is_ragged(name)}
+        return Collator({n: {"value": -100 * (name == "labels")} for n, name in varying.items()})
+
+    def sample_sizes(self, dataset: Any, split: str) -> Any:
+        """By default the length of each encoded column that varies in length."""
+        fields = dataset.fields if isinstance(dataset, FlatDataset) else ()
+        sides = [dataset.lengths(f) for f in fields if f != "labels" and dataset.store.is_ragged(f)]
+        return np.stack(sides, axis=1) if len(sides) > 1 else next(iter(sides), None)
+
+    def sample_labels(self, dataset: Any, split: str) -> Any:
+        """By default the stored classes. A sample with several counts as its rarest."""
+        classes = strata(dataset.store) if isinstance(dataset, StoredSplit) else None
+        return None if classes is None else classes[dataset.rows]
+
+    def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
+        """The schema of labelled ready Datasets that are used as they are."""
+        found = [self.labels_of(split) for split in datasets]
+        largest = max((max(labels) for labels in found if labels is not None), default=-1)
+        return {"classes": [str(n) for n in range(largest + 1)]}
+
+    def decode_predictions(self, predictions: Sequence[Any]) -> list[Any]:
+        """What `predict_step` gave for each sample -> JSON values. By default, class names."""
+        arrays = [np.asarray(prediction) for prediction in predictions]
+        if not self.classes or any(a.size and a.dtype.kind not in "iu" for a in arrays):
+            return [array.tolist() for array in arrays]
+        names = np.array(self.classes, object)
+        return [names[ids.astype(int).reshape(-1)].reshape(ids.shape).tolist() for ids in arrays]
+
+    def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
+        """A sample's input as a short text, and its right answer, to show beside a prediction."""
+        shown = self.texts_of("input.text", split, [index]) or self.texts_of(
+            "where", split, [index]
         )
-        self._ready = {split: dataset for split, dataset in ready if dataset is not None}
-        if self._ready and not (path is val_path is test_path is None):
-            raise InputError("give paths or ready Datasets, not both")
-        self._read_options = ReadOptions(format=format, encoding=encoding)
-        self._restored_schema: Schema | None = None
-        self._only: Callable[[], Source[Any]] | None = None
+        [answer] = self.decode_predictions([self._unwrapped(split)[index][-1]])
+        return shown[0] if shown else f"sample {index}", answer
+
+    @property
+    def data_info(self) -> dict[str, Any]:
+        """What a model must know: by default `num_classes`, and the numbers in the schema."""
+        numbers = {k: v for k, v in self.data_schema.items() if isinstance(v, int | float)}
+        return {"num_classes": self.num_classes} | numbers
 
     @property
     def classes(self) -> list[str]:
         """The user's class names, in the order of their ids."""
-        return self._schema["classes"]
+        return self.data_schema["classes"]
 
     @property
     def num_classes(self) -> int:
         return len(self.classes)
 
-    @property
-    def data_info(self) -> dict[str, Any]:
-        """What a model must know of the data. Ours take these as keyword arguments."""
-        raise NotImplementedError
-
-    def prepare_data(self) -> None:
-        self.datasets  # noqa: B018  (the first rank builds the cache; the others find it)
-
-    def load_datasets(self) -> Mapping[str, Any]:
-        if self._takes_ready_as_is:
-            return self._ready
-        store, facts = self._prepared
-        return {split: self._dataset(store, split) for split in SPLITS if split in facts["splits"]}
-
-    def predict_dataloader(self) -> Any:
-        if "predict" not in self.datasets and "test" in self.datasets:
-            self._predict_on(self._loaded["test"])
-        return super().predict_dataloader()
-
-    def _predict_on(self, dataset: Any) -> None:
-        self._loaded["predict"] = dataset
-        self.datasets["predict"] = self._transformed(dataset, "predict")
-        self._widths.pop("predict", None)
-
-    def _open(self, data: Any) -> Source[Any]:
-        raise NotImplementedError
-
-    def _codec(self, source: Source[Any]) -> Codec:
-        raise NotImplementedError
-
-    def _dataset(self, store: Store, split: str) -> Any:
-        raise NotImplementedError
-
-    def _schema_of_ready(self) -> Schema:
-        raise NotImplementedError
-
-    def _unlabelled(self, inputs: Path | list[Any]) -> Source[Any]:
-        """The inputs of a prediction, as records with blank labels in a split `predict`."""
-        raise NotImplementedError
-
-    def _in_users_terms(self, prediction: Any) -> Any:
-        return self.classes[int(prediction)]
-
-    def _example(self, split: str, index: int) -> tuple[str, Any]:
-        """An input, and what should be predicted for it, in the user's terms."""
-        raise NotImplementedError
-
-    def _restore(self, schema: Schema, *, inputs: Any = None) -> None:
-        """Keep a checkpoint's schema, and read only `inputs` or `test_path` if there are any."""
-        self._restored_schema = schema
-        if inputs is not None:
-            data = inputs if isinstance(inputs, list) else fetch(inputs, self.cache_dir)
-            self._only = lambda: self._unlabelled(data)
-        elif self.test_path is not None:
-            self._only = lambda: self._as_split("test", self.test_path)
-        if self._only and not self._is_stored:
-            raise InputError(f"{type(self).__name__} loads its own data, and reads no other files")
-
     @cached_property
-    def _takes_ready_as_is(self) -> bool:
-        """Ready Datasets of tensors are; those of text, and Hugging Face's, are read as files."""
-        if not self._ready:
-            return False
-        dataset = next(iter(self._ready.values()))
-        if hasattr(dataset, "column_names"):
-            return False
-        return not (hasattr(dataset, "__len__") and len(dataset) and isinstance(dataset[0][0], str))
+    def data_schema(self) -> Schema:
+        if self._fixed_schema:
+            return self._fixed_schema
+        if self.prepared_data:
+            return self.prepared_data.schema
+        labelled = {split: d for split, d in self.raw_datasets.items() if split != "predict"}
+        return self.infer_schema(labelled or self.raw_datasets)
 
-    @cached_property
-    def _schema(self) -> Schema:
-        if self._is_stored:
-            return self._prepared[1]["schema"]
-        return self._restored_schema or self._schema_of_ready()
+    def texts_of(self, column: str, split: str, indices: Sequence[int]) -> list[str] | None:
+        """A text column of `encode_records` at these samples, or `None` if it is not stored."""
+        dataset = self._unwrapped(split)
+        if not (self.prepared_data and isinstance(dataset, StoredSplit)):
+            return None
+        return self.prepared_data.texts(column, dataset.split, indices)
 
-    @property
-    def _is_stored(self) -> bool:
-        """False for ready Datasets, and for a subclass whose `load_datasets` reads its own."""
-        if "_prepared" not in vars(self):
-            self._loaded  # noqa: B018  (our own `load_datasets` prepares the store)
-        return "_prepared" in vars(self)
-
-    def _ready_samples(self, read: Callable[[Any], Any]) -> list[Any]:
-        labelled = (dataset for split, dataset in self._loaded.items() if split != "predict")
-        return [found for dataset in labelled for found in read_each(dataset, read)]
-
-    @cached_property
-    def _prepared(self) -> tuple[Store, dict[str, Any]]:
-        source = self._only() if self._only else self._source()
-        codec = self._codec(source)
-        settings: dict[str, Any] = {
-            "fractions": self._fractions_to_make(source.splits, HELD_OUT_FRACTION),
-            "split_seed": self.split_seed,
-            "schema": self._restored_schema,
-        }
-        key = [
-            type(codec).__name__,
-            codec.settings(),
-            asdict(self._read_options),
-            settings,
-            [source.format, list(source.splits), source.classes, str(self.member)],
-            [str(at) for at in (self.path, self.val_path, self.test_path) if _is_location(at)],
-            self._content(codec, source),
-        ]
-
-        def build(writer: StoreWriter) -> dict[str, Any]:
-            return prepare(writer, codec, source, **settings)
-
-        store, facts = open_or_build(self.cache_dir, key, build)
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            _report(facts)
-        return store, facts
-
-    def _content(self, codec: Codec, source: Source[Any]) -> Any:
-        given = (self.path, self.val_path, self.test_path)
-        in_files = source.files and all(at is None or _is_location(at) for at in given)
-        if in_files:
-            return content_digest(source.files, self.cache_dir)
-        return content_of(codec, source)
-
-    def _source(self) -> Source[Any]:
-        extra = {"val": self.val_path, "test": self.test_path} | self._ready
-        parts = [self._as_split(split, data) for split, data in extra.items() if data is not None]
-        if parts and not self._ready and not self._has_training_data:
-            raise InputError("val_path and test_path need training data too: set datamodule.path")
-        source = parts.pop(0) if self._ready else self._main_source()
-        for part in parts:
-            source = replace(
-                source,
-                files=source.files + part.files,
-                splits=source.splits | part.splits,
-                classes=list(dict.fromkeys(source.classes + part.classes)),
-                category_ids=part.category_ids | source.category_ids,
-            )
-        return source
-
-    @property
-    def _has_training_data(self) -> bool:
-        return self.path is not None
-
-    def _main_source(self) -> Source[Any]:
-        if self.path is None:
-            return self._open(self._generated_sample())
-        if not _is_location(self.path):
-            return self._open(self.path)
-        checksum, member = self.checksum, self.member
-        return self._open(fetch(self.path, self.cache_dir, checksum=checksum, member=member))
-
-    def _as_split(self, split: str, data: Any) -> Source[Any]:
-        if _is_location(data):
-            source = self._open(fetch(data, self.cache_dir))
-        elif hasattr(data, "column_names"):
-            source = self._open(data)
-        else:
-            return Source("Dataset", [], {split: lambda _: self._records_of(data, split)})
-        if split not in source.splits and len(source.splits) > 1:
-            raise InputError(f"{data} holds {list(source.splits)}, and none of them is {split}")
-        read = source.splits.get(split) or next(iter(source.splits.values()))
-        return replace(source, splits={split: read})
-
-    def _records_of(self, dataset: Any, split: str) -> Iterator[Any]:
-        require_indexable(dataset)
-        for index in range(len(dataset)):
-            sample, where = dataset[index], f"{split} sample {index}"
-            if self._text_record is None or len(sample) != 2 or not isinstance(sample[0], str):
-                raise InputError(f"{where} is not a pair that starts with a text")
-            if not sample[0].strip():
-                raise InputError(f"{where} has an empty text: remove it")
-            target = sample[1].item() if hasattr(sample[1], "item") else sample[1]
-            yield self._text_record(sample[0], str(target), where)
-
-    def _generated_sample(self) -> Path:
-        folder = self.cache_dir / "samples" / f"{self._task}-{SAMPLE_VERSION}"
-        with building(folder) as draft:
-            if not folder.exists():
-                (draft / "data").mkdir()
-                entry = write_sample(self._task, draft / "data").relative_to(draft)
-                (draft / "entry").write_text(str(entry))
-                draft.rename(folder)
-        return folder / (folder / "entry").read_text()
-
-    @cached_property
-    def _data_identity(self) -> dict[str, Any]:
-        if not self._is_stored:
-            return super()._data_identity
+    def data_identity(self) -> dict[str, Any]:
+        if not self.prepared_data:
+            return super().data_identity()
         return {
             "split_seed": self.split_seed,
-            "the training data": UNSHOWN + self._prepared[1]["training_digest"],
+            "the training data": UNSHOWN + self.prepared_data.training_digest,
             "the list of classes": UNSHOWN + json_digest(self.classes),
         }
 
+    def prepare_data(self) -> None:
+        if not self._setup_may_set_datasets:
+            self.datasets  # noqa: B018  (the first rank builds the cache; the others find it)
 
-def _is_location(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike)
+    def load_datasets(self) -> Mapping[str, Any]:
+        as_they_are, data = self._prepare(self)
+        self._prepared = data
+        stored = {s: self.make_dataset(data, s) for s in SPLITS if data and s in data.splits}
+        return stored | as_they_are
 
+    def predict_dataloader(self) -> Any:
+        if self.dataset_of("predict") is None and "test" in self.datasets:
+            self.predict_on("test")
+        return super().predict_dataloader()
 
-def _report(facts: dict[str, Any]) -> None:
-    notes = facts["notes"]
-    for choice in notes["choices"]:
-        log.info("Data: %s", choice)
-    for reason, count in notes["dropped"].items():
-        log.warning("Data: dropped %d: %s (first at %s)", count, reason, notes["places"][reason][0])
+    def predict_on(self, split: str, indices: Sequence[int] | None = None) -> None:
+        """Make these samples of a split, or all of them, the `predict` split."""
+        dataset = self._unwrapped(split)
+        self.raw_datasets["predict"] = dataset if indices is None else Subset(dataset, indices)
+        self.datasets["predict"] = self.wrap_dataset(self.raw_datasets["predict"], "predict")
+        self._sizes.pop("predict", None)

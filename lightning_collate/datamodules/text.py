@@ -1,46 +1,48 @@
 """What the two DataModules that tokenise have in common."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from attrs import field
 
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.loading.identity import digest
-from lightning_collate.readers.records import Notes, Source
+from lightning_collate.options import with_options
+from lightning_collate.readers.records import Notes, Record
 from lightning_collate.readers.unlabelled import read_texts
-from lightning_collate.storage.flat import FlatDataset
-from lightning_collate.storage.vocabulary import TextOptions, Vocabulary
+from lightning_collate.storage.prepared import Schema
+from lightning_collate.storage.vocabulary import TextOptions, Vocabulary, load_vocabulary
+
+MOST_ROWS_TO_FIT = 500_000
 
 
+@with_options
 class TextDataModule(TaskDataModule):
-    _default_tokenizer: str
-    _default_vocab_size: int
+    """Keeps each side twice: as token ids under `<side>`, and as written under `<side>.text`."""
 
-    def __init__(
-        self,
-        path: Any = None,
-        *,
-        tokenizer: str | None = None,
-        max_vocab_size: int | None = None,
-        min_frequency: int = 1,
-        lowercase: bool = False,
-        max_length: int | None = None,
-        delimiter: str | None = None,
-        header: bool | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(path, **options)
-        self._read_options = replace(self._read_options, delimiter=delimiter, header=header)
-        self._text_options = TextOptions(
-            str(tokenizer or self._default_tokenizer),
-            max_vocab_size or self._default_vocab_size,
-            min_frequency,
-            lowercase,
-            max_length,
+    default_tokenizer: ClassVar[str]
+    default_vocab_size: ClassVar[int]
+
+    _tokenizer: str | None = field(default=None, alias="tokenizer")
+    max_vocab_size: int | None = None
+    min_frequency: int = 1
+    lowercase: bool = False
+    max_length: int | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+
+    def check_options(self) -> None:
+        super().check_options()
+        self.text_options = TextOptions(
+            str(self._tokenizer or self.default_tokenizer),
+            self.max_vocab_size or self.default_vocab_size,
+            self.min_frequency,
+            self.lowercase,
+            self.max_length,
         )
 
     @property
@@ -50,38 +52,53 @@ class TextDataModule(TaskDataModule):
 
     @property
     def vocab_size(self) -> int | None:
-        return self._vocabulary.size if self._vocabulary else self._schema.get("vocab_size")
+        return self._vocabulary.size if self._vocabulary else self.data_schema.get("vocab_size")
 
-    @cached_property
-    def _vocabulary(self) -> Vocabulary | None:
-        return Vocabulary(self._schema["tokenizer"]) if "tokenizer" in self._schema else None
+    def cache_key(self) -> dict[str, Any]:
+        return super().cache_key() | {"text": self.text_options.cache_key()}
 
-    @cached_property
-    def _data_identity(self) -> dict[str, Any]:
-        identity = super()._data_identity
+    def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
+        if isinstance(inputs, Path):
+            texts: Any = read_texts(inputs, self.read_options, notes)
+        else:
+            texts = ((text, f"input {index}") for index, text in enumerate(inputs))
+        for text, where in texts:
+            if not isinstance(text, str):
+                raise InputError(f"{where} must be a text, not {text!r:.60}")
+            yield Record(text.strip(), "", where)
+
+    def data_identity(self) -> dict[str, Any]:
+        identity = super().data_identity()
         if self._vocabulary:
             tokens = ascii(sorted(self._vocabulary.tokenizer.get_vocab().items())).encode()
             identity["the vocabulary"] = digest(np.frombuffer(tokens, np.uint8))
         return identity
 
-    def _texts(self, split: str, side: str, indices: list[int]) -> list[str] | None:
-        """The texts as the user wrote them, where they are stored."""
-        dataset = self.datasets[split]
-        if not isinstance(dataset, FlatDataset) or f"{side}.text" not in dataset.store.layouts:
-            return None
-        column = dataset.store.ragged(f"{side}.text")
-        return [column.text(row) for row in dataset.rows[indices]]
+    def data_facts(self) -> dict[str, Any]:
+        if not (self._vocabulary and (data := self.prepared_data)):
+            return {}
+        unknown, total = np.zeros((2, len(data.store.array("keys"))), np.int64)
+        for column in (data.store.ragged(side) for side in data.fields if side != "labels"):
+            places = np.flatnonzero(column.values == self._vocabulary.unk_id)
+            unknown += np.diff(places.searchsorted(column.offsets))
+            total += np.diff(column.offsets)
+        rows = {split: data.rows(split) for split in self.datasets}
+        rates = {split: float(unknown[r].sum() / total[r].sum()) for split, r in rows.items()}
+        return {"vocab_size": self._vocabulary.size, "unknown_token_rate": rates}
 
-    def _unlabelled(self, inputs: Path | list[Any]) -> Source[Any]:
-        def read(notes: Notes) -> Any:
-            assert self._text_record is not None
-            if isinstance(inputs, Path):
-                texts: Any = read_texts(inputs, self._read_options, notes)
-            else:
-                texts = ((text, f"input {index}") for index, text in enumerate(inputs))
-            for text, where in texts:
-                if not isinstance(text, str):
-                    raise InputError(f"{where} must be a text, not {text!r:.60}")
-                yield self._text_record(text.strip(), "", where)
+    @cached_property
+    def _vocabulary(self) -> Vocabulary | None:
+        stored = self.data_schema.get("tokenizer")
+        return stored and Vocabulary(stored)
 
-        return Source("inputs", [], {"predict": read})
+    def _tokenised(
+        self, side: str, texts: list[str], schema: Schema, notes: Notes, **markers: bool
+    ) -> dict[str, Any]:
+        if "tokenizer" not in schema:
+            raise InputError(
+                "the checkpoint was trained on numeric series or ids, and this is text"
+            )
+        vocabulary = load_vocabulary(schema["tokenizer"])
+        ids, cut = vocabulary.encode(texts, max_length=self.max_length, **markers)
+        notes.count(f"cut {{}} {side}(s) to max_length={self.max_length}", cut)
+        return {side: ids, f"{side}.text": texts}

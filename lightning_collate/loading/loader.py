@@ -37,8 +37,16 @@ class BatchInfo:
 class PlannedLoader(DataLoader[Any]):
     """Yields the batches of `plan`: the same stream for any `num_workers`, augmentation included.
 
-    Each pass is the next epoch, unless `set_epoch` says otherwise. `options` are DataLoader's own:
-    `num_workers`, `pin_memory`, `persistent_workers` and so on.
+    Each pass is the next epoch, unless `set_epoch` says otherwise.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        plan: Has a size for each of its samples.
+        collate_fn: A list of samples -> a batch.
+        num_workers: This and all further options are DataLoader's own.
+
+    Raises:
+        InputError: For an IterableDataset, a plan of another length, or `in_order=False`.
 
     >>> from lightning_collate import BatchPlan, pad
     >>> rows = [pad([1, 2, 3]), pad([4]), pad([5, 6, 7]), pad([8])]
@@ -53,6 +61,13 @@ class PlannedLoader(DataLoader[Any]):
         plan: BatchPlan,
         *,
         collate_fn: Callable[[Any], Any] = collate,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = None,
+        multiprocessing_context: Any = None,
+        worker_init_fn: Callable[[int], None] | None = None,
+        timeout: float = 0,
         **options: Any,
     ) -> None:
         require_indexable(dataset)
@@ -62,7 +77,10 @@ class PlannedLoader(DataLoader[Any]):
             raise InputError("in_order=False would make the stream depend on timing")
         # Lightning builds the loader again to predict, around a batch sampler of its own.
         options.setdefault("batch_sampler", _PlanBatches(plan))
-        super().__init__(dataset, collate_fn=collate_fn, **options)
+        options |= {"num_workers": num_workers, "pin_memory": pin_memory, "timeout": timeout}
+        options |= {"persistent_workers": persistent_workers, "prefetch_factor": prefetch_factor}
+        options |= {"multiprocessing_context": multiprocessing_context}
+        super().__init__(dataset, collate_fn=collate_fn, worker_init_fn=worker_init_fn, **options)
         # Lightning looks for a DistributedSampler here; DataLoader forbids setting one this late.
         self.__dict__["sampler"] = plan
         self.plan = plan

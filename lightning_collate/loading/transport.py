@@ -12,7 +12,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
+
+from lightning_collate.loading.torch_internals import pin_memory, shared_bytes
 
 PIPE_BYTES = 256 * 1024  # past this, shared memory is the faster way
 SMALL_TENSOR_BYTES = 8 * 1024
@@ -51,7 +52,7 @@ class Parcel:
             self._places.append((size, tensor.dtype, tuple(tensor.shape)))
             size += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
         self._buffer: bytearray | torch.Tensor = (
-            bytearray(size) if size <= PIPE_BYTES else _shared_bytes(size)
+            bytearray(size) if size <= PIPE_BYTES else shared_bytes(size)
         )
         for view, tensor in zip(self._views(), pickler.tensors, strict=True):
             view.copy_(tensor)
@@ -110,8 +111,3 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _fills_shared_storage(tensor: torch.Tensor) -> bool:
     return tensor.is_shared() and tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-def _shared_bytes(size: int) -> torch.Tensor:
-    # The public `share_memory_()` allocates twice and copies; `default_collate` does as we do.
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))

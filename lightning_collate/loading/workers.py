@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_collate.errors import InputError
 from lightning_collate.loading.batch_maker import BatchMaker
 from lightning_collate.loading.plan.batch_plan import Step
+from lightning_collate.loading.torch_internals import stop_workers
 from lightning_collate.loading.transport import Parcel
 
 # A round trip to a worker costs more than making a small batch, so cheap batches share one.
@@ -93,17 +94,17 @@ class WorkerPool:
                     yield parcel.open() if isinstance(parcel, Parcel) else parcel
         finally:
             if not self._loader.persistent_workers:
-                _stop_workers(arrivals)
+                stop_workers(arrivals)
 
     def _start(self) -> Iterator[Any]:
-        # Lent only until the workers have their copies: it may refer back to this pool.
+        # Held only until the workers have their copies: it may refer back to this pool.
         self._parcels.maker = self._maker
         arrivals = iter(self._loader)
         del self._parcels.maker
         if self._stop is not None:
             self._stop.cancel()
-        # The garbage collector would close the queues first, and then wait for deaf workers.
-        self._stop = Finalize(self, _stop_workers, [arrivals], exitpriority=100)
+        # Left to the garbage collector, the queues close before the workers are told to stop.
+        self._stop = Finalize(self, stop_workers, [arrivals], exitpriority=100)
         return arrivals
 
 
@@ -116,9 +117,3 @@ def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if users_init is not None:
         users_init(worker)
-
-
-def _stop_workers(arrivals: Any) -> None:
-    arrivals._shutdown_workers()
-    for worker in arrivals._workers:
-        worker.kill()  # at exit torch leaves them to a SIGTERM, which ours ignore

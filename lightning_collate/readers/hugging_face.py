@@ -11,12 +11,12 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers.faults import skippable
 from lightning_collate.readers.images import decode
 from lightning_collate.readers.layout import group_by_split, join, listing, telling
-from lightning_collate.readers.records import LabelledImage, Notes, ReadOptions, Record, Source
+from lightning_collate.readers.records import Item, LabelledImage, Notes, ReadOptions, Source
 from lightning_collate.readers.tables.columns import label_alone
 from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, flatten, record_table
 
 
-def open_dataset(data: Any, open_one: Callable[[Any, str], Source[Record]]) -> Source[Record]:
+def open_dataset(data: Any, open_one: Callable[[Any, str], Source[Item]]) -> Source[Item]:
     """Apply `open_one(dataset, name)` to a Dataset, or to each split of a DatasetDict."""
     datasets = dict(data) if isinstance(data, Mapping) else {"dataset": data}
     if not datasets or not all(hasattr(d, "with_format") for d in datasets.values()):

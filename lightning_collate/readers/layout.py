@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.lines import plain, suffix_of
-from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
+from lightning_collate.readers.records import Item, Notes, ReadOptions, Source
 
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
@@ -121,10 +121,10 @@ def ignoring(paths: Iterable[Path]) -> list[str]:
     return [f"{unread[0].parent}: not reading {listing(unread)}"] if unread else []
 
 
-def telling(source: Source[Record], remarks: Sequence[str]) -> Source[Record]:
+def telling(source: Source[Item], remarks: Sequence[str]) -> Source[Item]:
     """A copy of the source that adds these remarks to the notes whenever a split is read."""
 
-    def read(split: str, notes: Notes) -> Iterator[Record]:
+    def read(split: str, notes: Notes) -> Iterator[Item]:
         for remark in remarks:
             notes.tell(remark)
         return source.splits[split](notes)
@@ -132,15 +132,15 @@ def telling(source: Source[Record], remarks: Sequence[str]) -> Source[Record]:
     return replace(source, splits={split: partial(read, split) for split in source.splits})
 
 
-def join(parts: dict[str, list[Source[Record]]]) -> Source[Record]:
+def join(parts: dict[str, list[Source[Item]]]) -> Source[Item]:
     """Chain the sources given for each split. A source with several splits keeps its own."""
-    readers: dict[str, list[Callable[[Notes], Iterator[Record]]]] = {name: [] for name in SPLITS}
+    readers: dict[str, list[Callable[[Notes], Iterator[Item]]]] = {name: [] for name in SPLITS}
     for split, group in parts.items():
         for part in group:
             for own, records in part.splits.items():
                 readers[own if len(part.splits) > 1 else split].append(records)
 
-    def read(split: str, notes: Notes) -> Iterator[Record]:
+    def read(split: str, notes: Notes) -> Iterator[Item]:
         for records in readers[split]:
             yield from records(notes)
 
@@ -154,8 +154,8 @@ def join(parts: dict[str, list[Source[Record]]]) -> Source[Record]:
 
 
 def open_by_split(
-    paths: Sequence[Path], open_one: Callable[[Path], Source[Record]], beside: Sequence[Path]
-) -> Source[Record]:
+    paths: Sequence[Path], open_one: Callable[[Path], Source[Item]], beside: Sequence[Path]
+) -> Source[Item]:
     """Open files or folders as the splits that their names state, and report the rest."""
     groups = group_by_split(paths)
     used = {path for group in groups.values() for path in group}

@@ -16,7 +16,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
 from lightning_collate.readers.faults import explained
 from lightning_collate.readers.layout import SPLIT_WORDS, SPLITS, listing
-from lightning_collate.readers.records import Notes, Record, Source
+from lightning_collate.readers.records import Item, Notes, Source
 from lightning_collate.readers.tables.names import words
 
 ROLES = {
@@ -40,8 +40,8 @@ Samples = Callable[[Arrays, Notes], Iterator[tuple[int, np.ndarray]]]
 
 
 def open_npz(
-    path: Path, samples: Samples, record: Callable[[np.ndarray, str, str], Record]
-) -> Source[Record]:
+    path: Path, samples: Samples, record: Callable[[np.ndarray, str, str], Item]
+) -> Source[Item]:
     keys, class_key, unread = _keys(path)
     classes = [] if class_key is None else _texts(_load(path, class_key).ravel(), str(path))
     labelled = {split: roles for split, roles in keys.items() if "y" in roles}
@@ -49,7 +49,7 @@ def open_npz(
         raise InputError(f"{path} has no labels: expected an array named y or y_train")
     unread += [roles["x"] for split, roles in keys.items() if split not in labelled]
 
-    def read(roles: dict[str, str], notes: Notes) -> Iterator[Record]:
+    def read(roles: dict[str, str], notes: Notes) -> Iterator[Item]:
         if unread:
             notes.tell(f"{path}: not reading the arrays {listing(unread)}")
         arrays = _arrays(path, roles)

@@ -43,6 +43,17 @@ def open_or_build(
     return Store(folder, manifest["layouts"]), manifest["facts"]
 
 
+def written_once(folder: Path, write: Callable[[Path], Path]) -> Path:
+    """The path that `write(empty folder)` returned, now or on an earlier call."""
+    if not folder.exists():
+        with building(folder) as draft:
+            if not folder.exists():  # another job may have written it while we waited
+                (draft / "data").mkdir()
+                (draft / "entry").write_text(str(write(draft / "data").relative_to(draft)))
+                draft.rename(folder)
+    return folder / (folder / "entry").read_text()
+
+
 @contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Hold the lock on `folder`, and give an empty sibling to fill and rename."""

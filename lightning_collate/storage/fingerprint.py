@@ -1,8 +1,11 @@
-"""A digest of data held in memory, so that a resume notices when it has changed."""
+"""Digests of data in memory: to notice that it has changed, and to tell equal inputs."""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping
+import pickle
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,8 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_collate.core.recipes import Wrapped
+from lightning_collate.readers.records import Notes, Source
+from lightning_collate.storage.cache import file_digest
 
 
 def fingerprint(dataset: Any) -> str | None:
@@ -36,6 +41,42 @@ def input_keys(dataset: Any) -> np.ndarray:
     return np.array(keys)
 
 
+def input_key(value: Any) -> bytes:
+    """Equal for inputs that must stay on one side of a split. Case and spacing do not count."""
+    if isinstance(value, str):
+        value = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    return hashlib.blake2b(content_bytes(value), digest_size=8).digest()
+
+
+def content_bytes(value: Any) -> bytes:
+    """Checkpoints hold digests of these bytes, and splits follow them: they must not change."""
+    if isinstance(value, str):
+        return value.encode("utf-8", "surrogatepass")
+    if isinstance(value, Path):
+        return file_digest(value).encode()
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return np.asarray(value).tobytes()
+    if isinstance(value, tuple):
+        return b"".join(map(content_bytes, value))
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return ascii(value).encode()
+    return pickle.dumps(value, 5)
+
+
+def records_digest(source: Source[Any]) -> str:
+    """Of records that lie in no file."""
+    digest = hashlib.blake2b(digest_size=16)
+    for split, record in source.records(Notes()):
+        for part in (split, record.input, record.target, record.extra):
+            digest.update(hashlib.blake2b(content_bytes(part), digest_size=8).digest())
+    return digest.hexdigest()
+
+
+def settings_digest(settings: Any) -> str:
+    """An object that is not plain data counts by its `repr`."""
+    return hashlib.blake2b(b"".join(_parts(settings, ascii)), digest_size=16).hexdigest()
+
+
 def _content(dataset: Any) -> Any:
     if isinstance(dataset, Subset):
         return _content(dataset.dataset), np.asarray(dataset.indices)
@@ -44,9 +85,9 @@ def _content(dataset: Any) -> Any:
     return dataset if type(dataset) in (list, tuple) else None
 
 
-def _parts(value: Any) -> Iterator[bytes]:
+def _parts(value: Any, other: Callable[[Any], str] = lambda _: "") -> Iterator[bytes]:
     if isinstance(value, Wrapped):
-        yield from _parts(value.obj)
+        yield from _parts(value.obj, other)
     elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
         yield str(list(value.shape)).encode()
         yield value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
@@ -55,10 +96,12 @@ def _parts(value: Any) -> Iterator[bytes]:
     elif isinstance(value, str | bytes | int | float):
         yield ascii(value).encode() + b","
     elif isinstance(value, Mapping):
-        yield from _parts(sorted(value.items(), key=lambda item: str(item[0])))
+        yield from _parts(sorted(value.items(), key=lambda item: str(item[0])), other)
     elif dataclasses.is_dataclass(value):
-        yield from _parts([getattr(value, field.name) for field in dataclasses.fields(value)])
+        yield from _parts([getattr(value, f.name) for f in dataclasses.fields(value)], other)
     elif isinstance(value, list | tuple):
         yield b"["
         for item in value:
-            yield from _parts(item)
+            yield from _parts(item, other)
+    else:
+        yield other(value).encode()

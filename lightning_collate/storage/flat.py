@@ -1,13 +1,17 @@
 """Samples stored flat: values and offsets in arrays that every worker shares."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
+from lightning_collate.core.arrays import as_tensor, is_array
+from lightning_collate.core.chaining import chain_rows
 from lightning_collate.core.columns import Chained, Columns
+from lightning_collate.core.errors import Field
+from lightning_collate.errors import InputError
 
 
 class Ragged:
@@ -59,6 +63,9 @@ class Store:
                 self._open[name] = mapped.view(np.ndarray)
         return self._open[name]
 
+    def is_ragged(self, name: str) -> bool:
+        return f"{name}.offsets" in self.layouts
+
     def ragged(self, name: str) -> Ragged:
         return Ragged(self.array(name), self.array(f"{name}.offsets"))
 
@@ -72,7 +79,11 @@ class StoreWriter:
 
     def append(self, name: str, values: np.ndarray) -> None:
         dtype, shape = self.layouts.setdefault(name, [values.dtype.str, [0, *values.shape[1:]]])
-        assert [dtype, shape[1:]] == [values.dtype.str, list(values.shape[1:])]
+        if len(values) and [dtype, shape[1:]] != [values.dtype.str, list(values.shape[1:])]:
+            raise InputError(
+                f"the column {name!r} began as {np.dtype(dtype)} with rows of shape {shape[1:]}, "
+                f"and goes on as {values.dtype} with {list(values.shape[1:])}"
+            )
         shape[0] += len(values)
         with open(self.folder / f"{name}.bin", "ab") as file:
             file.write(np.ascontiguousarray(values).data)
@@ -85,35 +96,33 @@ class StoreWriter:
         self.append(f"{name}.offsets", written + np.cumsum(lengths, dtype=np.int64))
         self.append(name, values)
 
-    def append_rows(self, name: str, rows: Sequence[np.ndarray]) -> None:
-        self.append_chained(name, np.concatenate(rows), [len(row) for row in rows])
-
     def append_texts(self, name: str, texts: Sequence[str]) -> None:
         encoded = [text.encode("utf-8", "surrogateescape") for text in texts]
         values = np.frombuffer(b"".join(encoded), np.uint8)
         self.append_chained(name, values, [len(text) for text in encoded])
 
-    def texts(self, name: str) -> Iterator[str]:
-        """Read back as a stream: mapped pages would count as this process's memory."""
-        offsets = self.written().array(f"{name}.offsets")
-        with open(self.folder / f"{name}.bin", "rb") as file:
-            for start in range(0, len(offsets), 4096):
-                for length in np.diff(offsets[start : start + 4097]).tolist():
-                    yield file.read(length).decode("utf-8", "surrogateescape")
+    def append_column(self, name: str, column: Any) -> None:
+        """Texts; an array or numbers, with one entry a row; or rows of any lengths."""
+        if isinstance(column, Chained):
+            self.append_chained(name, column.values, column.lengths)
+        elif isinstance(column[0], str):
+            self.append_texts(name, column)
+        elif isinstance(column, list | tuple) and is_array(column[0]):
+            values, lengths = chain_rows(column, Field(name, range(len(column))))
+            self.append_chained(name, np.asarray(values), lengths)
+        else:
+            self.append(name, as_tensor(column, Field(name, [0]), 0).numpy())
 
     def written(self) -> Store:
         return Store(self.folder, self.layouts)
 
 
-class FlatDataset(Dataset[Any]):
-    """One split of a store. Samples are tuples of the named arrays; a batch is one gather each."""
+class StoredSplit(Dataset[Any]):
+    """One split of a store: sample `i` is the store's row `rows[i]`."""
 
-    draws_nothing = True  # so the loader need not seed it; a subclass must say so again
-
-    def __init__(self, store: Store, split: str, *fields: str) -> None:
+    def __init__(self, store: Store, split: str) -> None:
         self.store = store
         self.split = split
-        self.fields = fields
 
     @property
     def rows(self) -> np.ndarray:
@@ -121,6 +130,16 @@ class FlatDataset(Dataset[Any]):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+
+class FlatDataset(StoredSplit):
+    """Samples are tuples of the named columns. A batch takes one gather for each."""
+
+    draws_nothing = True  # so the loader need not seed it; a subclass must say so again
+
+    def __init__(self, store: Store, split: str, *fields: str) -> None:
+        super().__init__(store, split)
+        self.fields = fields
 
     def __getitem__(self, index: int) -> Any:
         sample = self.__getitems__([index])[0]
@@ -134,6 +153,6 @@ class FlatDataset(Dataset[Any]):
         return self.store.ragged(field).lengths(self.rows)
 
     def _gather(self, field: str, rows: np.ndarray) -> Chained | np.ndarray:
-        if f"{field}.offsets" in self.store.layouts:
+        if self.store.is_ragged(field):
             return self.store.ragged(field).gather(rows)
         return self.store.array(field).take(rows, axis=0)

@@ -1,193 +1,167 @@
-"""Turns a task's records into a store: read once, number the classes, split, fit, encode."""
+"""Turns a task's records into prepared data: read once, number the classes, split, fit, encode."""
 
 import hashlib
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+import json
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from tqdm import tqdm
 
+from lightning_collate.core.errors import naming_samples
 from lightning_collate.errors import InputError
-from lightning_collate.readers.records import Notes, Source
-from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.readers.records import Notes, Record, Source
+from lightning_collate.storage.fingerprint import content_bytes, input_key
+from lightning_collate.storage.flat import StoreWriter
+from lightning_collate.storage.labels import LabelCollector, RecordLabels, strata
+from lightning_collate.storage.prepared import Schema
 from lightning_collate.storage.splits import split_rows
+from lightning_collate.storage.spool import Spool
 
-Schema = dict[str, Any]  # what training fixes about the data; primitives, kept in checkpoints
+CHUNK_ROWS = 1024
+OWN_COLUMNS = ("keys", "labels", "rows", "where")
 
 
-class Codec:
-    """How one kind of record lies in a store."""
+class Encoder(Protocol):
+    """The hooks of `TaskDataModule` that preparing needs."""
 
-    chunk_rows = 4096
-    needs_two_classes = True
+    def record_labels(self, record: Record) -> RecordLabels: ...
 
-    def settings(self) -> Any:
-        """The options that change the store, as JSON."""
-        return None
+    def fit_schema(self, records: Sequence[Record]) -> Schema: ...
 
-    def input_bytes(self, record: Any) -> bytes:
-        """Equal for inputs that must stay on one side of a split."""
-        raise NotImplementedError
-
-    def target_bytes(self, record: Any) -> bytes:
-        return str(record.label).encode("utf-8", "surrogatepass")
-
-    def labels(self, record: Any) -> Sequence[str]:
-        return (record.label,)
-
-    def write(self, writer: StoreWriter, records: list[Any]) -> None:
-        raise NotImplementedError
-
-    def fit(self, store: Store, training_rows: np.ndarray) -> Schema:
-        return {}
-
-    def encode(self, writer: StoreWriter, schema: Schema, notes: Notes) -> None:
-        """Write what depends on the schema."""
-
-    def strata(self, store: Store) -> np.ndarray | None:
-        """One class a row."""
-        return store.array("labels")
+    def encode_records(
+        self, records: list[Record], schema: Schema, notes: Notes
+    ) -> Mapping[str, Any]: ...
 
 
 def prepare(
     writer: StoreWriter,
-    codec: Codec,
+    encoder: Encoder,
     source: Source[Any],
     *,
-    fractions: dict[str, float],
+    fractions_for: Callable[[Collection[str]], dict[str, float]],
     split_seed: int,
     schema: Schema | None,
 ) -> dict[str, Any]:
-    """Fill `writer`. With a `schema`, from a checkpoint, nothing is fitted."""
-    notes = Notes()
-    labels = _Labels(schema)
-    rows, digests, written = {}, {}, 0
-    for split, read in source.splits.items():
-        count, digests[split] = _write_split(writer, codec, read(notes), split, labels)
-        if not count:
-            raise InputError(f"the {split} data has no usable sample{_reasons(notes)}")
-        rows[split] = np.arange(written, written + count)
-        written += count
-
-    classes = labels.classes(source.classes)
-    writer.append("labels", labels.ids(writer.written(), classes))
-    store = writer.written()
-    if fractions:
-        given, strata = rows["train"], codec.strata(store)
-        strata = None if strata is None else strata[given]
-        parts = split_rows(store.array("keys")[given], strata, fractions, split_seed)
-        rows |= {name: given[part] for name, part in parts.items()}
-        made = " and ".join(name for name in parts if name != "train") or "nothing"
-        notes.tell(f"held out {made} from the training data, with split_seed={split_seed}")
+    """Fill `writer`, and return the other fields of `PreparedData`. A given `schema` is kept."""
+    notes, labels = Notes(), LabelCollector(schema)
+    with tempfile.TemporaryFile(dir=writer.folder) as file:
+        records = Spool(file, array("q", [0]))
+        rows, digest = _read(writer, encoder, source, records, labels, notes)
+        classes = labels.write(writer, source.classes)
+        if "train" in rows and (fractions := fractions_for(rows)):
+            rows |= _held_out(writer, rows["train"], fractions, split_seed, notes)
+        if schema is None:
+            if "train" not in rows:
+                raise InputError(f"there is no training data, only {' and '.join(rows)}")
+            if len(classes) == 1 and labels.kind == "one":
+                raise InputError(f"the data has one class only, {classes[0]!r}: check the path")
+            schema = {"classes": classes, "category_ids": source.category_ids}
+            schema |= {"labels": labels.kind}
+            schema |= _as_json(encoder.fit_schema(replace(records, rows=rows["train"])))
+        is_training = np.zeros(len(records), bool)
+        is_training[rows.get("train", [])] = True
+        fields = _encode(writer, encoder, records, is_training, schema, notes)
     for split, found in rows.items():
         writer.append(f"rows.{split}", found)
-
-    if schema is None:
-        if "train" not in rows:
-            raise InputError(f"there is no training data, only {' and '.join(rows)}")
-        if len(classes) == 1 and codec.needs_two_classes:
-            raise InputError(f"the data has one class only, {classes[0]!r}: check the path")
-        schema = {"classes": classes, "category_ids": source.category_ids}
-        schema |= codec.fit(store, rows["train"])
-    codec.encode(writer, schema, notes)
-    content = hashlib.blake2b(digests.get("train", b""), digest_size=16)
-    content.update(rows.get("train", np.zeros(0)).tobytes())
+    content = digest + rows.get("train", np.zeros(0)).tobytes()
     return {
-        "format": source.format,
         "splits": list(rows),
         "schema": schema,
-        "notes": asdict(notes) | {"dropped": dict(notes.dropped)},
-        "training_digest": content.hexdigest(),
+        "fields": fields + ["labels"] * (bool(classes) and "target" not in fields),
+        "format": source.format,
+        "notes": notes.as_json(),
+        "training_digest": hashlib.blake2b(content, digest_size=16).hexdigest(),
     }
 
 
-def content_of(codec: Codec, source: Source[Any]) -> str:
-    """A digest of records that lie in no file."""
-    digest = hashlib.blake2b(digest_size=16)
-    for split, read in source.splits.items():
-        digest.update(split.encode())
-        for record in read(Notes()):
-            exact = record[0].encode() if isinstance(record[0], str) else codec.input_bytes(record)
-            digest.update(_key(exact) + _key(codec.target_bytes(record)))
-    return digest.hexdigest()
+def spread(items: Any, most: int) -> Any:
+    """At most `most` of the items, evenly spaced: fitting stays bounded on any amount of data."""
+    return items[:: -(-len(items) // most)]
 
 
-def text_identity(text: str) -> bytes:
-    """Letter case and spacing do not make a text a new one."""
-    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return folded.encode("utf-8", "surrogatepass")
-
-
-def spread(rows: np.ndarray, most: int) -> list[int]:
-    """At most `most` of the rows, evenly spaced: fitting stays bounded on any amount of data."""
-    return rows[:: -(-len(rows) // most)].tolist()
-
-
-def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
-
-
-def progress(items: Iterable[Any], doing: str, total: int | None = None) -> Iterable[Any]:
-    return tqdm(items, doing, total, leave=False, delay=2, disable=None)
-
-
-class _Labels:
-    """One label map for all splits. Labels get draft numbers until all have been seen."""
-
-    def __init__(self, schema: Schema | None) -> None:
-        self.fixed: list[str] | None = schema and schema["classes"]  # type: ignore[assignment]
-        self.drafts: dict[str, int] = {name: n for n, name in enumerate(self.fixed or ())}
-
-    def draft(self, label: str, where: str) -> int:
-        if label not in self.drafts and self.fixed is not None:
-            raise InputError(f"{where}: the checkpoint was not trained on the class {label!r}")
-        return self.drafts.setdefault(label, len(self.drafts))
-
-    def classes(self, declared: list[str]) -> list[str]:
-        if self.fixed is not None:
-            return self.fixed
-        return [*declared, *sorted(self.drafts.keys() - set(declared), key=_natural_order)]
-
-    def ids(self, store: Store, classes: list[str]) -> np.ndarray:
-        number = {name: n for n, name in enumerate(classes)}
-        return np.array([number[name] for name in self.drafts], np.int64)[store.array("drafts")]
-
-
-def _write_split(
-    writer: StoreWriter, codec: Codec, records: Iterator[Any], split: str, labels: _Labels
-) -> tuple[int, bytes]:
-    count, digest = 0, hashlib.blake2b(digest_size=16)
-    draft: Callable[[str, str], int] = labels.draft
-    for chunk in chunks(progress(records, f"Reading {split}"), codec.chunk_rows):
-        codec.write(writer, chunk)
-        keys = [_key(codec.input_bytes(record)) for record in chunk]
-        writer.append("keys", np.frombuffer(b"".join(keys), "<u8"))
-        for key, record in zip(keys, chunk, strict=True):
-            digest.update(key + codec.target_bytes(record))
+def _read(
+    writer: StoreWriter,
+    encoder: Encoder,
+    source: Source[Any],
+    records: Spool,
+    labels: LabelCollector,
+    notes: Notes,
+) -> tuple[dict[str, np.ndarray], bytes]:
+    """Each split's rows, and a digest of the training records."""
+    rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
+    keys, digest = bytearray(), hashlib.blake2b(digest_size=16)
+    for row, (split, record) in enumerate(_progress(source.records(notes), "Reading")):
+        records.append(record)
+        rows[split].append(row)
+        keys += (key := input_key(record.input))
+        if split == "train":
+            digest.update(key + content_bytes(record.target))
         if split == "predict":
-            writer.append_texts("where", [record.where for record in chunk])
-            drafts = [0 for record in chunk for _ in codec.labels(record)]
+            labels.add_unknown()
         else:
-            drafts = [draft(label, r.where) for r in chunk for label in codec.labels(r)]
-        writer.append("drafts", np.array(drafts, np.int32))
-        count += len(chunk)
-    return count, digest.digest()
+            labels.add(encoder.record_labels(record), record.where)
+    for split in source.splits.keys() - rows.keys():
+        if split != "train" or not rows:  # the records of a lone `train` may all name other splits
+            reasons = "".join(f"; {n} dropped: {reason}" for reason, n in notes.dropped.items())
+            raise InputError(f"the {split} data has no usable sample{reasons}")
+    writer.append("keys", np.frombuffer(keys, "<u8"))
+    return {split: np.asarray(found) for split, found in rows.items()}, digest.digest()
 
 
-def _key(content: bytes) -> bytes:
-    return hashlib.blake2b(content, digest_size=8).digest()
+def _held_out(
+    writer: StoreWriter, given: np.ndarray, fractions: dict[str, float], seed: int, notes: Notes
+) -> dict[str, np.ndarray]:
+    store = writer.written()
+    classes = strata(store)
+    classes = None if classes is None else classes[given]
+    parts = split_rows(store.array("keys")[given], classes, fractions, seed)
+    made = " and ".join(name for name in parts if name != "train") or "nothing"
+    notes.tell(f"held out {made} from the training data, with split_seed={seed}")
+    return {name: given[part] for name, part in parts.items()}
 
 
-def _natural_order(label: str) -> tuple[list[Any], str]:
-    parts = re.split(r"([0-9]{1,18})", label)
-    return [int(part) if n % 2 else part for n, part in enumerate(parts)], label
+def _encode(
+    writer: StoreWriter,
+    encoder: Encoder,
+    records: Spool,
+    is_training: np.ndarray,
+    schema: Schema,
+    notes: Notes,
+) -> list[str]:
+    """Write the task's columns, and return the names of the numeric ones."""
+    waiting, start, names = _progress(records, "Encoding"), 0, None
+    while chunk := list(islice(waiting, CHUNK_ROWS)):
+        columns = encoder.encode_records(chunk, schema, notes)
+        names = names or list(columns)
+        if list(columns) != names:
+            raise InputError(f"encode_records gave the columns {names}, and then {list(columns)}")
+        places = [record.where for record in chunk]
+        for name, column in columns.items():
+            if name.partition(".")[0] in OWN_COLUMNS or not name.replace(".", "").isidentifier():
+                raise InputError(f"encode_records cannot call a column {name!r}")
+            if len(column) != len(chunk):
+                raise InputError(f"encode_records gave {len(column)} {name} for {len(chunk)} rows")
+            with naming_samples(places):
+                writer.append_column(name, column)
+        # Training rows are the bulk of the data, and no report names them.
+        shown = zip(places, is_training[start : start + len(chunk)], strict=True)
+        writer.append_texts("where", ["" if hidden else place for place, hidden in shown])
+        start += len(chunk)
+    return [name for name, column in columns.items() if not isinstance(column[0], str)]
 
 
-def _reasons(notes: Notes) -> str:
-    return "".join(f"; {count} dropped: {reason}" for reason, count in notes.dropped.items())
+def _as_json(fitted: Schema) -> Schema:
+    try:
+        return json.loads(json.dumps(fitted, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError) as error:
+        raise InputError(f"fit_schema must return JSON values or arrays: {error}") from error
+
+
+def _progress(items: Iterable[Any], doing: str) -> Iterator[Any]:
+    return iter(tqdm(items, doing, leave=False, delay=2, disable=None))

@@ -35,7 +35,7 @@ def split_rows(
 
 
 def _scramble(keys: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64's finaliser. A row's lot follows its content, not its place in the file."""
+    """SplitMix64's finaliser. A row's split depends on its content, not its place in the file."""
     mixed = keys.astype(np.uint64) + np.uint64(derive_seed(seed, "split") * 0x9E3779B9)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed ^= mixed >> np.uint64(shift)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -143,3 +144,6 @@ class TextOptions:
         tokenizer.normalizer = normalizers.Sequence(steps)
         tokenizer.train_from_iterator(texts, trainer)
         return tokenizer
+
+
+load_vocabulary = lru_cache(maxsize=1)(Vocabulary)  # parsing takes longer than encoding a chunk

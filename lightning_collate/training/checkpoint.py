@@ -30,6 +30,16 @@ class ExactCheckpoint(Checkpoint):
     It seeds the generators before each training batch, and saves `last.ckpt` between optimiser
     steps only: after each epoch, when due, and on SIGTERM, after which it exits with 143.
 
+    Args:
+        folder: Where the two files go.
+        monitor: The logged score that `best.ckpt` is best at.
+        mode: `min` or `max`; by default `min` for a loss.
+        every_minutes: Save `last.ckpt` this often, too.
+        every_n_steps: And every so many optimiser steps.
+
+    Raises:
+        InputError: For a wrong option, or a checkpoint that cannot be written.
+
     >>> callback = ExactCheckpoint("runs/a/checkpoints", monitor="val/accuracy")
     >>> callback.mode
     'max'

@@ -11,9 +11,11 @@ from lightning_collate.loading.plan.batch_plan import BatchPlan
 
 
 class DataModuleLoader(PlannedLoader):
-    def __init__(self, dataset: Any, plan: BatchPlan, datamodule: Any, **options: Any) -> None:
+    def __init__(
+        self, dataset: Any, plan: BatchPlan, datamodule: Any, progress: Any, **options: Any
+    ) -> None:
         super().__init__(dataset, plan, **options)
-        self.datamodule = datamodule
+        self.datamodule, self.progress = datamodule, progress
 
     @property
     def _trainer(self) -> Trainer | None:
@@ -24,7 +26,8 @@ class DataModuleLoader(PlannedLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Lightning does not read ahead of a loader with a length: the last yielded is current.
         for batch in super().__iter__():
-            self.datamodule._on_batch(batch, self.batch_info)
+            self.datamodule.batch_info = self.batch_info
+            self.datamodule.on_batch_loaded(batch)
             yield batch
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -39,7 +42,7 @@ class DataModuleLoader(PlannedLoader):
             return Position(trainer.current_epoch)
         if not self._started and trainer.world_size > 1 and self._is_used_by(trainer):
             self._require_same_plan_on_all_ranks(trainer)
-        return self.datamodule._progress.begin_epoch(trainer)
+        return self.progress.begin_epoch(trainer)
 
     def _is_used_by(self, trainer: Trainer) -> bool:
         return trainer.train_dataloader is self

@@ -2,26 +2,26 @@
 
 Lightning skips no batches on a resume, and reads its own counters differently for each hook that
 can save a checkpoint: some replay an epoch, some skip one. So we record the position ourselves
-and restate the counters in one of two plain forms. All use of Lightning's internals is here.
+and restate the counters in one of two plain forms.
 """
-
-from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_collate.loading.loader import Position
+from lightning_collate.loading.plan.position import Position
+from lightning_collate.training.lightning_internals import batch_progress, restate_counters
 
 
 class TrainingProgress:
     """Where the training loader began, and the Trainer's batch number at that place."""
 
-    def __init__(self, start: Position | None = None, first_batch: int = 0) -> None:
-        self.start = start or Position()
-        self.first_batch = first_batch
-        self._just_restored = False
+    def __init__(self) -> None:
+        self.restart(Position())
+
+    def restart(self, start: Position, first_batch: int = 0) -> None:
+        self.start, self.first_batch, self._just_restored = start, first_batch, False
 
     def begin_epoch(self, trainer: Trainer) -> Position:
-        epoch, batch = trainer.current_epoch, _batches(trainer).current.ready
+        epoch, batch = trainer.current_epoch, batch_progress(trainer).current.ready
         # On more ranks than before, the rest of an epoch can begin at batch 0.
         may_continue, self._just_restored = batch > 0 or self._just_restored, False
         if not may_continue or (epoch, batch) != (self.start.epoch, self.first_batch):
@@ -30,7 +30,7 @@ class TrainingProgress:
 
     def now(self, trainer: Trainer) -> Position:
         """The position of the first batch that has not been trained on."""
-        batches = _batches(trainer)
+        batches = batch_progress(trainer)
         processed = batches.current.processed
         at_end = batches.is_last_batch or processed >= trainer.num_training_batches
         if at_end and processed == batches.current.ready > 0:
@@ -40,25 +40,4 @@ class TrainingProgress:
         return self.start.after(trainer.world_size, max(0, processed - self.first_batch))
 
     def impose_on(self, trainer: Trainer) -> None:
-        """Edit the checkpoint being loaded; Lightning reads its loops after the DataModule."""
-        loops = trainer._checkpoint_connector._loaded_checkpoint.get("loops")
-        if not loops:
-            return
-        self._just_restored = True
-        fit, epoch = loops["fit_loop"], self.start.epoch
-        begun = epoch + bool(self.first_batch)
-        epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
-        fit["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
-        batches = fit["epoch_loop.batch_progress"]
-        _set_counters(batches, total=batches["total"]["processed"], current=self.first_batch)
-        _set_counters(fit["epoch_loop.val_loop.batch_progress"], total=0, current=0)
-
-
-def _batches(trainer: Trainer) -> Any:
-    return trainer.fit_loop.epoch_loop.batch_progress
-
-
-def _set_counters(progress: dict[str, Any], total: int, current: int) -> None:
-    progress["total"] = dict.fromkeys(progress["total"], total)
-    progress["current"] = dict.fromkeys(progress["current"], current)
-    progress["is_last_batch"] = False
+        self._just_restored = restate_counters(trainer, self.start.epoch, self.first_batch)

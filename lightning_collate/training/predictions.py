@@ -17,6 +17,9 @@ class GatherPredictions(Callback):
     `predict_step` returns a tensor, array or list with one entry a sample, or a dict or tuple of
     those.
 
+    Raises:
+        InputError: If a step returns another number of entries than it had samples.
+
     >>> gather = GatherPredictions()  # then Trainer(callbacks=[gather]).predict(model, datamodule)
     >>> gather.predictions
     []

@@ -13,10 +13,9 @@ import pytest
 import torch
 from PIL import Image
 from processes import cli
-from tasks import QUICK, SMALL
+from tasks import QUICK, SMALL, write_sample
 
 import lightning_collate as lc
-from lightning_collate.datamodules.samples import write_sample
 
 LABELS = ["${x}", "[red]", "$a^$", "007", "\x1b[31m"]
 SCORES = {

@@ -70,19 +70,17 @@ def test_help_names_every_option():
         "debug",
     ):
         [line] = [line for line in output.splitlines() if line.startswith(f"  {group}  ")]
-        assert all(file.stem in line for file in (CONFIGS / group).iterdir())
+        assert all(file.stem in line for file in (CONFIGS / group).iterdir() if file.stem != "task")
 
 
-@pytest.mark.parametrize("file", sorted(CONFIGS.glob("datamodule/*")), ids=lambda file: file.stem)
-def test_a_config_has_the_defaults_of_its_class(file):
-    config = yaml.safe_load(file.read_text())
+@pytest.mark.parametrize("task", SMALL)
+def test_a_config_has_the_defaults_of_its_class(task):
+    with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        config = OmegaConf.to_container(compose("train", [f"datamodule={task}"]).datamodule)
     kind = getattr(lc, config.pop("_target_").rpartition(".")[2])
-    defaults = {"tokenizer": "_default_tokenizer", "max_vocab_size": "_default_vocab_size"}
-    defaults = {name: getattr(kind, attribute, None) for name, attribute in defaults.items()}
-    for base in kind.__mro__:
-        for name, parameter in inspect.signature(base.__init__).parameters.items():
-            defaults.setdefault(name, parameter.default)
-    del config["defaults"]
+    defaults = {name: p.default for name, p in inspect.signature(kind).parameters.items()}
+    if "tokenizer" in defaults:
+        defaults |= {"tokenizer": kind.default_tokenizer, "max_vocab_size": kind.default_vocab_size}
     assert {k: v or None for k, v in config.items()} == {k: defaults[k] or None for k in config}
 
 
@@ -90,7 +88,8 @@ def test_a_config_has_the_defaults_of_its_class(file):
 def test_each_experiment_composes_with_its_tasks_model(name):
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
         config = compose("train", [f"experiment={name}", "datamodule.path=x"])
-    task = build_datamodule(OmegaConf.to_container(config.datamodule))._task
+    built = build_datamodule(OmegaConf.to_container(config.datamodule))
+    task = type(built).__name__.removesuffix("DataModule").lower()
     assert (
         config.model._target_
         == yaml.safe_load((CONFIGS / f"model/{task}.yaml").read_text())["_target_"]

@@ -19,7 +19,7 @@ def table(tmp_path):
 def load(table, **options):
     datamodule = RNNDataModule(table, cache_dir=table.parents[1] / "cache", **options)
     samples = [(x.tolist(), y.item()) for x, y in datamodule.datasets["train"]]
-    return datamodule._prepared[0].folder, samples
+    return datamodule.prepared_data.store.folder, samples
 
 
 def test_the_key_follows_content_and_settings_not_timestamps(table):

@@ -26,7 +26,7 @@ def test_each_set_loads_whole_and_gives_batches(real_data, kind, name, samples, 
 
 def assert_no_input_is_on_two_sides(datamodule):
     inputs = [
-        set(datamodule._texts(split, "input", list(range(len(dataset)))))
+        set(datamodule.texts_of("input.text", split, list(range(len(dataset)))))
         for split, dataset in datamodule.datasets.items()
     ]
     assert len(inputs) == 3 and len(set.union(*inputs)) == sum(map(len, inputs))

@@ -2,8 +2,8 @@ import re
 
 import pytest
 from readers.reading import read, rows
+from tasks import write_sample
 
-from lightning_collate.datamodules.samples import write_sample
 from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.detection import open_detection
 from lightning_collate.readers.images import load_image

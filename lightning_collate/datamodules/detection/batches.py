@@ -14,7 +14,8 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format
 from lightning_collate.core.arrays import empty
 from lightning_collate.core.batches import DetectionBatch
 from lightning_collate.core.detection import with_borrowed_images
-from lightning_collate.datamodules.images.base import StoredImages, as_image
+from lightning_collate.datamodules.images.base import as_image
+from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.errors import InputError
 
 DROPPED = "dropped_boxes"  # rides in the target from a worker, until the DataModule counts it

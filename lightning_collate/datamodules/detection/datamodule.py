@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from matplotlib.figure import Figure
 
 from lightning_collate.core.batches import DetectionBatch
 from lightning_collate.core.detection import detection_collate
@@ -18,26 +20,48 @@ from lightning_collate.datamodules.detection.batches import (
     collate_for_to_float,
     to_float,
 )
+from lightning_collate.datamodules.detection.pictures import draw_boxes
 from lightning_collate.datamodules.images.base import ImageDataModule, as_image
-from lightning_collate.datamodules.images.stored import BoxCodec
+from lightning_collate.datamodules.images.samples import write_scenes
+from lightning_collate.datamodules.images.stored import as_pixels, image_columns
 from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.errors import InputError
 from lightning_collate.loading.batch_maker import Staged
-from lightning_collate.loading.loader import BatchInfo
+from lightning_collate.options import with_options
 from lightning_collate.readers.detection import open_detection
-from lightning_collate.readers.images import load_image
-from lightning_collate.readers.records import AnnotatedImage, Notes, Source
-from lightning_collate.storage.flat import Store
-from lightning_collate.storage.prepare import Codec, Schema
+from lightning_collate.readers.records import Notes, Record, Source
+from lightning_collate.storage.prepared import PreparedData, Schema
 
 log = logging.getLogger(__name__)
 
 
+class Objects(NamedTuple):
+    """A record's target. Its fields, in this order, go into the digest that checkpoints hold."""
+
+    boxes: np.ndarray
+    crowd: np.ndarray
+    difficult: np.ndarray
+    labels: list[str]
+
+
+@with_options
 class DetectionDataModule(ImageDataModule):
-    """Object detection. Label `n` is `classes[n - 1]`; 0 is the background.
+    """Object detection: `(float32 (3, H, W) images, target dicts)` as two lists, 4 by default.
 
-    Ready Datasets hold `(image, {"boxes": xyxy, "labels": from 1})`. `dropped_boxes` counts the
-    boxes of this rank's batches that had no area, or lost it to a transform.
+    A target has xyxy `boxes` `(N, 4)` and `labels` `(N,)`. Label `n` is `classes[n - 1]`; 0 is the
+    background. Ready Datasets hold `(image, {"boxes": xyxy, "labels": from 1})`. `dropped_boxes`
+    counts the boxes of this rank's batches that had no area, or lost it to a transform. It takes
+    the options of `TaskDataModule` and `CollateDataModule` too, but for those of a token budget.
 
+    Args:
+        train_transforms: A torchvision v2 transform, or a list of them. They move the boxes too.
+        skip_corrupt: Drop and count the images that do not decode.
+        normalize_on_device: Keep images uint8 until they are on the device.
+
+    Raises:
+        InputError: For annotations that cannot be read, a corrupt image, or a label of 0.
+
+    >>> import torch
     >>> image = torch.zeros(3, 20, 30, dtype=torch.uint8)
     >>> rows = [(image, {"boxes": [[2, 2, 6, 6]], "labels": [1]})]
     >>> images, targets = next(iter(DetectionDataModule(val_dataset=rows).val_dataloader()))
@@ -45,13 +69,12 @@ class DetectionDataModule(ImageDataModule):
     (torch.float32, [[2.0, 2.0, 6.0, 6.0]])
     """
 
-    _task = "detection"
-    _default_batch_size = 4
+    default_batch_size = 4
 
-    def __init__(self, path: Any = None, **options: Any) -> None:
-        super().__init__(path, **options)
+    def __attrs_post_init__(self) -> None:
         self.dropped_boxes = 0
         self._exact_targets: list[dict[str, Any]] = []
+        super().__attrs_post_init__()
 
     @property
     def num_classes(self) -> int:
@@ -60,7 +83,7 @@ class DetectionDataModule(ImageDataModule):
 
     @property
     def data_info(self) -> dict[str, Any]:
-        return {"num_classes": self.num_classes, "short_side": self._schema["short_side"]}
+        return {"num_classes": self.num_classes, "short_side": self.data_schema["short_side"]}
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         if self.normalize_on_device and self.trainer is not None:
@@ -80,7 +103,7 @@ class DetectionDataModule(ImageDataModule):
     def sample_labels(self, dataset: Any, split: str) -> Any:
         """An image counts as its rarest class."""
         if isinstance(dataset, StoredAnnotatedImages):
-            return BoxCodec().strata(dataset.store)[dataset.rows]
+            return super().sample_labels(dataset, split)
         labels = read_each(dataset, _labels)
         counts = Counter(label for image in labels for label in image)
         return [min(image, key=counts.__getitem__, default=0) for image in labels]
@@ -101,53 +124,80 @@ class DetectionDataModule(ImageDataModule):
         if self.dropped_boxes and stage == "fit":
             log.warning("Data: %d box(es) had no area left, and were dropped", self.dropped_boxes)
 
-    def _on_batch(self, batch: Any, info: BatchInfo) -> None:
-        super()._on_batch(batch, info)
+    def on_batch_loaded(self, batch: Any) -> None:
         self._exact_targets = batch.targets if isinstance(batch, DetectionBatch) else []
         self.dropped_boxes += sum(target.pop(DROPPED, 0) for target in self._exact_targets)
 
-    def _transformed(self, dataset: Any, split: str) -> TransformedAnnotations:
+    def write_sample(self, folder: Path) -> Path:
+        return write_scenes(folder)
+
+    def read_records(self, path: Path, notes: Notes) -> Source[Any]:
+        def records(read: Callable[[Notes], Any], notes: Notes) -> Iterator[Record]:
+            for image in read(notes):
+                objects = Objects(image.boxes, image.crowd, image.difficult, image.labels)
+                yield Record(image.path, objects, image.where, extra=(image.height, image.width))
+
+        source: Source[Any] = open_detection(path, self.read_options)
+        return replace(source, splits={s: partial(records, r) for s, r in source.splits.items()})
+
+    def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
+        nothing = Objects(np.zeros((0, 4), np.float32), np.zeros(0, bool), np.zeros(0, bool), [])
+        for record in super().read_inputs(inputs, notes):
+            yield record._replace(target=nothing, extra=as_pixels(record.input, 3).shape[:2])
+
+    def record_labels(self, record: Record) -> list[str]:
+        if not isinstance(record.target, Objects):
+            raise InputError(f"{record.where} must start with an image, not a text or a Path")
+        return record.target.labels
+
+    def fit_schema(self, records: Sequence[Record]) -> Schema:
+        return {"short_side": int(np.median([min(record.extra) for record in records]))}
+
+    def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
+        return image_columns(records) | {
+            "size": np.array([record.extra for record in records], np.int64),
+            "boxes": [record.target.boxes for record in records],
+            "flags": [np.c_[record.target.crowd, record.target.difficult] for record in records],
+        }
+
+    def make_dataset(self, data: PreparedData, split: str) -> StoredAnnotatedImages:
+        return StoredAnnotatedImages(data.store, split, channels=3)
+
+    def wrap_dataset(self, dataset: Any, split: str) -> TransformedAnnotations:
         training = split == "train"
         return TransformedAnnotations(dataset, self.train_transform if training else None, training)
 
-    def _open(self, data: Any) -> Source[Any]:
-        return open_detection(data, self._read_options)
+    def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
+        def measure(sample: Any) -> tuple[int, int]:
+            return max(_labels(sample), default=0), min(as_image(sample[0]).shape[1:])
 
-    def _codec(self, source: Source[Any]) -> Codec:
-        return BoxCodec()
+        labels, sides = np.concatenate([read_each(d, measure) for d in datasets.values()]).T
+        classes = [str(n + 1) for n in range(labels.max())]
+        return {"classes": classes, "short_side": int(np.median(sides))}
 
-    def _dataset(self, store: Store, split: str) -> StoredAnnotatedImages:
-        return StoredAnnotatedImages(store, split, channels=3)
+    def decode_predictions(self, predictions: Sequence[Any]) -> list[Any]:
+        columns = (
+            [p[name].tolist() for name in ("boxes", "labels", "scores")] for p in predictions
+        )
+        return [list(map(self._named_box, *image)) for image in columns]
 
-    def _schema_of_ready(self) -> Schema:
-        found = self._ready_samples(lambda s: (max(_labels(s), default=0), as_image(s[0]).shape))
-        return {
-            "classes": [str(n + 1) for n in range(max(label for label, _ in found))],
-            "short_side": int(np.median([min(shape[1:]) for _, shape in found])),
-        }
+    def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
+        names = [self.classes[label - 1] for label in _labels(self.dataset_of(split)[index])]
+        [where] = self.texts_of("where", split, [index]) or [f"image {index}"]
+        return where, [{"label": name} for name in names]
 
-    def _unlabelled(self, inputs: Path | list[Any]) -> Source[Any]:
-        def read(notes: Notes) -> Any:
-            boxes, flags = np.zeros((0, 4), np.float32), np.zeros(0, bool)
-            for image, where in self._input_images(inputs, notes):
-                height, width, _ = (load_image(image) if isinstance(image, Path) else image).shape
-                yield AnnotatedImage(image, width, height, boxes, [], flags, flags, where)
+    def data_facts(self) -> dict[str, Any]:
+        data = self.prepared_data
+        # The sizes are shapes, and say nothing as lengths.
+        return {"lengths": {}} | ({"boxes": len(data.store.array("boxes"))} if data else {})
 
-        return Source("inputs", [], {"predict": read})
+    def draw_samples(self, figure: Figure) -> None:
+        draw_boxes(figure, self)
 
-    def _in_users_terms(self, prediction: dict[str, torch.Tensor]) -> list[dict[str, Any]]:
-        ids = self._schema.get("category_ids", {})
-        columns = (prediction[name].tolist() for name in ("boxes", "labels", "scores"))
-        objects = []
-        for box, label, score in zip(*columns, strict=True):
-            name = self.classes[label - 1]
-            found = {"label": name, "score": round(score, 4), "box": [round(x, 2) for x in box]}
-            objects.append(found | ({"category_id": ids[name]} if name in ids else {}))
-        return objects
-
-    def _example(self, split: str, index: int) -> tuple[str, Any]:
-        names = [self.classes[label - 1] for label in _labels(self._loaded[split][index])]
-        return self._image_name(split, index), [{"label": name} for name in names]
+    def _named_box(self, box: list[float], label: int, score: float) -> dict[str, Any]:
+        name, ids = self.classes[label - 1], self.data_schema.get("category_ids", {})
+        found = {"label": name, "score": round(score, 4), "box": [round(x, 2) for x in box]}
+        return found | ({"category_id": ids[name]} if name in ids else {})
 
 
 def _labels(sample: Any) -> list[int]:

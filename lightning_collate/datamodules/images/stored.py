@@ -1,79 +1,54 @@
-"""How images and their boxes lie in a store. Image files stay where they are."""
+"""How images lie in a store: a row is a `path`, or `pixels` of a `shape`. Files stay in place."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from lightning_collate.errors import InputError
 from lightning_collate.readers.images import load_image
-from lightning_collate.readers.records import AnnotatedImage, LabelledImage
-from lightning_collate.storage.cache import file_digest
-from lightning_collate.storage.flat import Store, StoreWriter
-from lightning_collate.storage.prepare import Codec, Schema, spread
-
-MOST_IMAGES_TO_FIT = 1000
+from lightning_collate.readers.records import Record
+from lightning_collate.storage.flat import Store, StoredSplit
+from lightning_collate.storage.prepared import Schema
 
 
-class ImageCodec(Codec):
-    """A row is a `path`, or `pixels` of a `shape`."""
+class StoredImages(StoredSplit):
+    def __init__(self, store: Store, split: str, channels: int) -> None:
+        super().__init__(store, split)
+        self.channels = channels
 
-    chunk_rows = 256
-
-    def input_bytes(self, record: LabelledImage | AnnotatedImage) -> bytes:
-        image = record[0]
-        return file_digest(image).encode() if isinstance(image, Path) else image.tobytes()
-
-    def write(self, writer: StoreWriter, records: list[Any]) -> None:
-        images = [record[0] for record in records]
-        paths = [os.path.abspath(image) if isinstance(image, Path) else "" for image in images]
-        arrays = [np.zeros((0, 0, 3), np.uint8) if isinstance(i, Path) else i for i in images]
-        writer.append_texts("path", paths)
-        writer.append_rows("pixels", [array.reshape(-1) for array in arrays])
-        writer.append("shape", np.array([array.shape for array in arrays], np.int64))
-
-    def fit(self, store: Store, training_rows: np.ndarray) -> Schema:
-        channels = int(store.array("shape")[training_rows, 2].max())
-        rows = spread(training_rows, MOST_IMAGES_TO_FIT)
-        return image_statistics(stored_image(store, row, channels) for row in rows)
+    def image(self, row: int) -> Tensor:
+        """uint8 `(C, H, W)`."""
+        path = self.store.ragged("path").text(row)
+        pixels = self.store.ragged("pixels")[row].reshape(self.store.array("shape")[row])
+        image = as_pixels(Path(path) if path else pixels, self.channels)
+        return torch.from_numpy(image).permute(2, 0, 1)
 
 
-class BoxCodec(ImageCodec):
-    """`labels` and `flags` (crowd, difficult) run beside `boxes`, and share its offsets."""
-
-    needs_two_classes = False
-
-    def target_bytes(self, record: AnnotatedImage) -> bytes:
-        arrays = (record.boxes, record.crowd, record.difficult)
-        return b"".join(array.tobytes() for array in arrays) + ascii(record.labels).encode()
-
-    def labels(self, record: AnnotatedImage) -> Sequence[str]:
-        return record.labels
-
-    def write(self, writer: StoreWriter, records: list[AnnotatedImage]) -> None:
-        super().write(writer, records)
-        writer.append("size", np.array([(r.height, r.width) for r in records], np.int64))
-        writer.append_rows("boxes", [record.boxes for record in records])
-        writer.append("flags", np.concatenate([np.c_[r.crowd, r.difficult] for r in records]))
-
-    def fit(self, store: Store, training_rows: np.ndarray) -> Schema:
-        return {"short_side": int(np.median(store.array("size")[training_rows].min(axis=1)))}
-
-    def strata(self, store: Store) -> np.ndarray:
-        """An image counts as its rarest class; one without objects, as a class of its own."""
-        labels, offsets = store.array("labels"), store.array("boxes.offsets")
-        rarity = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
-        strata = np.full(len(offsets) - 1, -1)
-        np.maximum.at(strata, np.arange(len(strata)).repeat(np.diff(offsets)), rarity[labels])
-        return strata
+def image_columns(records: list[Record]) -> dict[str, Any]:
+    arrays = [array_of(record) for record in records]
+    return {
+        "path": [os.path.abspath(r.input) if isinstance(r.input, Path) else "" for r in records],
+        "pixels": [array.reshape(-1) for array in arrays],
+        "shape": np.array([array.shape for array in arrays], np.int64),
+    }
 
 
-def stored_image(store: Store, row: int, channels: int) -> np.ndarray:
+def array_of(record: Record) -> np.ndarray:
+    """The record's pixels; for a file, an empty array of three channels."""
+    if isinstance(record.input, str):
+        raise InputError(f"{record.where} starts with a text: give an image, or a Path")
+    return np.zeros((0, 0, 3), np.uint8) if isinstance(record.input, Path) else record.input
+
+
+def as_pixels(image: Path | np.ndarray, channels: int) -> np.ndarray:
     """A fresh uint8 `(H, W, channels)`."""
-    if path := store.ragged("path").text(row):
-        return load_image(Path(path), channels)
-    image = store.ragged("pixels")[row].reshape(store.array("shape")[row])
+    if isinstance(image, Path):
+        return load_image(image, channels)
     if image.shape[2] > channels:
         return (image @ [[0.299], [0.587], [0.114]]).round().astype(np.uint8)
     return image.repeat(channels // image.shape[2], axis=2)

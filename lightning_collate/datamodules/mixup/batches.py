@@ -11,7 +11,8 @@ from torchvision.transforms.v2.functional import resize
 
 from lightning_collate.core.mixup import MixupCollator
 from lightning_collate.core.walk import collate
-from lightning_collate.datamodules.images.base import StoredImages, as_image
+from lightning_collate.datamodules.images.base import as_image
+from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.errors import InputError
 from lightning_collate.loading.seeding import globals_restored
 

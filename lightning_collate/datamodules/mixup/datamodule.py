@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch.utils.data import Subset
 
 from lightning_collate.core.mixup import MixupCollator
@@ -17,9 +19,11 @@ from lightning_collate.datamodules.images.base import (
     as_image,
     composed,
 )
+from lightning_collate.datamodules.images.samples import write_shapes
 from lightning_collate.datamodules.images.stored import (
-    MOST_IMAGES_TO_FIT,
-    ImageCodec,
+    array_of,
+    as_pixels,
+    image_columns,
     image_statistics,
 )
 from lightning_collate.datamodules.mixup.batches import (
@@ -30,24 +34,49 @@ from lightning_collate.datamodules.mixup.batches import (
     output_size,
     require_same_scale,
 )
+from lightning_collate.datamodules.mixup.pictures import draw_mixed_images
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.seeding import globals_restored
+from lightning_collate.options import with_options
 from lightning_collate.readers.classified_images import open_images
-from lightning_collate.readers.records import LabelledImage, Notes, Source
+from lightning_collate.readers.records import Notes, Record, Source
 from lightning_collate.readers.torchvision_sets import open_torchvision
-from lightning_collate.storage.cache import content_digest
-from lightning_collate.storage.flat import Store
-from lightning_collate.storage.prepare import Codec, Schema, spread
+from lightning_collate.storage.prepare import spread
+from lightning_collate.storage.prepared import PreparedData, Schema
 
 log = logging.getLogger(__name__)
 
+MOST_IMAGES_TO_FIT = 1000
+MIXING = ("alpha", "cutmix_alpha", "cutmix_prob", "prob", "per_sample", "off_epoch")
 
+
+@with_options
 class MixUpDataModule(ImageDataModule):
-    """Image classification. Ready Datasets hold `(image, class number)`.
+    """Image classification: `(mixed (B, C, H, W), (y, y_partner, lam))`, 64 images by default.
 
-    Images that are uint8 after the transforms are normalised; float ones are left as they are.
+    Outside training a batch is `(images, y)`. Ready Datasets hold `(image, class number)`. Images
+    that are uint8 after the transforms are normalised; float ones are left as they are. It takes
+    the options of `TaskDataModule` and `CollateDataModule` too, but for those of a token budget.
+
+    Args:
+        train_transforms: A torchvision v2 transform, or a list of them.
+        eval_transforms: The same outside training.
+        skip_corrupt: Drop and count the images that do not decode.
+        normalize_on_device: Keep images uint8 until they are on the device, and mix there.
+        torchvision_dataset: A class in `torchvision.datasets`, read if `path` is unset.
+        torchvision_arguments: For that class's constructor.
+        image_size: A side, or `[height, width]`. By default what `train_transforms` give, else the
+            median size, at most 128 a side.
+        mean: From 0 to 1, one or one a channel. By default the training split's.
+        std: Likewise.
+        alpha: This and the options down to `off_epoch` are `MixupCollator`'s.
+        soft_labels: Give training targets as probabilities `(B, classes)`.
+        label_smoothing: For `soft_labels`.
+
+    Raises:
+        InputError: For a corrupt image, or transforms that scale training and evaluation apart.
 
     >>> rows = [(torch.rand(3, 8, 8), n % 2) for n in range(4)]
     >>> loader = MixUpDataModule(train_dataset=rows).train_dataloader()
@@ -56,141 +85,130 @@ class MixUpDataModule(ImageDataModule):
     ((4, 3, 8, 8), (4,))
     """
 
-    _task = "mixup"
-    _default_batch_size = 64
+    default_batch_size = 64
 
-    def __init__(
-        self,
-        path: Any = None,
-        *,
-        torchvision_dataset: str | None = None,
-        torchvision_arguments: Mapping[str, Any] | None = None,
-        eval_transforms: Transforms = None,
-        image_size: int | Sequence[int] | None = None,
-        mean: float | Sequence[float] | None = None,
-        std: float | Sequence[float] | None = None,
-        alpha: float = 0.25,
-        cutmix_alpha: float = 0.0,
-        cutmix_prob: float = 0.5,
-        prob: float = 1.0,
-        per_sample: bool = False,
-        off_epoch: int | None = None,
-        soft_labels: bool = False,
-        label_smoothing: float = 0.0,
-        **options: Any,
-    ) -> None:
-        super().__init__(path, **options)
-        self.torchvision_dataset = torchvision_dataset
-        self.torchvision_arguments = dict(torchvision_arguments or {})
-        self.eval_transform = composed(eval_transforms, "eval_transforms")
-        size = list(image_size) if isinstance(image_size, Sequence) else [image_size] * 2
+    torchvision_dataset: str | None = None
+    torchvision_arguments: Mapping[str, Any] | None = None
+    eval_transforms: Transforms = None
+    image_size: int | Sequence[int] | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    alpha: float = 0.25
+    cutmix_alpha: float = 0.0
+    cutmix_prob: float = 0.5
+    prob: float = 1.0
+    per_sample: bool = False
+    off_epoch: int | None = None
+    soft_labels: bool = False
+    label_smoothing: float = 0.0
+
+    def check_options(self) -> None:
+        super().check_options()
+        self.eval_transform = composed(self.eval_transforms, "eval_transforms")
+        given = self.image_size
+        size = list(given) if isinstance(given, Sequence) else [given] * 2
         for side in size:
             require_count(image_size=side)
         if len(size) != 2:
-            raise InputError(f"image_size must be a number or [height, width], not {image_size}")
-        stated: dict[str, Any] = {"size": image_size and size, "mean": mean, "std": std}
+            raise InputError(f"image_size must be a number or [height, width], not {given}")
+        if self.label_smoothing and not self.soft_labels:
+            raise InputError(
+                "datamodule.label_smoothing needs soft_labels=true; or set model.label_smoothing"
+            )
+        stated: dict[str, Any] = {"size": given and size, "mean": self.mean, "std": self.std}
         self._stated = {k: np.atleast_1d(v).tolist() for k, v in stated.items() if v is not None}
-        self._soft_labels = soft_labels
-        self._mixing: dict[str, Any] = {
-            "alpha": alpha,
-            "cutmix_alpha": cutmix_alpha,
-            "cutmix_prob": cutmix_prob,
-            "prob": prob,
-            "per_sample": per_sample,
-            "off_epoch": off_epoch,
-            "label_smoothing": label_smoothing,
-        }
+        if self.path is None and self.torchvision_dataset is not None:
+            self.path = TorchvisionSet(
+                self.torchvision_dataset, {**(self.torchvision_arguments or {})}
+            )
 
     @property
     def data_info(self) -> dict[str, Any]:
-        return {"num_classes": self.num_classes, "in_channels": self._schema["channels"]}
-
-    def make_collator(self, split: str) -> Callable[[Any], Any]:
-        collator = self._collator(split)
-        if self.normalize_on_device and self.trainer is not None:
-            return collator.stack
-        # Unmixed images can cross from a worker as uint8.
-        return collator if split == "train" else Staged(collator.stack, collator.finish)
-
-    def sample_labels(self, dataset: Any, split: str) -> Any:
-        if isinstance(dataset, StoredClassifiedImages):
-            return dataset.store.array("labels")[dataset.rows]
-        return read_each(dataset, lambda sample: int(sample[1]))
-
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if not self.normalize_on_device or self.trainer is None or self.batch_info is None:
-            return batch
-        collator = self._collator("train" if self.trainer.training else "val")
-        collator.set_epoch(self.batch_info.step.epoch)
-        with globals_restored():  # the draws that the worker would have made
-            torch.default_generator.manual_seed(self.batch_info.step.seed)
-            return self.trainer.precision_plugin.convert_input(collator.finish(batch))
-
-    def _collator(self, split: str) -> ImageCollator:
-        normalizer = Normalizer(self._schema["mean"], self._schema["std"])
-        if split != "train":
-            return ImageCollator(normalizer, None)
-        classes = self.num_classes if self._soft_labels else None
-        return ImageCollator(normalizer, MixupCollator(**self._mixing, num_classes=classes))
+        return {"num_classes": self.num_classes, "in_channels": self.data_schema["channels"]}
 
     @cached_property
-    def _schema(self) -> Schema:
-        schema = super()._schema | self._stated
+    def data_schema(self) -> Schema:
+        schema = super().data_schema | self._stated
         if not {len(schema["mean"]), len(schema["std"])} <= {1, schema["channels"]}:
             raise InputError(f"mean and std need {schema['channels']} value(s), one a channel")
-        image = as_image(next(iter(self._loaded.values()))[0][0])
-        if self._restored_schema is None and len(self._loaded) > 1:
+        image = as_image(next(iter(self.raw_datasets.values()))[0][0])
+        if len(self.raw_datasets) > 1:
             require_same_scale(self.train_transform, self.eval_transform, image)
         if "size" not in schema:
             schema["size"] = output_size(self.train_transform, image, schema["median_size"])
             log.info("Data: images are %d x %d; image_size= sets another size", *schema["size"])
         return schema
 
-    def _schema_of_ready(self) -> Schema:
-        labelled = [split for split in self._loaded if split != "predict"]
-        labels = [self.sample_labels(self._loaded[split], split) for split in labelled]
-        dataset = self._loaded.get("train") or next(iter(self._loaded.values()))
-        some = Subset(dataset, spread(np.arange(len(dataset)), MOST_IMAGES_TO_FIT))
+    def write_sample(self, folder: Path) -> Path:
+        return write_shapes(folder)
+
+    def read_records(self, path: Any, notes: Notes) -> Source[Any]:
+        if not isinstance(path, TorchvisionSet):
+            return open_images(path, self.read_options)
+        root = Path(str(self.cache_dir), "torchvision")
+        source = open_torchvision(path.name, root, path.arguments)
+        arguments = {name: value for name, value in path.arguments.items() if name != "download"}
+        return replace(source, version=ascii([path.name, arguments]))
+
+    def record_labels(self, record: Record) -> str:
+        return str(record.target)
+
+    def fit_schema(self, records: Sequence[Record]) -> Schema:
+        channels = max(array_of(record).shape[2] for record in records)
+        some = spread(records, MOST_IMAGES_TO_FIT)
+        return image_statistics(as_pixels(record.input, channels) for record in some)
+
+    def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
+        return image_columns(records)
+
+    def make_dataset(self, data: PreparedData, split: str) -> StoredClassifiedImages:
+        return StoredClassifiedImages(data.store, split, data.schema["channels"])
+
+    def wrap_dataset(self, dataset: Any, split: str) -> TransformedImages:
+        transform = self.train_transform if split == "train" else self.eval_transform
+        return TransformedImages(dataset, transform, self.data_schema["size"])
+
+    def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
+        dataset = datasets.get("train") or next(iter(datasets.values()))
+        some = Subset(dataset, spread(range(len(dataset)), MOST_IMAGES_TO_FIT))
         images = read_each(some, lambda sample: as_image(sample[0]))
         schema = image_statistics(image.permute(1, 2, 0).float().numpy() for image in images)
         if self.train_transform is None and len({image.shape for image in images}) == 1:
             schema["size"] = schema["median_size"]
-        return schema | {"classes": [str(n) for n in range(max(map(max, labels), default=0) + 1)]}
+        return schema | super().infer_schema(datasets)
 
-    def _transformed(self, dataset: Any, split: str) -> TransformedImages:
-        transform = self.train_transform if split == "train" else self.eval_transform
-        return TransformedImages(dataset, transform, self._schema["size"])
+    def make_collator(self, split: str) -> Callable[[Any], Any]:
+        collator = self._image_collator(split)
+        if self.normalize_on_device and self.trainer is not None:
+            return collator.stack
+        # Unmixed images can cross from a worker as uint8.
+        return collator if split == "train" else Staged(collator.stack, collator.finish)
 
-    def _open(self, data: Any) -> Source[Any]:
-        return open_images(data, self._read_options)
+    def sample_labels(self, dataset: Any, split: str) -> Any:
+        stored = super().sample_labels(dataset, split)
+        return read_each(dataset, lambda sample: int(sample[1])) if stored is None else stored
 
-    @property
-    def _has_training_data(self) -> bool:
-        return self.path is not None or self.torchvision_dataset is not None
+    def draw_samples(self, figure: Figure) -> None:
+        draw_mixed_images(figure, self)
 
-    def _main_source(self) -> Source[Any]:
-        if self.path is not None or self.torchvision_dataset is None:
-            return super()._main_source()
-        root = self.cache_dir / "torchvision"
-        return open_torchvision(self.torchvision_dataset, root, self.torchvision_arguments)
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if not self.normalize_on_device or self.trainer is None or self.batch_info is None:
+            return batch
+        collator = self._image_collator("train" if self.trainer.training else "val")
+        collator.set_epoch(self.batch_info.step.epoch)
+        with globals_restored():  # the draws that the worker would have made
+            torch.default_generator.manual_seed(self.batch_info.step.seed)
+            return self.trainer.precision_plugin.convert_input(collator.finish(batch))
 
-    def _content(self, codec: Codec, source: Source[Any]) -> Any:
-        if source.format != "torchvision":
-            return super()._content(codec, source)
-        files = content_digest(source.files, self.cache_dir)
-        return [self.torchvision_dataset, self.torchvision_arguments, files]
+    def _image_collator(self, split: str) -> ImageCollator:
+        normalizer = Normalizer(self.data_schema["mean"], self.data_schema["std"])
+        if split != "train":
+            return ImageCollator(normalizer, None)
+        mixing = {name: getattr(self, name) for name in (*MIXING, "label_smoothing")}
+        classes = self.num_classes if self.soft_labels else None
+        return ImageCollator(normalizer, MixupCollator(**mixing, num_classes=classes))
 
-    def _codec(self, source: Source[Any]) -> Codec:
-        return ImageCodec()
 
-    def _dataset(self, store: Store, split: str) -> StoredClassifiedImages:
-        return StoredClassifiedImages(store, split, self._prepared[1]["schema"]["channels"])
-
-    def _unlabelled(self, inputs: Path | list[Any]) -> Source[Any]:
-        def read(notes: Notes) -> Any:
-            return (LabelledImage(image, "", at) for image, at in self._input_images(inputs, notes))
-
-        return Source("inputs", [], {"predict": read})
-
-    def _example(self, split: str, index: int) -> tuple[str, Any]:
-        return self._image_name(split, index), self.classes[int(self._loaded[split][index][1])]
+class TorchvisionSet(NamedTuple):
+    name: str
+    arguments: dict[str, Any]

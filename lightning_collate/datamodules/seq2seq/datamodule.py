@@ -1,30 +1,47 @@
 """Sentence pairs -> `((X, Y), Y)`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate.core.batches import Seq2SeqBatch
 from lightning_collate.core.sequences import pad_batch
-from lightning_collate.datamodules.sequence_codecs import PairCodec
+from lightning_collate.datamodules.seq2seq.sample import write_translations
 from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.datamodules.text import TextDataModule
+from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
+from lightning_collate.options import with_options
 from lightning_collate.readers.pairs import open_pairs
-from lightning_collate.readers.records import Pair, Source
-from lightning_collate.storage.flat import FlatDataset, Store
-from lightning_collate.storage.prepare import Codec, Schema
+from lightning_collate.readers.records import Notes, Record, Source
+from lightning_collate.storage.flat import FlatDataset
+from lightning_collate.storage.prepare import spread
+from lightning_collate.storage.prepared import Schema
 
 
+@with_options
 class Seq2SeqDataModule(TextDataModule):
-    """Translation, with one vocabulary for both sides. X has SOS and EOS; Y has EOS only.
+    """Translation: batches of `((X, Y), Y)`, int64 `(B, T)` each, 64 by default.
 
-    Ready Datasets hold two texts, or two rows of ids that are used as they are: PAD is then 0,
-    SOS 1 and EOS 2.
+    One vocabulary serves both sides. X has SOS and EOS; Y has EOS only. Ready Datasets hold two
+    texts, or two rows of ids that are used as they are: PAD is then 0, SOS 1 and EOS 2. It takes
+    the options of `TaskDataModule` and `CollateDataModule` too.
+
+    Args:
+        tokenizer: `bpe` (the default), `words`, `chars`, a `tokenizer.json` or a hub name.
+        max_vocab_size: Of a tokenizer that we train; 8,000 by default.
+        min_frequency: Rarer words become unknown.
+        lowercase: For a tokenizer that we train.
+        max_length: Longer rows are cut at their end, and counted. SOS and EOS stay.
+        delimiter: Of a table, where it is not recognised.
+        header: Whether a table has one, where that is not recognised.
+        source: A column's name or number, or the suffix of a parallel file.
+        target: The same for the other side.
+
+    Raises:
+        InputError: For data that cannot be read. The message names the place.
 
     >>> rows = [([1, 5, 2], [6, 2]), ([1, 5, 5, 2], [2])]
     >>> [((x, y), target)] = Seq2SeqDataModule(val_dataset=rows, group=False).val_dataloader()
@@ -32,34 +49,24 @@ class Seq2SeqDataModule(TextDataModule):
     ([[1, 5, 2, 0], [1, 5, 5, 2]], [[6, 2], [2, 0]])
     """
 
-    _task = "seq2seq"
-    _text_record = Pair
-    _default_batch_size = 64
-    _default_tokenizer = "bpe"
-    _default_vocab_size = 8000
+    default_batch_size = 64
+    default_tokenizer = "bpe"
+    default_vocab_size = 8000
 
-    def __init__(
-        self,
-        path: Any = None,
-        *,
-        source: str | int | None = None,
-        target: str | int | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(path, **options)
-        self._read_options = replace(self._read_options, source=source, target=target)
+    source: str | int | None = None
+    target: str | int | None = None
 
     @property
     def pad_id(self) -> int:
-        return self._vocabulary.pad_id if self._is_stored and self._vocabulary else 0
+        return self._vocabulary.pad_id if self.prepared_data and self._vocabulary else 0
 
     @property
     def sos_id(self) -> int:
-        return self._vocabulary.sos_id if self._is_stored and self._vocabulary else 1
+        return self._vocabulary.sos_id if self.prepared_data and self._vocabulary else 1
 
     @property
     def eos_id(self) -> int:
-        return self._vocabulary.eos_id if self._is_stored and self._vocabulary else 2
+        return self._vocabulary.eos_id if self.prepared_data and self._vocabulary else 2
 
     @property
     def data_info(self) -> dict[str, Any]:
@@ -73,16 +80,46 @@ class Seq2SeqDataModule(TextDataModule):
 
     def references(self, split: str, indices: list[int]) -> list[str]:
         """The targets as they were written, which tokenising may not give back."""
-        stored = self._texts(split, "target", indices)
-        return stored or self.decode([_ids(self.datasets[split][index][1]) for index in indices])
+        return self._written(1, split, indices)
+
+    def write_sample(self, folder: Path) -> Path:
+        return write_translations(folder)
+
+    def read_records(self, path: Path, notes: Notes) -> Source[Any]:
+        return open_pairs(path, self.read_options)
+
+    def record_labels(self, record: Record) -> None:
+        return None
+
+    def fit_schema(self, records: Sequence[Record]) -> Schema:
+        texts = (str(text) for record in spread(records, MOST_ROWS_TO_FIT) for text in record[:2])
+        return {"tokenizer": self.text_options.fit(texts)}
+
+    def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
+        sources, targets = [r.input for r in records], [str(r.target) for r in records]
+        columns = self._tokenised("input", sources, schema, notes, sos=True, eos=True)
+        return columns | self._tokenised("target", targets, schema, notes, eos=True)
+
+    def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
+        def largest(pair: Any) -> int:
+            return max([*_ids(pair[0]), *_ids(pair[1]), self.eos_id])
+
+        found = [max(read_each(dataset, largest)) for dataset in datasets.values()]
+        return {"classes": [], "vocab_size": max(found) + 1}
+
+    def decode_predictions(self, predictions: Sequence[Any]) -> list[str]:
+        return self.decode([_ids(prediction) for prediction in predictions])
+
+    def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
+        return self._written(0, split, [index])[0], self.references(split, [index])[0]
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
-        multiple, widths, _ = self._width_rule
-        return partial(pad_batch, pad_id=self.pad_id, multiple=multiple, widths=widths)
+        rounding = {"multiple": self.pad_multiple, "widths": self.pad_widths}
+        return partial(pad_batch, pad_id=self.pad_id, **rounding)  # type: ignore[arg-type]
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         if isinstance(dataset, FlatDataset):
-            return np.stack([dataset.lengths("input"), dataset.lengths("target")], axis=1)
+            return super().sample_sizes(dataset, split)
         return read_each(dataset, lambda sample: (len(sample[0]), len(sample[1])))
 
     def transfer_batch_to_device(
@@ -91,26 +128,9 @@ class Seq2SeqDataModule(TextDataModule):
         move = partial(move_data_to_device, device=device)
         return batch.moved(move) if isinstance(batch, Seq2SeqBatch) else move(batch)
 
-    def _open(self, data: Any) -> Source[Any]:
-        return open_pairs(data, self._read_options)
-
-    def _codec(self, source: Source[Any]) -> Codec:
-        return PairCodec(self._text_options)
-
-    def _dataset(self, store: Store, split: str) -> FlatDataset:
-        return FlatDataset(store, split, "input", "target")
-
-    def _schema_of_ready(self) -> Schema:
-        largest = self._ready_samples(lambda pair: max(_ids(pair[0]) + _ids(pair[1]), default=0))
-        return {"classes": [], "vocab_size": max([*largest, self.eos_id]) + 1}
-
-    def _in_users_terms(self, prediction: Any) -> str:
-        return self.decode([_ids(prediction)])[0]
-
-    def _example(self, split: str, index: int) -> tuple[str, Any]:
-        source = self._texts(split, "input", [index])
-        source = source or self.decode([_ids(self.datasets[split][index][0])])
-        return source[0], self.references(split, [index])[0]
+    def _written(self, side: int, split: str, indices: list[int]) -> list[str]:
+        stored = self.texts_of(("input.text", "target.text")[side], split, indices)
+        return stored or self.decode([_ids(self.dataset_of(split)[n][side]) for n in indices])
 
 
 def _ids(row: Any) -> list[int]:

@@ -1,0 +1,5 @@
+defaults:
+  - task  # path, the splits, batching and workers
+  - _self_
+
+_target_: speech.SpokenDigits

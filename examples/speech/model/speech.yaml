@@ -1,0 +1,3 @@
+_target_: speech.DigitGRU
+hidden_size: 64
+lr: 0.003

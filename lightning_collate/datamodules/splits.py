@@ -1,0 +1,145 @@
+"""Finds a DataModule's Dataset for each split, and makes the splits that are asked for."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from inspect import ismethod
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from lightning_collate.datamodules.batching import BatchingOptions
+from lightning_collate.datamodules.subclassing import is_users, users_classes
+from lightning_collate.errors import InputError
+from lightning_collate.loading.loader import require_indexable
+from lightning_collate.storage.fingerprint import input_keys
+from lightning_collate.storage.splits import split_rows
+
+SPLITS = ("train", "val", "test", "predict")
+ATTRIBUTES = {f"{split}_dataset": split for split in SPLITS}
+
+
+class HeldOutPart(Subset[Any]):
+    """A split that we made."""
+
+
+class DatasetsBySplit(BatchingOptions):
+    """Datasets come from `load_datasets`, which by default reads `self.train_dataset` and so on."""
+
+    train_dataset = val_dataset = test_dataset = predict_dataset = None
+
+    def __attrs_post_init__(self) -> None:
+        self._has_run_setup = False
+        super().__attrs_post_init__()
+
+    def load_datasets(self) -> Mapping[str, Any]:
+        """Map any of train, val, test and predict to a Dataset. Every rank must load the same."""
+        if datasets := self._assigned():
+            return datasets
+        raise NotImplementedError(
+            f"{type(self).__name__} must override load_datasets(), or set self.train_dataset"
+        )
+
+    def wrap_dataset(self, dataset: Any, split: str) -> Any:
+        """The Dataset that a loader reads. Augment here: the splits have been made by now."""
+        return dataset
+
+    def sample_labels(self, dataset: Any, split: str) -> Any:
+        """Classes `(N,)`, for `balance_classes` and for stratifying the splits that we make."""
+        return None
+
+    @cached_property
+    def datasets(self) -> dict[str, Any]:
+        """Split name to its Dataset, with the splits that were made."""
+        raw = self.raw_datasets
+        made_in_setup = vars(self).get("datasets")
+        return made_in_setup or {split: self.wrap_dataset(d, split) for split, d in raw.items()}
+
+    @cached_property
+    def raw_datasets(self) -> dict[str, Any]:
+        """The same before `wrap_dataset`."""
+        self._run_users_setup()
+        if made_in_setup := vars(self).get("raw_datasets"):
+            return made_in_setup
+        datasets = {name: data for name, data in self.load_datasets().items() if data is not None}
+        for name, dataset in datasets.items():
+            if name not in SPLITS:
+                raise InputError(f"load_datasets gave the split {name!r}; use {', '.join(SPLITS)}")
+            require_indexable(dataset)
+        if fractions := self._fractions_to_make(datasets, default=0):
+            return datasets | self._hold_out(datasets["train"], fractions)
+        return datasets
+
+    def dataset_of(self, split: str) -> Any:
+        """What the split's loader reads, or `None`. A subclass may have narrowed `datasets`."""
+        datasets = self.datasets
+        return self._narrowed.get(split, datasets.get(split))
+
+    def labels_of(self, split: str) -> Any:
+        """The classes of a split's samples, from `sample_labels`."""
+        return self._ask(lambda whole: self.sample_labels(whole, split), split)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name not in ATTRIBUTES or is_users(self, "load_datasets"):
+            return
+        inner, ours = value, [id(each) for each in vars(self).get("datasets", {}).values()]
+        while id(inner) not in ours and hasattr(inner, "dataset"):
+            inner = inner.dataset
+        if id(inner) not in ours:
+            self._forget_data()
+        else:  # such as a Subset of one of ours: the classes and the other splits stay
+            self._narrowed[ATTRIBUTES[name]] = value
+            self._sizes.pop(ATTRIBUTES[name], None)
+
+    @cached_property
+    def _narrowed(self) -> dict[str, Any]:
+        return {}
+
+    @cached_property
+    def _sizes(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def _setup_may_set_datasets(self) -> bool:
+        return is_users(self, "setup") and not is_users(self, "load_datasets")
+
+    def _assigned(self) -> dict[str, Any]:
+        found = {split: getattr(self, name) for name, split in ATTRIBUTES.items()}
+        return {split: d for split, d in found.items() if d is not None and not ismethod(d)}
+
+    def _run_users_setup(self) -> None:
+        """A model is built from the data's classes before a Trainer has called `setup`."""
+        if self._has_run_setup or not self._setup_may_set_datasets or "train" in self._assigned():
+            return
+        self._has_run_setup = True
+        try:
+            if self.trainer is None:
+                self.prepare_data()
+            self.setup("fit")
+        except AttributeError as error:
+            if self.trainer is not None or "NoneType" not in str(error):
+                raise  # else it needs `self.trainer`, and the Trainer will call it
+
+    def _forget_data(self) -> None:
+        for kind in set(type(self).__mro__) - set(users_classes(type(self))):
+            for name, value in vars(kind).items():
+                if isinstance(value, cached_property):
+                    vars(self).pop(name, None)
+
+    def _hold_out(self, whole: Any, fractions: dict[str, float]) -> dict[str, Any]:
+        labels = self.sample_labels(whole, "train")
+        rows = split_rows(input_keys(whole), labels, fractions, self.split_seed)
+        return {name: HeldOutPart(whole, found.tolist()) for name, found in rows.items()}
+
+    def _unwrapped(self, split: str) -> Any:
+        raw, narrowed = self.raw_datasets, self._narrowed.get(split)
+        return raw[split] if narrowed is None or narrowed is self.datasets.get(split) else narrowed
+
+    def _ask(self, hook: Callable[[Any], Any], split: str) -> Any:
+        """Hooks see the Dataset that `load_datasets` gave, not the part that we cut from it."""
+        dataset = self._unwrapped(split)
+        if not isinstance(dataset, HeldOutPart):
+            return hook(dataset)
+        answer = hook(dataset.dataset)
+        return None if answer is None else np.asarray(answer)[dataset.indices]

@@ -1,0 +1,253 @@
+"""Where a task's records come from, and the key under which they are cached."""
+
+import inspect
+import logging
+import marshal
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import attrs
+from attrs import field
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_collate.datamodules.base import CollateDataModule
+from lightning_collate.datamodules.splits import SPLITS
+from lightning_collate.datamodules.subclassing import is_users, users_classes
+from lightning_collate.errors import InputError
+from lightning_collate.loading.loader import require_indexable
+from lightning_collate.options import with_options
+from lightning_collate.readers.fetch import fetch
+from lightning_collate.readers.layout import walk
+from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
+from lightning_collate.storage import cache
+from lightning_collate.storage.fingerprint import records_digest, settings_digest
+from lightning_collate.storage.prepare import Encoder, prepare
+from lightning_collate.storage.prepared import PreparedData, Schema
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_FRACTION = 0.1
+SAMPLE_VERSION = 1  # raise it when a generated sample changes, so that it is written anew
+CACHED_HOOKS = ("read_records", "record_labels", "fit_schema", "encode_records")
+
+
+@with_options
+class TaskSources(CollateDataModule):
+    """Reads `path`; or takes ready Datasets; or, with neither, writes a generated sample."""
+
+    path: Any = field(default=None, kw_only=False)
+    val_path: Any = None
+    test_path: Any = None
+    _train_dataset: Any = field(default=None, alias="train_dataset")
+    _val_dataset: Any = field(default=None, alias="val_dataset")
+    _test_dataset: Any = field(default=None, alias="test_dataset")
+    _predict_dataset: Any = field(default=None, alias="predict_dataset")
+    member: str | Sequence[str] | None = None
+    checksum: str | None = None
+    format: str | None = None
+    encoding: str = "utf-8"
+    cache_dir: str | Path | None = None
+
+    def __attrs_post_init__(self) -> None:
+        self._prepared: PreparedData | None = None
+        self._fixed_schema: Schema | None = None
+        self._only: tuple[str, Any] | None = None
+        self._is_generated = False
+        if self._given() and not (self.path is self.val_path is self.test_path is None):
+            raise InputError("give paths or ready Datasets, not both")
+        super().__attrs_post_init__()
+        self.cache_dir = self._cache
+
+    def read_records(self, path: Path, notes: Notes) -> Iterable[Record] | Source[Any]:
+        """Yield a `Record` for each sample in a file or folder. Count what you skip in `notes`.
+
+        As a generator it runs only when the cache has no entry for the files beneath `path`.
+        Return a `Source` instead to declare classes, or to say exactly which files count.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override read_records()")
+
+    def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterable[Record]:
+        """The records that `mode=predict` answers: by default a list's items, or `read_records`."""
+        if isinstance(inputs, list):
+            return (Record(item, where=f"input {n}") for n, item in enumerate(inputs))
+        return (record for _, record in self._open(inputs).records(notes))
+
+    def write_sample(self, folder: Path) -> Path:
+        """Write generated data, the same every time, for a run with no `path`. Return its path."""
+        raise InputError(f"{type(self).__name__} has no data: set path, or train_dataset")
+
+    def cache_key(self) -> dict[str, Any]:
+        """All that the cached data depends on, beside the files and the splits.
+
+        By default that is the reading options and, for a subclass that reads or encodes, the
+        source of its module and the attributes that it sets.
+        """
+        key: dict[str, Any] = vars(self.read_options) | {"member": self.member}
+        if any(is_users(self, hook) for hook in CACHED_HOOKS):
+            key |= self._users_settings()
+            key["code"] = [(k.__qualname__, _code_of(k)) for k in users_classes(type(self))]
+        return key
+
+    @property
+    def read_options(self) -> ReadOptions:
+        """The options that our own readers take."""
+        options = attrs.fields_dict(type(self)).keys() & vars(ReadOptions()).keys()  # type: ignore[arg-type]
+        return ReadOptions(**{name: getattr(self, name) for name in options})
+
+    @property
+    def prepared_data(self) -> PreparedData | None:
+        if self._prepared is None:
+            self.raw_datasets  # noqa: B018  (our own `load_datasets` prepares the data)
+        return self._prepared
+
+    def use_schema(self, schema: Schema, *, inputs: Any = None) -> None:
+        """Encode with a checkpoint's schema, and read only `inputs` or `test_path` if given."""
+        self._forget_data()
+        self._fixed_schema = schema
+        if inputs is not None or self.test_path is not None:
+            self._only = ("test", self.test_path) if inputs is None else ("predict", inputs)
+            if self.prepared_data is None:
+                name = type(self).__name__
+                raise InputError(f"{name} loads its own data, and reads no other files")
+
+    def _forget_data(self) -> None:
+        # The model was built for this schema, and Lightning calls `setup` again for each stage.
+        if "data_schema" in vars(self) and self._setup_may_set_datasets and not self._is_generated:
+            self._fixed_schema = self.data_schema
+        self._prepared, self._is_generated = None, False
+        super()._forget_data()
+
+    @property
+    def _cache(self) -> Path:
+        return Path(self.cache_dir or cache.default_cache_dir()).expanduser()
+
+    def _given(self) -> dict[str, Any]:
+        found = {split: getattr(self, f"_{split}_dataset") for split in SPLITS}
+        return {split: dataset for split, dataset in found.items() if dataset is not None}
+
+    def _prepare(self, encoder: Encoder) -> tuple[dict[str, Any], PreparedData | None]:
+        """The ready Datasets of tensors, which are used as they are, and all other data."""
+        assigned = {} if is_users(self, "load_datasets") else self._assigned()
+        ready = {} if self._only else self._given() | assigned
+        if not ready or _needs_encoding(next(iter(ready.values()))):
+            # A subclass that sets its training data has made its own splits.
+            return {}, self._cached(encoder, ready, 0 if "train" in assigned else HELD_OUT_FRACTION)
+        if "train" in ready or self.path is None:
+            return ready, None
+        return ready, self._cached(encoder, {}, HELD_OUT_FRACTION)
+
+    def _cached(self, encoder: Encoder, ready: dict[str, Any], share: float) -> PreparedData:
+        parts = self._sources(ready)
+        source = parts[0]
+        for part in parts[1:]:
+            classes = list(dict.fromkeys(source.classes + part.classes))
+            ids = part.category_ids | source.category_ids
+            splits = source.splits | part.splits
+            source = replace(source, splits=splits, classes=classes, category_ids=ids)
+        settings: dict[str, Any] = {"split_seed": self.split_seed, "schema": self._fixed_schema}
+        key = [
+            next(kind.__name__ for kind in type(self).__mro__ if not users_classes(kind)),
+            settings_digest(self.cache_key()),
+            [settings, self.val_fraction, self.test_fraction, share],
+            [[part.format, list(part.splits), part.classes] for part in parts],
+            [str(at) for at in (self.path, self.val_path, self.test_path) if _is_location(at)],
+            [part.version or self._content_of(part) for part in parts],
+        ]
+        fractions = partial(self._fractions_to_make, default=share)
+        build = partial(
+            prepare, encoder=encoder, source=source, fractions_for=fractions, **settings
+        )
+        store, facts = cache.open_or_build(self._cache, key, build)
+        _report(facts["notes"], self._is_generated and type(self).__name__)
+        return PreparedData(store, **facts)
+
+    def _content_of(self, source: Source[Any]) -> str:
+        files = source.files
+        return cache.content_digest(files, self._cache) if files else records_digest(source)
+
+    def _sources(self, ready: dict[str, Any]) -> list[Source[Any]]:
+        if self._only:
+            return [self._as_split(*self._only)]
+        extra = {"val": self.val_path, "test": self.test_path} | ready
+        parts = [self._as_split(split, data) for split, data in extra.items() if data is not None]
+        if "train" in ready or (ready and self.path is None):
+            return parts
+        return [self._open(self._main_data(has_other_splits=bool(parts))), *parts]
+
+    def _main_data(self, has_other_splits: bool) -> Any:
+        if _is_location(self.path):
+            return fetch(self.path, self._cache, checksum=self.checksum, member=self.member)
+        if self.path is not None:
+            return self.path
+        if has_other_splits:
+            raise InputError("val_path and test_path need training data too: set datamodule.path")
+        self._is_generated = True
+        owner = next(kind for kind in type(self).__mro__ if "write_sample" in vars(kind))
+        version = settings_digest(_code_of(owner)) if users_classes(owner) else SAMPLE_VERSION
+        folder = self._cache / "samples" / f"{owner.__name__}-{version}"
+        return cache.written_once(folder, self.write_sample)
+
+    def _as_split(self, split: str, data: Any) -> Source[Any]:
+        given = fetch(data, self._cache) if _is_location(data) else data
+        if self._only and split == "predict":
+            return Source("inputs", [], {split: lambda notes: iter(self.read_inputs(given, notes))})
+        if not (_is_location(data) or hasattr(data, "column_names")):
+            return Source("Dataset", [], {split: lambda _: _records_in(data, split)})
+        source = self._open(given)
+        if split not in source.splits and len(source.splits) > 1:
+            raise InputError(f"{data} holds {list(source.splits)}, and none of them is {split}")
+        read = source.splits.get(split) or next(iter(source.splits.values()))
+        return replace(source, splits={split: read})
+
+    def _open(self, data: Any) -> Source[Any]:
+        if isinstance(source := self.read_records(data, Notes()), Source):
+            return source
+        files = (walk(data) if data.is_dir() else [data]) if isinstance(data, Path) else []
+        return Source("records", files, {"train": partial(self.read_records, data)})  # type: ignore[dict-item]
+
+
+def _is_location(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _needs_encoding(dataset: Any) -> bool:
+    if hasattr(dataset, "column_names"):  # Hugging Face's
+        return True
+    first = dataset[0] if hasattr(dataset, "__len__") and len(dataset) else None
+    return isinstance(first, Record) or (isinstance(first, tuple | list) and _is_location(first[0]))
+
+
+def _records_in(dataset: Any, split: str) -> Iterator[Record]:
+    require_indexable(dataset)
+    for index in range(len(dataset)):
+        sample, where = dataset[index], f"{split} sample {index}"
+        if isinstance(sample, Record):
+            yield sample._replace(where=sample.where or where)
+            continue
+        if len(sample) != 2 or not _is_location(sample[0]):
+            raise InputError(f"{where} is not a pair that starts with a text or a Path")
+        if not str(sample[0]).strip():
+            raise InputError(f"{where} has an empty text: remove it")
+        target = sample[1].tolist() if hasattr(sample[1], "tolist") else sample[1]
+        yield Record(sample[0], target, where)
+
+
+def _code_of(kind: type) -> Any:
+    try:
+        return inspect.getsource(inspect.getmodule(kind))  # type: ignore[arg-type]
+    except (OSError, TypeError):  # a notebook has no source file
+        return [marshal.dumps(f.__code__) for f in vars(kind).values() if inspect.isfunction(f)]
+
+
+@rank_zero_only
+def _report(notes: dict[str, Any], generated_for: Any) -> None:
+    if generated_for:
+        log.warning("Data: %s was given none, so it runs on a generated sample", generated_for)
+    for choice in notes["choices"]:
+        log.info("Data: %s", choice)
+    for reason, count in notes["dropped"].items():
+        log.warning("Data: dropped %d: %s (first at %s)", count, reason, notes["places"][reason][0])

@@ -1,0 +1,20 @@
+"""All use of torch's private API. tests/test_internals.py pins each."""
+
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+__all__ = ["pin_memory", "shared_bytes", "stop_workers"]
+
+
+def shared_bytes(size: int) -> torch.Tensor:
+    # The public `share_memory_()` allocates twice and copies; `default_collate` does as we do.
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+
+
+def stop_workers(iterator: Any) -> None:
+    """End the worker processes of a DataLoader's iterator."""
+    iterator._shutdown_workers()
+    for worker in iterator._workers:
+        worker.kill()  # at exit torch leaves them to a SIGTERM, which ours ignore

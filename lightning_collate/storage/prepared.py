@@ -1,0 +1,61 @@
+"""A task's data once it has been read, split and encoded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_collate.storage.flat import FlatDataset, Store
+
+Schema = dict[str, Any]  # what training fixes about the data: JSON values, kept in checkpoints
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """What `TaskDataModule.prepared_data` gives. All of it comes from the cache.
+
+    Attributes:
+        store: `store.array(name)` and `store.ragged(name)` are a column, over all splits.
+        splits: The names of the splits that have samples.
+        schema: `classes`, and what `fit_schema` returned.
+        fields: The numeric columns that make a sample, in order.
+        format: How the files were read.
+        notes: `choices` that reading made, `dropped` counts by reason, and their `places`.
+        training_digest: Changes when the training samples do.
+
+    >>> from lightning_collate import RNNDataModule
+    >>> rows = [("hello", "greeting"), ("bye", "parting")]
+    >>> data = RNNDataModule(train_dataset=rows, val_dataset=rows).prepared_data
+    >>> data.texts("input.text", "val", [1]), data.labels("val").tolist()
+    (['bye'], [0, 1])
+    """
+
+    store: Store
+    splits: list[str]
+    schema: Schema
+    fields: list[str]
+    format: str
+    notes: dict[str, Any]
+    training_digest: str
+
+    def rows(self, split: str) -> np.ndarray:
+        """The store's row for each sample of a split."""
+        return self.store.array(f"rows.{split}")
+
+    def dataset(self, split: str) -> FlatDataset:
+        """A split whose samples are tuples of `fields`."""
+        return FlatDataset(self.store, split, *self.fields)
+
+    def texts(self, name: str, split: str, indices: Sequence[int]) -> list[str] | None:
+        """A text column at these samples of a split, or `None` if there is no such column."""
+        if name not in self.store.layouts:
+            return None
+        column = self.store.ragged(name)
+        return [column.text(row) for row in self.rows(split)[list(indices)]]
+
+    def labels(self, split: str) -> np.ndarray:
+        """Every class id of a split. Those of samples with several labels lie end to end."""
+        if self.store.is_ragged("labels"):
+            return self.store.ragged("labels").gather(self.rows(split)).values
+        return self.store.array("labels")[self.rows(split)]
