@@ -48,6 +48,7 @@ nav:
       - checkpoints.md
   - Your own data and tasks:
       - datamodules.md
+      - own-task.md
       - guarantees.md
   - Figures:
       - performance.md

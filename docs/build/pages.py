@@ -35,7 +35,7 @@ def reference_pages() -> dict[str, str]:
         page = PAGE_OF_LAYER.get(line.module.split(".")[0], "training")
         for exported in line.names:
             pages[page] += f"\n::: lightning_collate.{exported.name}\n"
-            if exported.name == "CollateDataModule":  # its base, with hooks, is not exported
+            if exported.name in ("CollateDataModule", "TaskDataModule"):  # their bases hold hooks
                 pages[page] += "    options: {inherited_members: true}\n"
     return {f"api/{page}.md": text for page, text in pages.items()}
 

@@ -19,10 +19,10 @@ def digest(array: np.ndarray | None) -> str | None:
 def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
     changes = [
         f"{name} changed"
-        if UNSHOWN in (str(saved[name])[:1], str(now.get(name))[:1])
-        else f"{name} changed from {saved[name]!r} to {now.get(name)!r}"
-        for name in saved
-        if saved[name] != now.get(name)
+        if UNSHOWN in (str(saved.get(name))[:1], str(now.get(name))[:1])
+        else f"{name} changed from {saved.get(name)!r} to {now.get(name)!r}"
+        for name in saved | now
+        if saved.get(name) != now.get(name)
     ]
     if changes:
         raise InputError(
