@@ -37,21 +37,12 @@ def write_scenes(folder: Path) -> Path:
         for left, top, side in _scatter(rng, image, rng.choice(5, p=[0.05, 0.2, 0.3, 0.25, 0.2])):
             shape = list(CATEGORY_IDS)[rng.integers(len(CATEGORY_IDS))]
             _draw(rng, image, shape, (left, top, side))
-            annotations.append(
-                {
-                    "id": len(annotations) + 1,
-                    "image_id": number,
-                    "category_id": CATEGORY_IDS[shape],
-                    "bbox": [left, top, side, side],
-                    "area": side * side,
-                    "iscrowd": 0,
-                }
-            )
-        name = f"{number:03}.png"
+            ids = {"id": len(annotations) + 1, "image_id": number}
+            box = {"bbox": [left, top, side, side], "area": side * side, "iscrowd": 0}
+            annotations.append(ids | {"category_id": CATEGORY_IDS[shape]} | box)
+        name, (width, height) = f"{number:03}.png", image.size
         image.save(root / "images" / name, compress_level=1)
-        images.append(
-            {"id": number, "file_name": name, "width": image.width, "height": image.height}
-        )
+        images.append({"id": number, "file_name": name, "width": width, "height": height})
     categories = [{"id": number, "name": name} for name, number in CATEGORY_IDS.items()]
     document = {"images": images, "annotations": annotations, "categories": categories}
     (root / "instances.json").write_text(json.dumps(document), encoding="utf-8")

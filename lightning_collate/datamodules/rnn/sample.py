@@ -4,68 +4,22 @@ import csv
 import random
 from pathlib import Path
 
+import yaml
+
 TEXTS_A_CLASS = 400
-TEMPLATES = {
-    "weather": [
-        "will it {fall} in {city}",
-        "what is the forecast for {city}",
-        "how {warmth} is it in {city}",
-        "is it going to {fall}",
-        "do I need {wear} in {city}",
-    ],
-    "music": [
-        "play some {genre}",
-        "put on my {genre} playlist",
-        "I want to hear {genre} from {city}",
-        "find a {genre} song",
-        "turn up the {genre} music",
-    ],
-    "travel": [
-        "book a {ride} to {city}",
-        "when does the {ride} leave for {city}",
-        "I need a {ride} ticket",
-        "find a cheap {ride} to {city}",
-        "how long is the {ride} trip",
-    ],
-    "food": [
-        "order some {dish}",
-        "find a recipe for {dish}",
-        "where can I eat {dish} in {city}",
-        "book a table for dinner in {city}",
-        "I want to cook {dish}",
-    ],
-    "reminder": [
-        "remind me to {chore}",
-        "set an alarm so I {chore}",
-        "do not let me forget to {chore}",
-        "make a note to {chore}",
-        "wake me up in time to {chore}",
-    ],
-}
-SLOTS = {
-    "city": ["Paris", "Lagos", "Lima", "Oslo", "Tokyo", "Cairo", "Delhi", "Quito", "Perth", "Rome"],
-    "fall": ["rain", "snow", "hail", "freeze"],
-    "warmth": ["hot", "cold", "windy", "humid"],
-    "wear": ["an umbrella", "a coat", "sunscreen"],
-    "genre": ["jazz", "rock", "folk", "piano", "reggae", "blues"],
-    "ride": ["train", "flight", "bus", "ferry"],
-    "dish": ["pizza", "noodles", "soup", "curry", "tacos", "sushi"],
-    "chore": ["call the bank", "water the plants", "pay the rent", "walk the dog", "buy stamps"],
-}
-# Shared by all classes, so that the telling words lie anywhere in texts of any length.
-OPENINGS = ["", "", "", "hey, ", "okay, ", "sorry, ", "one more thing, ", "before I go out, "]
-TIMES = ["", "", " today", " tonight", " tomorrow", " on Friday", " this weekend", " at noon"]
-CLOSINGS = ["", "", "", ", please", ", thanks", ", if you can", ", when you have a moment"]
 
 
 def write_requests(folder: Path) -> Path:
+    words = yaml.safe_load(Path(__file__).with_name("sample_words.yaml").read_bytes())
     rng = random.Random(0)
     rows: dict[str, str] = {}
-    for label, templates in TEMPLATES.items():
+    for label, templates in words["templates"].items():
         wanted = len(rows) + TEXTS_A_CLASS
         while len(rows) < wanted:
-            core = rng.choice(templates).format(**{k: rng.choice(v) for k, v in SLOTS.items()})
-            rows[rng.choice(OPENINGS) + core + rng.choice(TIMES) + rng.choice(CLOSINGS)] = label
+            template = rng.choice(templates)
+            core = template.format(**{k: rng.choice(v) for k, v in words["slots"].items()})
+            before, time, after = (rng.choice(words[k]) for k in ("openings", "times", "closings"))
+            rows[before + core + time + after] = label
     path = folder / "requests.csv"
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *rng.sample(list(rows.items()), len(rows))])

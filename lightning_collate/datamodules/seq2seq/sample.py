@@ -4,85 +4,16 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
+
 PAIRS = 4000
-
-
-class Noun(NamedTuple):
-    english: str
-    french: str
-    feminine: bool
-
-
-class Adjective(NamedTuple):
-    english: str
-    masculine: str
-    feminine: str
-    comes_first: bool
-
-
-class Verb(NamedTuple):
-    english: str
-    french: tuple[str, str, str, str]  # je, il, nous, ils
+WORDS = yaml.safe_load(Path(__file__).with_name("sample_words.yaml").read_bytes())
 
 
 class Phrase(NamedTuple):
     english: str
     french: str
-    person: int = 1  # a position in `Verb.french`
-
-
-BEINGS = [
-    *(Noun("cat", "chat", False), Noun("dog", "chien", False), Noun("boy", "garçon", False)),
-    *(Noun("girl", "fille", True), Noun("cow", "vache", True), Noun("turtle", "tortue", True)),
-    *(Noun("elephant", "éléphant", False), Noun("bee", "abeille", True)),
-]
-THINGS = [
-    *(Noun("book", "livre", False), Noun("bicycle", "vélo", False), Noun("key", "clé", True)),
-    *(Noun("house", "maison", True), Noun("car", "voiture", True), Noun("apple", "pomme", True)),
-    *(Noun("tree", "arbre", False), Noun("ladder", "échelle", True)),
-]
-QUALITIES = [
-    Adjective("small", "petit", "petite", True),
-    Adjective("big", "grand", "grande", True),
-    Adjective("pretty", "joli", "jolie", True),
-]
-MOODS = [
-    Adjective("tired", "fatigué", "fatiguée", False),
-    Adjective("sad", "triste", "triste", False),
-    Adjective("clever", "intelligent", "intelligente", False),
-]
-COLOURS = [
-    Adjective("red", "rouge", "rouge", False),
-    Adjective("green", "vert", "verte", False),
-    Adjective("black", "noir", "noire", False),
-    Adjective("white", "blanc", "blanche", False),
-]
-TRANSITIVE = [
-    Verb("see", ("vois", "voit", "voyons", "voient")),
-    Verb("like", ("aime", "aime", "aimons", "aiment")),
-    Verb("find", ("trouve", "trouve", "trouvons", "trouvent")),
-    Verb("draw", ("dessine", "dessine", "dessinons", "dessinent")),
-    Verb("want", ("veux", "veut", "voulons", "veulent")),
-]
-INTRANSITIVE = [
-    Verb("sleep", ("dors", "dort", "dormons", "dorment")),
-    Verb("sing", ("chante", "chante", "chantons", "chantent")),
-    Verb("wait", ("attends", "attend", "attendons", "attendent")),
-    Verb("play", ("joue", "joue", "jouons", "jouent")),
-]
-PRONOUNS = [
-    Phrase("I", "je", 0),
-    Phrase("he", "il"),
-    Phrase("she", "elle"),
-    Phrase("we", "nous", 2),
-    Phrase("they", "ils", 3),
-]
-PLACES = [
-    Phrase("in the garden", "dans le jardin"),
-    Phrase("near the river", "près de la rivière"),
-    Phrase("behind the school", "derrière l'école"),
-    Phrase("at the beach", "à la plage"),
-]
+    person: int = 1  # which form of a verb follows
 
 
 def write_translations(folder: Path) -> Path:
@@ -99,48 +30,43 @@ def write_translations(folder: Path) -> Path:
 
 
 def _sentence(rng: random.Random) -> tuple[str, str]:
-    subject = rng.choice(PRONOUNS) if rng.random() < 0.4 else _noun_phrase(rng, BEINGS, MOODS)
+    if rng.random() < 0.4:
+        subject = Phrase(*rng.choice(WORDS["pronouns"]))
+    else:
+        subject = _noun_phrase(rng, "beings")
     negated, transitive = rng.random() < 0.3, rng.random() < 0.7
-    verb = rng.choice(TRANSITIVE if transitive else INTRANSITIVE)
-    singular, form = subject.person == 1, verb.french[subject.person]
+    verb, forms = rng.choice(WORDS["transitive" if transitive else "intransitive"])
+    singular, form = subject.person == 1, forms[subject.person]
     if negated:
-        english = f"{subject.english} {'does' if singular else 'do'} not {verb.english}"
+        english = f"{subject.english} {'does' if singular else 'do'} not {verb}"
         french = _join(subject.french, _join("ne", form)) + " pas"
     else:
-        english = f"{subject.english} {verb.english}{'s' * singular}"
-        french = _join(subject.french, form)
-    rest = []
+        english, french = f"{subject.english} {verb}{'s' * singular}", _join(subject.french, form)
+    phrases = [Phrase(english, french)]
     if transitive:
-        nouns, adjectives = rng.choice([(THINGS, COLOURS), (THINGS, COLOURS), (BEINGS, MOODS)])
-        indefinite = verb.english != "like" and rng.random() < 0.4
-        rest.append(_noun_phrase(rng, nouns, adjectives, indefinite, negated))
+        kind = rng.choice(["things", "things", "beings"])
+        phrases.append(_noun_phrase(rng, kind, verb != "like" and rng.random() < 0.4, negated))
     if rng.random() < 0.3:
-        rest.append(rng.choice(PLACES))
-    return (
-        " ".join([english, *(phrase.english for phrase in rest)]),
-        " ".join([french, *(phrase.french for phrase in rest)]),
-    )
+        phrases.append(Phrase(*rng.choice(WORDS["places"])))
+    return " ".join(each.english for each in phrases), " ".join(each.french for each in phrases)
 
 
 def _noun_phrase(
-    rng: random.Random,
-    nouns: list[Noun],
-    adjectives: list[Adjective],
-    indefinite: bool = False,
-    negated: bool = False,
+    rng: random.Random, kind: str, indefinite: bool = False, negated: bool = False
 ) -> Phrase:
-    noun = rng.choice(nouns)
+    english, french, is_feminine = rng.choice(WORDS[kind])
     ending = "s" if not indefinite and rng.random() < 0.3 else ""
-    english, french = noun.english + ending, noun.french + ending
+    english, french = english + ending, french + ending
     if rng.random() < 0.5:
-        adjective = rng.choice(QUALITIES + adjectives)
-        agreed = (adjective.feminine if noun.feminine else adjective.masculine) + ending
-        english = f"{adjective.english} {english}"
-        french = f"{agreed} {french}" if adjective.comes_first else f"{french} {agreed}"
+        adjectives = WORDS["qualities"] + WORDS["moods" if kind == "beings" else "colours"]
+        adjective, masculine, feminine, comes_first = rng.choice(adjectives)
+        agreed = (feminine if is_feminine else masculine) + ending
+        english = f"{adjective} {english}"
+        french = f"{agreed} {french}" if comes_first else f"{french} {agreed}"
     if indefinite:
-        article = "de" if negated else "une" if noun.feminine else "un"
+        article = "de" if negated else "une" if is_feminine else "un"
         return Phrase(f"{'an' if english[0] in 'aeiou' else 'a'} {english}", _join(article, french))
-    article = "les" if ending else "la" if noun.feminine else "le"
+    article = "les" if ending else "la" if is_feminine else "le"
     return Phrase(f"the {english}", _join(article, french), 3 if ending else 1)
 
 
