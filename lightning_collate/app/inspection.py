@@ -22,10 +22,7 @@ def inspect_data(config: Config) -> None:
     datamodule = build_datamodule(config["datamodule"])
     datamodule.prepare_data()
     datamodule.setup()
-    facts: dict[str, Any] = {
-        "samples": {s: len(datamodule.dataset_of(s)) for s in datamodule.datasets}
-    }
-    facts |= _sample_facts(datamodule) | _reading_facts(datamodule) | datamodule.data_facts()
+    facts = _sample_facts(datamodule) | _reading_facts(datamodule) | datamodule.data_facts()
     if "train" in datamodule.datasets:
         facts |= _plan_facts(datamodule)
     output_dir = Path(config["output_dir"])
@@ -48,7 +45,9 @@ def _sample_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     names = dict(enumerate(datamodule.data_schema["classes"])) if data else {}  # type: ignore[index]
     names = names or {label: str(label) for label in sorted(set().union(*labels.values()))}
     counts = {split: {names[n]: found[n] for n in names} for split, found in labels.items()}
-    return {"classes": list(names.values()), "class_counts": counts, "lengths": lengths}
+    samples = {split: len(datamodule.dataset_of(split)) for split in datamodule.datasets}
+    classes = {"classes": list(names.values()), "class_counts": counts}
+    return {"samples": samples, "lengths": lengths} | classes
 
 
 def _reading_facts(datamodule: CollateDataModule) -> dict[str, Any]:
@@ -56,16 +55,10 @@ def _reading_facts(datamodule: CollateDataModule) -> dict[str, Any]:
         return {"dropped": {}}
     splits = [split for split in datamodule.datasets if split in data.splits]
     keys = {split: data.store.array("keys")[data.rows(split)] for split in splits}
-    return {
-        "format": data.format,
-        "choices": data.notes["choices"],
-        "dropped": data.notes["dropped"],
-        "dropped_at": data.notes["places"],
-        "shared_inputs": {
-            f"{one}/{other}": len(np.intersect1d(keys[one], keys[other]))
-            for one, other in combinations(keys, 2)
-        },
-    }
+    shared = {f"{a}/{b}": len(np.intersect1d(keys[a], keys[b])) for a, b in combinations(keys, 2)}
+    read = {"format": data.format, "choices": data.notes["choices"]}
+    dropped = {"dropped": data.notes["dropped"], "dropped_at": data.notes["places"]}
+    return read | dropped | {"shared_inputs": shared}
 
 
 def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
@@ -103,10 +96,8 @@ def _summary(facts: dict[str, Any]) -> list[str]:
         rows.append(["unknown tokens", *(f"{r:.2%}" for r in facts["unknown_token_rate"].values())])
     counts = facts["class_counts"]
     used = [name for name in facts["classes"] if any(c[name] for c in counts.values())]
-    rows += [
-        [f"class {n}", *(counts.get(s, {}).get(n, "") for s in splits)]
-        for n in used[:MOST_CLASSES_SHOWN]
-    ]
+    for name in used[:MOST_CLASSES_SHOWN]:
+        rows.append([f"class {name}", *(counts.get(s, {}).get(name, "") for s in splits)])
     lines = ["", *table(rows), ""]
     if unshown := len(facts["classes"]) - len(used[:MOST_CLASSES_SHOWN]):
         lines.append(f"{unshown} more class(es) are listed in inspect.json")

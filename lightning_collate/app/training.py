@@ -9,19 +9,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_collate.app import stored_run
 from lightning_collate.app.building import Config, build_datamodule, build_model, build_trainer
 from lightning_collate.app.pictures import draw_curves
 from lightning_collate.app.progress import History
 from lightning_collate.app.reporting import report_examples, report_metrics
-from lightning_collate.app.stored_run import (
-    KEY,
-    StoreRun,
-    changes_in,
-    forbid_stored_downloads,
-    load_weights,
-    read_checkpoint,
-    rebuild,
-)
+from lightning_collate.app.stored_run import KEY, StoreRun, read_checkpoint
 from lightning_collate.app.sweeps import record_score
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
@@ -73,12 +66,14 @@ def train(config: Config) -> float | None:
 
 def test(config: Config) -> None:
     checkpoint = read_checkpoint(config["ckpt_path"])
-    changes = changes_in(config)
+    changes = stored_run.changes_in(config)
     if {"path", "torchvision_dataset"} & set(changes["datamodule"]):
         changes["datamodule"] = {"val_path": None, "test_path": None} | changes["datamodule"]
     if not config["trust_checkpoint"]:
-        forbid_stored_downloads(checkpoint[KEY]["config"]["datamodule"], changes["datamodule"])
-    datamodule, model = rebuild(checkpoint, changes, config)
+        stored_run.forbid_stored_downloads(
+            checkpoint[KEY]["config"]["datamodule"], changes["datamodule"]
+        )
+    datamodule, model = stored_run.rebuild(checkpoint, changes, config)
     _spare_filler_warning(model)
     if checkpoint[KEY]["schema"]:
         datamodule.use_schema(checkpoint[KEY]["schema"])
@@ -134,7 +129,7 @@ def _require_same_run(checkpoint: Config, now: Config, datamodule: Any, model: A
         )
     # Before the weights, which other data would not fit either: this says what changed.
     datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
-    load_weights(model, checkpoint)
+    stored_run.load_weights(model, checkpoint)
     for group in ("datamodule", "model"):
         for key, value in now["config"][group].items():
             if value != then[group].get(key, value) and key not in FREE_TO_CHANGE:

@@ -15,11 +15,10 @@ def draw_lengths(figure: Figure, planned: BatchPlan, random: BatchPlan) -> None:
     figure.set_size_inches(12, 3.8)
     histogram, *panels = figure.subplots(1, 3)
     widths = planned.widths
-    edges = np.arange(widths.min(), widths.max() + 2, 1 + np.ptp(widths) // 80)
+    width = 1 + np.ptp(widths) // 80
+    edges = np.arange(widths.min(), widths.max() + width + 1, width)
     for side, name in zip(widths, ("input", "target", *map(str, range(3, 99))), strict=False):
-        histogram.hist(
-            side, np.append(edges, edges[-1] + np.diff(edges)[-1]), alpha=0.6, label=name
-        )
+        histogram.hist(side, edges, alpha=0.6, label=name)
     histogram.set(title="Training lengths", xlabel="length", ylabel="samples", yscale="log")
     # The stock labels of a log axis are formulas, which are off here.
     histogram.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())

@@ -1,5 +1,6 @@
 """Makes the usual ways of subclassing a DataModule take effect, or say that they do not."""
 
+import re
 import warnings
 from difflib import get_close_matches
 from functools import cached_property
@@ -61,19 +62,14 @@ class SubclassableDataModule(SuggestsOptions, LightningDataModule):
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {option.alias: option for option in attrs.fields(type(self))}  # type: ignore[arg-type]
+        return {option.alias: option for option in attrs.fields(type(self)) if option.init}  # type: ignore[arg-type]
 
     def _users_settings(self) -> dict[str, Any]:
         """The attributes and hyperparameters that a subclass has added."""
         ours = self._our_attributes | self._options.keys()
-        return {
-            name: value
-            for name, value in {**self.hparams, **vars(self)}.items()
-            if name not in ours
-            and not name.startswith("_hparams")
-            and not name.endswith("_dataset")
-            and not isinstance(getattr(type(self), name, None), cached_property)
-        }
+        ours |= {name for name in vars(self) if re.search("^_hparams|_dataset$", name)}
+        ours |= {n for n in vars(self) if isinstance(getattr(type(self), n, None), cached_property)}
+        return {k: v for k, v in {**self.hparams, **vars(self)}.items() if k not in ours}
 
     def _follow_hparams(self) -> None:
         """People, and Lightning's Tuner, change `hparams` and expect the next loader to follow."""

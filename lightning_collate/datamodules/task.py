@@ -117,11 +117,9 @@ class TaskDataModule(TaskSources):
 
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         """A sample's input as a short text, and its right answer, to show beside a prediction."""
-        shown = self.texts_of("input.text", split, [index]) or self.texts_of(
-            "where", split, [index]
-        )
+        text, where = (self.texts_of(name, split, [index]) for name in ("input.text", "where"))
         [answer] = self.decode_predictions([self._unwrapped(split)[index][-1]])
-        return shown[0] if shown else f"sample {index}", answer
+        return (text or where or [f"sample {index}"])[0], answer
 
     @property
     def data_info(self) -> dict[str, Any]:

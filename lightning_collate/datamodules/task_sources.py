@@ -157,10 +157,10 @@ class TaskSources(CollateDataModule):
             [str(at) for at in (self.path, self.val_path, self.test_path) if _is_location(at)],
             [part.version or self._content_of(part) for part in parts],
         ]
-        fractions = partial(self._fractions_to_make, default=share)
-        build = partial(
-            prepare, encoder=encoder, source=source, fractions_for=fractions, **settings
-        )
+        splitting: Any = settings | {
+            "fractions_for": partial(self._fractions_to_make, default=share)
+        }
+        build = partial(prepare, encoder=encoder, source=source, **splitting)
         store, facts = cache.open_or_build(self._cache, key, build)
         _report(facts["notes"], self._is_generated and type(self).__name__)
         return PreparedData(store, **facts)

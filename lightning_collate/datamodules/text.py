@@ -8,11 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 from attrs import field
 
-from lightning_collate.datamodules.task import TaskDataModule
-from lightning_collate.errors import InputError
+from lightning_collate import InputError, Notes, Record, TaskDataModule
 from lightning_collate.loading.identity import digest
 from lightning_collate.options import with_options
-from lightning_collate.readers.records import Notes, Record
 from lightning_collate.readers.unlabelled import read_texts
 from lightning_collate.storage.prepared import Schema
 from lightning_collate.storage.vocabulary import TextOptions, Vocabulary, load_vocabulary
@@ -37,13 +35,10 @@ class TextDataModule(TaskDataModule):
 
     def check_options(self) -> None:
         super().check_options()
-        self.text_options = TextOptions(
-            str(self._tokenizer or self.default_tokenizer),
-            self.max_vocab_size or self.default_vocab_size,
-            self.min_frequency,
-            self.lowercase,
-            self.max_length,
-        )
+        kind = str(self._tokenizer or self.default_tokenizer)
+        size = self.max_vocab_size or self.default_vocab_size
+        rest = self.min_frequency, self.lowercase, self.max_length
+        self.text_options = TextOptions(kind, size, *rest)
 
     @property
     def tokenizer(self) -> Any:

@@ -69,9 +69,7 @@ class RNNClassifier(base.Classifier):
         if not vocab_size:
             base.warn_if_set("embedding_size", embedding_size, EMBEDDING_SIZE, "on series")
         self.embedding = nn.Embedding(vocab_size, embedding_size) if vocab_size else None
-        if (
-            self.embedding is not None
-        ):  # start small: a token unseen in training then has little effect
+        if self.embedding is not None:  # small, so that a token unseen in training matters little
             nn.init.normal_(self.embedding.weight, std=0.3)
         self.dropout = nn.Dropout(dropout)
         self.rnn = base.choice("cell", cell, {"rnn": nn.RNN, "gru": nn.GRU, "lstm": nn.LSTM})(

@@ -58,4 +58,4 @@ class PreparedData:
         """Every class id of a split. Those of samples with several labels lie end to end."""
         if self.store.is_ragged("labels"):
             return self.store.ragged("labels").gather(self.rows(split)).values
-        return self.store.array("labels")[self.rows(split)]
+        return self.store.array("labels")[self.rows(split) if self.schema["classes"] else []]

@@ -9,28 +9,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
+from attrs import field
 
+from lightning_collate import InputError, Notes, PreparedData, Record, Source, detection_collate
 from lightning_collate.core.batches import DetectionBatch
-from lightning_collate.core.detection import detection_collate
-from lightning_collate.datamodules.detection.batches import (
-    DROPPED,
-    StoredAnnotatedImages,
-    TransformedAnnotations,
-    collate_for_to_float,
-    to_float,
-)
+from lightning_collate.datamodules.detection import batches
 from lightning_collate.datamodules.detection.pictures import draw_boxes
 from lightning_collate.datamodules.images.base import ImageDataModule, as_image
 from lightning_collate.datamodules.images.samples import write_scenes
 from lightning_collate.datamodules.images.stored import as_pixels, image_columns
 from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.errors import InputError
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.options import with_options
 from lightning_collate.readers.detection import open_detection
-from lightning_collate.readers.records import Notes, Record, Source
-from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.storage.prepared import Schema
 
 log = logging.getLogger(__name__)
 
@@ -70,11 +62,8 @@ class DetectionDataModule(ImageDataModule):
     """
 
     default_batch_size = 4
-
-    def __attrs_post_init__(self) -> None:
-        self.dropped_boxes = 0
-        self._exact_targets: list[dict[str, Any]] = []
-        super().__attrs_post_init__()
+    dropped_boxes: int = field(default=0, init=False)
+    _exact_targets: list[dict[str, Any]] = field(factory=list, init=False)
 
     @property
     def num_classes(self) -> int:
@@ -88,11 +77,13 @@ class DetectionDataModule(ImageDataModule):
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         if self.normalize_on_device and self.trainer is not None:
             return detection_collate
-        return Staged(collate_for_to_float, to_float)  # images leave a worker as uint8
+        return Staged(
+            batches.collate_for_to_float, batches.to_float
+        )  # images leave a worker as uint8
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         """Sides scaled to a short side of 100: a detector rescales, so only the shape pads."""
-        if isinstance(dataset, StoredAnnotatedImages):
+        if isinstance(dataset, batches.StoredAnnotatedImages):
             sizes = dataset.store.array("size")[dataset.rows]
         elif self.group:
             sizes = np.array(read_each(dataset, lambda sample: as_image(sample[0]).shape[1:]))
@@ -102,7 +93,7 @@ class DetectionDataModule(ImageDataModule):
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
         """An image counts as its rarest class."""
-        if isinstance(dataset, StoredAnnotatedImages):
+        if isinstance(dataset, batches.StoredAnnotatedImages):
             return super().sample_labels(dataset, split)
         labels = read_each(dataset, _labels)
         counts = Counter(label for image in labels for label in image)
@@ -117,7 +108,7 @@ class DetectionDataModule(ImageDataModule):
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if not self.normalize_on_device or self.trainer is None:
             return batch
-        images = self.trainer.precision_plugin.convert_input(to_float(batch).images)
+        images = self.trainer.precision_plugin.convert_input(batches.to_float(batch).images)
         return DetectionBatch(images, batch.targets)
 
     def teardown(self, stage: str) -> None:
@@ -126,7 +117,7 @@ class DetectionDataModule(ImageDataModule):
 
     def on_batch_loaded(self, batch: Any) -> None:
         self._exact_targets = batch.targets if isinstance(batch, DetectionBatch) else []
-        self.dropped_boxes += sum(target.pop(DROPPED, 0) for target in self._exact_targets)
+        self.dropped_boxes += sum(target.pop(batches.DROPPED, 0) for target in self._exact_targets)
 
     def write_sample(self, folder: Path) -> Path:
         return write_scenes(folder)
@@ -160,12 +151,14 @@ class DetectionDataModule(ImageDataModule):
             "flags": [np.c_[record.target.crowd, record.target.difficult] for record in records],
         }
 
-    def make_dataset(self, data: PreparedData, split: str) -> StoredAnnotatedImages:
-        return StoredAnnotatedImages(data.store, split, channels=3)
+    def make_dataset(self, data: PreparedData, split: str) -> batches.StoredAnnotatedImages:
+        return batches.StoredAnnotatedImages(data.store, split, channels=3)
 
-    def wrap_dataset(self, dataset: Any, split: str) -> TransformedAnnotations:
+    def wrap_dataset(self, dataset: Any, split: str) -> batches.TransformedAnnotations:
         training = split == "train"
-        return TransformedAnnotations(dataset, self.train_transform if training else None, training)
+        return batches.TransformedAnnotations(
+            dataset, self.train_transform if training else None, training
+        )
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         def measure(sample: Any) -> tuple[int, int]:
@@ -176,10 +169,8 @@ class DetectionDataModule(ImageDataModule):
         return {"classes": classes, "short_side": int(np.median(sides))}
 
     def decode_predictions(self, predictions: Sequence[Any]) -> list[Any]:
-        columns = (
-            [p[name].tolist() for name in ("boxes", "labels", "scores")] for p in predictions
-        )
-        return [list(map(self._named_box, *image)) for image in columns]
+        rows = ([p[key].tolist() for key in ("boxes", "labels", "scores")] for p in predictions)
+        return [list(map(self._named_box, *image)) for image in rows]
 
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         names = [self.classes[label - 1] for label in _labels(self.dataset_of(split)[index])]
@@ -191,8 +182,7 @@ class DetectionDataModule(ImageDataModule):
         # The sizes are shapes, and say nothing as lengths.
         return {"lengths": {}} | ({"boxes": len(data.store.array("boxes"))} if data else {})
 
-    def draw_samples(self, figure: Figure) -> None:
-        draw_boxes(figure, self)
+    draw_samples = draw_boxes
 
     def _named_box(self, box: list[float], label: int, score: float) -> dict[str, Any]:
         name, ids = self.classes[label - 1], self.data_schema.get("category_ids", {})

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 
-def draw_boxes(figure: Figure, datamodule: Any) -> None:
+def draw_boxes(datamodule: Any, figure: Figure) -> None:
     samples = (pair for batch in datamodule.train_dataloader() for pair in zip(*batch, strict=True))
     for number, (image, target) in zip(range(1, 7), samples, strict=False):
         axes = figure.add_subplot(2, 3, number)

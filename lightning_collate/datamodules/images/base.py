@@ -9,11 +9,9 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import v2
 
-from lightning_collate.datamodules.task import TaskDataModule
-from lightning_collate.errors import InputError
+from lightning_collate import InputError, Notes, Record, TaskDataModule
 from lightning_collate.options import with_options
 from lightning_collate.readers.images import to_pixels
-from lightning_collate.readers.records import Notes, Record
 from lightning_collate.readers.unlabelled import read_images
 
 Transforms = Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -31,7 +29,7 @@ class ImageDataModule(TaskDataModule):
             raise InputError("images are batched by batch_size: leave max_tokens unset")
         if self.pad_multiple != 1 or self.pad_widths is not None:
             raise InputError("these images are not padded: leave pad_multiple and pad_widths unset")
-        self.train_transform = composed(self.train_transforms, "train_transforms")
+        self.train_transform = self._composed("train_transforms")
 
     def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
         for index, image in enumerate([inputs] if isinstance(inputs, Path) else inputs):
@@ -45,16 +43,16 @@ class ImageDataModule(TaskDataModule):
                 raise InputError(f"input {index} must be a path, a PIL image or uint8 (H, W, 3)")
             yield Record(array, "", f"input {index}")
 
-
-def composed(transforms: Transforms, option: str) -> Callable[..., Any] | None:
-    if not transforms or callable(transforms):
-        return transforms or None  # type: ignore[return-value]
-    if not all(map(callable, transforms)):
-        raise InputError(
-            f"{option} must be a list of transforms, each in a config like "
-            "{_target_: torchvision.transforms.v2.RandomHorizontalFlip}"
-        )
-    return v2.Compose(list(transforms))
+    def _composed(self, option: str) -> Callable[..., Any] | None:
+        transforms = getattr(self, option)
+        if not transforms or callable(transforms):
+            return transforms or None
+        if not all(map(callable, transforms)):
+            raise InputError(
+                f"{option} must be a list of transforms, each in a config like "
+                "{_target_: torchvision.transforms.v2.RandomHorizontalFlip}"
+            )
+        return v2.Compose(list(transforms))
 
 
 def as_image(image: Any) -> Tensor:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_collate.errors import InputError
+from lightning_collate import InputError, Record
 from lightning_collate.readers.images import load_image
-from lightning_collate.readers.records import Record
 from lightning_collate.storage.flat import Store, StoredSplit
 from lightning_collate.storage.prepared import Schema
 

@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import resize
 
-from lightning_collate.core.mixup import MixupCollator
-from lightning_collate.core.walk import collate
+from lightning_collate import InputError, MixupCollator, collate
 from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.stored import StoredImages
-from lightning_collate.errors import InputError
 from lightning_collate.loading.seeding import globals_restored
 
 LONGEST_UNSTATED_SIDE = 128

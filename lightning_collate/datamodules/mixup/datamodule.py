@@ -9,42 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from torch.utils.data import Subset
 
-from lightning_collate.core.mixup import MixupCollator
-from lightning_collate.datamodules.images.base import (
-    ImageDataModule,
-    Transforms,
-    as_image,
-    composed,
-)
+from lightning_collate import InputError, MixupCollator, Notes, PreparedData, Record, Source
+from lightning_collate.datamodules.images import stored
+from lightning_collate.datamodules.images.base import ImageDataModule, Transforms, as_image
 from lightning_collate.datamodules.images.samples import write_shapes
-from lightning_collate.datamodules.images.stored import (
-    array_of,
-    as_pixels,
-    image_columns,
-    image_statistics,
-)
-from lightning_collate.datamodules.mixup.batches import (
-    ImageCollator,
-    Normalizer,
-    StoredClassifiedImages,
-    TransformedImages,
-    output_size,
-    require_same_scale,
-)
+from lightning_collate.datamodules.mixup import batches
 from lightning_collate.datamodules.mixup.pictures import draw_mixed_images
 from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.errors import InputError, require_count
+from lightning_collate.errors import require_count
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.options import with_options
 from lightning_collate.readers.classified_images import open_images
-from lightning_collate.readers.records import Notes, Record, Source
 from lightning_collate.readers.torchvision_sets import open_torchvision
 from lightning_collate.storage.prepare import spread
-from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.storage.prepared import Schema
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +85,7 @@ class MixUpDataModule(ImageDataModule):
 
     def check_options(self) -> None:
         super().check_options()
-        self.eval_transform = composed(self.eval_transforms, "eval_transforms")
+        self.eval_transform = self._composed("eval_transforms")
         given = self.image_size
         size = list(given) if isinstance(given, Sequence) else [given] * 2
         for side in size:
@@ -118,9 +99,8 @@ class MixUpDataModule(ImageDataModule):
         stated: dict[str, Any] = {"size": given and size, "mean": self.mean, "std": self.std}
         self._stated = {k: np.atleast_1d(v).tolist() for k, v in stated.items() if v is not None}
         if self.path is None and self.torchvision_dataset is not None:
-            self.path = TorchvisionSet(
-                self.torchvision_dataset, {**(self.torchvision_arguments or {})}
-            )
+            arguments = dict(self.torchvision_arguments or {})
+            self.path = TorchvisionSet(self.torchvision_dataset, arguments)
 
     @property
     def data_info(self) -> dict[str, Any]:
@@ -133,9 +113,9 @@ class MixUpDataModule(ImageDataModule):
             raise InputError(f"mean and std need {schema['channels']} value(s), one a channel")
         image = as_image(next(iter(self.raw_datasets.values()))[0][0])
         if len(self.raw_datasets) > 1:
-            require_same_scale(self.train_transform, self.eval_transform, image)
+            batches.require_same_scale(self.train_transform, self.eval_transform, image)
         if "size" not in schema:
-            schema["size"] = output_size(self.train_transform, image, schema["median_size"])
+            schema["size"] = batches.output_size(self.train_transform, image, schema["median_size"])
             log.info("Data: images are %d x %d; image_size= sets another size", *schema["size"])
         return schema
 
@@ -154,25 +134,25 @@ class MixUpDataModule(ImageDataModule):
         return str(record.target)
 
     def fit_schema(self, records: Sequence[Record]) -> Schema:
-        channels = max(array_of(record).shape[2] for record in records)
+        channels = max(stored.array_of(record).shape[2] for record in records)
         some = spread(records, MOST_IMAGES_TO_FIT)
-        return image_statistics(as_pixels(record.input, channels) for record in some)
+        return stored.image_statistics(stored.as_pixels(record.input, channels) for record in some)
 
     def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
-        return image_columns(records)
+        return stored.image_columns(records)
 
-    def make_dataset(self, data: PreparedData, split: str) -> StoredClassifiedImages:
-        return StoredClassifiedImages(data.store, split, data.schema["channels"])
+    def make_dataset(self, data: PreparedData, split: str) -> batches.StoredClassifiedImages:
+        return batches.StoredClassifiedImages(data.store, split, data.schema["channels"])
 
-    def wrap_dataset(self, dataset: Any, split: str) -> TransformedImages:
+    def wrap_dataset(self, dataset: Any, split: str) -> batches.TransformedImages:
         transform = self.train_transform if split == "train" else self.eval_transform
-        return TransformedImages(dataset, transform, self.data_schema["size"])
+        return batches.TransformedImages(dataset, transform, self.data_schema["size"])
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         dataset = datasets.get("train") or next(iter(datasets.values()))
         some = Subset(dataset, spread(range(len(dataset)), MOST_IMAGES_TO_FIT))
         images = read_each(some, lambda sample: as_image(sample[0]))
-        schema = image_statistics(image.permute(1, 2, 0).float().numpy() for image in images)
+        schema = stored.image_statistics(image.permute(1, 2, 0).float().numpy() for image in images)
         if self.train_transform is None and len({image.shape for image in images}) == 1:
             schema["size"] = schema["median_size"]
         return schema | super().infer_schema(datasets)
@@ -185,11 +165,10 @@ class MixUpDataModule(ImageDataModule):
         return collator if split == "train" else Staged(collator.stack, collator.finish)
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
-        stored = super().sample_labels(dataset, split)
-        return read_each(dataset, lambda sample: int(sample[1])) if stored is None else stored
+        labels = super().sample_labels(dataset, split)
+        return read_each(dataset, lambda sample: int(sample[1])) if labels is None else labels
 
-    def draw_samples(self, figure: Figure) -> None:
-        draw_mixed_images(figure, self)
+    draw_samples = draw_mixed_images
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if not self.normalize_on_device or self.trainer is None or self.batch_info is None:
@@ -200,13 +179,13 @@ class MixUpDataModule(ImageDataModule):
             torch.default_generator.manual_seed(self.batch_info.step.seed)
             return self.trainer.precision_plugin.convert_input(collator.finish(batch))
 
-    def _image_collator(self, split: str) -> ImageCollator:
-        normalizer = Normalizer(self.data_schema["mean"], self.data_schema["std"])
+    def _image_collator(self, split: str) -> batches.ImageCollator:
+        normalizer = batches.Normalizer(self.data_schema["mean"], self.data_schema["std"])
         if split != "train":
-            return ImageCollator(normalizer, None)
+            return batches.ImageCollator(normalizer, None)
         mixing = {name: getattr(self, name) for name in (*MIXING, "label_smoothing")}
         classes = self.num_classes if self.soft_labels else None
-        return ImageCollator(normalizer, MixupCollator(**mixing, num_classes=classes))
+        return batches.ImageCollator(normalizer, MixupCollator(**mixing, num_classes=classes))
 
 
 class TorchvisionSet(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 
-def draw_mixed_images(figure: Figure, datamodule: Any) -> None:
+def draw_mixed_images(datamodule: Any, figure: Figure) -> None:
     batches = list(islice(datamodule.train_dataloader(), 6))  # each has a lambda of its own
     mean, std = (np.array(datamodule.data_schema[name]) for name in ("mean", "std"))
     shown = [

@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 
+from lightning_collate import InputError, Notes, Record, Source, pad_and_pack
 from lightning_collate.core.batches import PackedBatch
-from lightning_collate.core.sequences import pad_and_pack
 from lightning_collate.datamodules.rnn.sample import write_requests
 from lightning_collate.datamodules.rnn.series import as_series, fit_series, standardised
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
-from lightning_collate.errors import InputError
 from lightning_collate.options import with_options
-from lightning_collate.readers.records import Notes, Record, Source
 from lightning_collate.readers.sequences import open_sequences
 from lightning_collate.readers.unlabelled import read_series
 from lightning_collate.storage.flat import FlatDataset

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_collate.errors import InputError
-from lightning_collate.readers.records import Notes, Record
+from lightning_collate import InputError, Notes, Record
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import Schema
 

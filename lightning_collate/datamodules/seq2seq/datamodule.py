@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 
+from lightning_collate import Notes, Record, Source, pad_batch
 from lightning_collate.core.batches import Seq2SeqBatch
-from lightning_collate.core.sequences import pad_batch
 from lightning_collate.datamodules.seq2seq.sample import write_translations
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
 from lightning_collate.options import with_options
 from lightning_collate.readers.pairs import open_pairs
-from lightning_collate.readers.records import Notes, Record, Source
 from lightning_collate.storage.flat import FlatDataset
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import Schema
