@@ -48,7 +48,7 @@ class Padding:
         """Pad chained rows, already cut to length, by one masked scatter."""
         values = flat.values
         if self.dtype is not None:
-            values = prefer_numpy(to_torch(values).to(self.dtype))
+            values = prefer_numpy(_converted(to_torch(values), self.dtype, flat.lengths, field))
         self._check_value(values.dtype, field)
         mask = self._axis_mask(flat.lengths, 0, field)
         if isinstance(values, Tensor):
@@ -108,6 +108,9 @@ class Padding:
             for axis, size in zip(axes, kept, strict=True):
                 target = _end(target, axis, size, last=self.left)
                 tensor = _end(tensor, axis, size, last=self.cut_left)
+            if self.dtype is not None:
+                lengths = np.append(np.zeros(row, np.int64), len(tensor))
+                tensor = _converted(tensor, self.dtype, lengths, field)
             target.copy_(tensor)
         return self._in_axis_order(padded), sizes
 
@@ -165,6 +168,30 @@ def _can_hold(dtype: torch.dtype, value: Any) -> bool:
     if dtype == torch.bool:
         return value in (0, 1)
     return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
+
+
+def _converted(values: Tensor, dtype: torch.dtype, lengths: np.ndarray, field: Field) -> Tensor:
+    """Chained rows in `dtype`. They may be rounded, but not wrap around or become infinite."""
+    converted = values.to(dtype)
+    if values.dtype in (dtype, torch.bool) or dtype == torch.bool or values.is_complex():
+        return converted
+    if dtype.is_floating_point or dtype.is_complex:
+        lost = values.isfinite() & ~converted.isfinite()
+    elif values.is_floating_point():
+        whole = values.trunc().to(torch.promote_types(values.dtype, torch.float32))
+        limits = torch.iinfo(dtype)
+        lost = ~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
+    else:
+        # A float keeps the sign, which is all that a wrap between equal widths changes.
+        lost = (converted.to(values.dtype) != values) | (converted.float() * values.float() < 0)
+    if lost.any():
+        cell = lost.nonzero()[0].tolist()
+        row = int(lengths.cumsum().searchsorted(cell[0], side="right"))
+        raise field.error(
+            f"{field.sample(row)} has the value {values[*cell].item()}, which {dtype} cannot "
+            "hold. Correct it, or choose a wider dtype."
+        )
+    return converted
 
 
 def _end(tensor: Tensor, axis: int, size: int, *, last: bool) -> Tensor:

@@ -52,7 +52,7 @@ def pad(
     Raises:
         InputError: An option is out of range, or contradicts another.
         CollateError: On collating: rows differ on an axis that is not padded, a row is longer
-            than every allowed width, or the dtype cannot hold `value`.
+            than every allowed width, or the dtype cannot hold `value` or a row's values.
 
     Examples:
         >>> from lightning_collate import collate

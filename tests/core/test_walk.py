@@ -137,6 +137,34 @@ def test_other_errors(batch, message):
         lc.collate(batch)
 
 
+@pytest.mark.parametrize("axes", [0, (0, 1)])
+@pytest.mark.parametrize(
+    ("value", "dtype", "fits"),
+    [
+        (np.int64(70000), "int16", False),
+        (np.int64(-1), "uint8", False),
+        (np.int64(-1), "uint64", False),
+        (np.uint8(200), "int8", False),
+        (np.float32("nan"), "int64", False),
+        (np.float32("inf"), "int32", False),
+        (np.float32(2**31), "int32", False),
+        (np.float32(70000), "float16", False),
+        (np.int64(70000), "float16", False),
+        (np.int64(-32768), "int16", True),
+        (np.float32(255), "uint8", True),
+        (np.float32("inf"), "float16", True),
+    ],
+)
+def test_a_conversion_keeps_each_value_or_names_its_sample(value, dtype, fits, axes):
+    rows = [np.zeros((2, 1), value.dtype), np.full((1, 1), value)]
+    samples = [lc.pad(row, dtype=dtype, axes=axes) for row in rows]
+    if fits:
+        assert lc.collate(samples)[1, 0, 0].item() == value
+    else:
+        with pytest.raises(lc.CollateError, match=f"sample 1 .* torch.{dtype} cannot hold"):
+            lc.collate(samples)
+
+
 def test_an_error_survives_a_worker():
     samples = [{"mel": torch.ones(n, 2)} for n in (3, 4)]
     with pytest.raises(lc.CollateError, match=r"'mel'.*\(3, 2\).*\(4, 2\)"):
