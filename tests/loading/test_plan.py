@@ -1,5 +1,7 @@
+import json
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_collate import BatchPlan, InputError
-from lightning_collate.loading.plan.cost import padded_cells
+from lightning_collate.loading.plan.cost import Cost
 from lightning_collate.loading.plan.cut import cut_by_budget
 from lightning_collate.loading.plan.position import Position, StepsRun
 
@@ -48,6 +50,12 @@ def flat(ranks):
     return [index for batches in ranks for batch in batches for index in batch]
 
 
+def assert_within(limits, sizes, batches):
+    for batch in batches:
+        assert 1 <= len(batch) <= limits.get("batch_size", np.inf)
+        assert len(batch) == 1 or cells(sizes, batch) <= limits.get("max_tokens", np.inf)
+
+
 @settings(max_examples=150)
 @given(sizes, limits, options, st.integers(1, 5))
 def test_training_invariants(sizes, limits, options, world_size):
@@ -58,25 +66,25 @@ def test_training_invariants(sizes, limits, options, world_size):
         seen = Counter(flat(ranks))
         assert set(seen) == set(range(len(sizes)))
         assert seen.total() == max(len(sizes), len(ranks[0]) * world_size)
-        for batch in (batch for batches in ranks for batch in batches):
-            assert 1 <= len(batch) <= limits.get("batch_size", np.inf)
-            assert len(batch) == 1 or cells(sizes, batch) <= limits.get("max_tokens", np.inf)
+        assert_within(limits, sizes, sum(ranks, []))
     assert len(counts) == 1
 
 
 @given(sizes, limits, options, st.integers(1, 5))
-def test_evaluation_batches_do_not_depend_on_the_world_size(sizes, limits, options, world_size):
-    [alone] = batches_of(sizes, 1, training=False, **limits, **options)
-    assert sorted(flat([alone])) == list(range(len(sizes)))
-    shared = []
-    for rank in range(world_size):
-        plan = BatchPlan(
-            sizes, training=False, rank=rank, world_size=world_size, **limits, **options
-        )
-        steps = plan.steps(Position(3))
-        assert len(steps) == len(plan) > 0
-        shared += [step.indices.tolist() for step in steps if not step.is_filler]
-    assert sorted(shared) == sorted(alone)
+def test_evaluation_has_each_sample_once_and_equal_steps(sizes, limits, options, world_size):
+    plans = [
+        BatchPlan(sizes, training=False, rank=rank, world_size=world_size, **limits, **options)
+        for rank in range(world_size)
+    ]
+    ranks = [plan.steps(Position(3)) for plan in plans]
+    assert len({*map(len, plans), *map(len, ranks)}) == 1
+    steps = [step for together in zip(*ranks, strict=True) for step in together]
+    batches = [step.indices.tolist() for step in steps if not step.is_filler]
+    assert sorted(flat([batches])) == list(range(len(sizes)))
+    assert_within(limits, sizes, batches)
+    assert len(batches) == len(steps) or len(batches) == len(sizes)
+    if not options["group"] and world_size == 1:
+        assert flat([batches]) == list(range(len(sizes)))
 
 
 @given(sizes, limits, st.lists(st.tuples(st.integers(1, 4), st.integers(0, 4)), max_size=3))
@@ -110,7 +118,7 @@ def test_the_budget_cut_is_as_good_as_a_naive_one(sizes, budget, max_samples, in
     batches = [list(range(*span)) for span in spans]
     assert flat([batches]) == list(range(len(sizes)))
     assert len(naive) <= len(batches) <= len(naive) + 1
-    assert padded_cells(spans, widths).tolist() == [cells(sizes, batch) for batch in batches]
+    assert Cost(1, 1).cells(spans, widths).tolist() == [cells(sizes, batch) for batch in batches]
 
 
 @pytest.mark.parametrize("limit", [{"batch_size": 4}, {"max_tokens": 160}])
@@ -181,11 +189,68 @@ def test_oversized_samples_follow_the_policy_and_are_never_dropped_from_evaluati
         BatchPlan(**options, oversized="error")
 
 
-def test_a_filler_is_announced():
-    with pytest.warns(UserWarning, match="filler"):
-        BatchPlan(3, batch_size=4, training=False, rank=0, world_size=2)
+def test_a_filler_is_announced_and_comes_only_where_no_cut_avoids_it():
+    two_ranks = {"training": False, "rank": 1, "world_size": 2}
+    for samples, batch_size in ((1, 4), (5, 1)):
+        with pytest.warns(UserWarning, match="1 rank.* filler"):
+            plan = BatchPlan(samples, batch_size=batch_size, **two_ranks)
+        assert plan.steps(Position())[-1].is_filler
     with warnings.catch_warnings(action="error"):
-        BatchPlan(5, batch_size=4, training=False, rank=0, world_size=2)
+        assert len(BatchPlan(3, batch_size=4, **two_ranks)) == 1
+        merged = batches_of([2, 9, 2], 2, max_tokens=10, group=False, training=False)
+        assert sorted(sorted(batch) for [batch] in merged) == [[0, 2], [1]]
+
+
+@settings(max_examples=150)
+@given(sizes, limits, options, st.integers(1, 4), st.booleans())
+def test_a_training_sample_is_alone_only_if_forced(sizes, limits, options, world_size, weighted):
+    weights = np.ones(len(sizes)) if weighted else None
+    batches = sum(batches_of(sizes, world_size, weights=weights, **limits, **options), [])
+    spare = [index for batch in batches if len(batch) > 2 for index in batch]
+    for [lone] in (batch for batch in batches if len(batch) == 1):
+        assert all(cells(sizes, [lone, i]) > limits.get("max_tokens", np.inf) for i in spare)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("group", [True, False])
+@pytest.mark.parametrize(
+    ("sizes", "limits"),
+    [
+        ([20] * 1023 + [2000], {"batch_size": 32}),
+        ([20] * 1023 + [2000], {"batch_size": 2}),
+        ([5] * 33, {"batch_size": 32}),
+        ([5] * 13, {"batch_size": 3}),
+        ([150] * 1000, {"max_tokens": 400}),
+        ([10] * 200 + [300] * 200, {"max_tokens": 400}),
+        (LENGTHS, {"max_tokens": 400}),
+    ],
+)
+def test_no_sample_is_alone_that_fits_the_budget_twice(sizes, limits, group, world_size):
+    batches = sum(batches_of(sizes, world_size, group=group, **limits), [])
+    assert sorted(flat([batches])) == list(range(len(sizes)))
+    assert_within(limits, sizes, batches)
+    lone = [sizes[batch[0]] for batch in batches if len(batch) == 1]
+    assert all(2 * size > limits.get("max_tokens", np.inf) for size in lone)
+
+
+@pytest.mark.parametrize(
+    "run", json.loads((Path(__file__).parents[1] / "stored/plan_version1.json").read_text())
+)
+def test_an_epoch_begun_by_version_1_ends_with_its_batches(run):
+    plan = BatchPlan(run["sizes"], rank=0, **run["options"])
+    assert plan.identity == run["identity"]
+    position = Position.from_state(run["position"])
+    assert [[step.seed, *step.indices.tolist()] for step in plan.steps(position)] == run["rest"]
+    later = Position.from_state(position.after(plan.num_replicas, 1).as_state())
+    assert [step.indices.tolist() for step in plan.steps(later)] == [b[1:] for b in run["rest"][1:]]
+    now = plan.steps(Position(position.epoch, position.done))
+    assert ([[step.seed, *step.indices.tolist()] for step in now] != run["rest"]) == run["had_lone"]
+
+
+def test_a_new_epoch_takes_the_current_version_and_a_later_version_is_refused():
+    assert Position.from_state({"epoch": 3, "done": []}) == Position(3)
+    with pytest.raises(InputError, match="upgrade"):
+        Position.from_state({"epoch": 3, "done": [[1, 1]], "version": 99})
 
 
 @pytest.mark.parametrize(

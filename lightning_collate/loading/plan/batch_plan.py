@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -13,12 +13,14 @@ from torch.utils.data import DistributedSampler
 
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.identity import digest
+from lightning_collate.loading.plan import shards
+from lightning_collate.loading.plan.batches import Batches
 from lightning_collate.loading.plan.checks import as_weights, as_widths, settle_oversized
-from lightning_collate.loading.plan.cost import padded_cells
+from lightning_collate.loading.plan.cost import Cost
 from lightning_collate.loading.plan.epochs import EpochBatcher
+from lightning_collate.loading.plan.lone import lend_to_lone
 from lightning_collate.loading.plan.order import shuffled
-from lightning_collate.loading.plan.position import Position, Shard, StepsRun
-from lightning_collate.loading.plan.shards import Batches, even_out, in_steps
+from lightning_collate.loading.plan.position import PLAN_VERSION, Position, Shard, StepsRun
 from lightning_collate.loading.seeding import derive_seed, keyed_random
 
 DEFAULT_RANDOMNESS = 0.5
@@ -47,8 +49,9 @@ class BatchPlan(DistributedSampler[Any]):
     """A batch sampler that groups by size and shards itself over ranks.
 
     Iterating gives this rank's batches of the current epoch, as lists of dataset indices; call
-    `set_epoch` for the next one. In training `len()` is the same in every epoch and on every
-    rank, and each sample comes once an epoch unless `weights` are given.
+    `set_epoch` for the next one. `len()` is the same in every epoch and on every rank, and each
+    sample comes once an epoch unless `weights` are given. A training batch holds a single sample
+    only where the limits or too few samples force that.
 
     Args:
         sizes: Each sample's padded width, `(N,)`, or one for each padded field, `(N, sides)`.
@@ -121,12 +124,12 @@ class BatchPlan(DistributedSampler[Any]):
             raise InputError(f"rank {self.rank} is not one of {self.num_replicas} rank(s)")
         self.seed, self.epoch, self.training = seed, 0, training
         self.kept = kept = settle_oversized(widths, max_tokens, oversized, training)
-        self._arranger = EpochBatcher(
+        self._cost = Cost(int(batch_size or max_tokens or 1), max_tokens and int(max_tokens))
+        self._batcher = EpochBatcher(
             widths,
             kept,
             None if weights is None else as_weights(weights, self.sample_count, kept),
-            max_samples=int(batch_size or max_tokens or 1),
-            max_tokens=max_tokens and int(max_tokens),
+            self._cost,
             group=bool(group and np.ndim(sizes) > 0),
             randomness=float(randomness),
         )
@@ -135,6 +138,7 @@ class BatchPlan(DistributedSampler[Any]):
         self._largest_first = bool(largest_first)
         self._weighted = weights is not None
         self.asked_epoch: int | None = None
+        self._evaluations: dict[int, Batches] = {}
         self._reported_for = 1
         self._report_uneven_ranks()
 
@@ -159,23 +163,23 @@ class BatchPlan(DistributedSampler[Any]):
     def __len__(self) -> int:
         if self.training:
             return self._step_count(self.num_replicas)
-        return max(1, len(self._arranger.evaluation.spans[self.rank :: self.num_replicas]))
+        return math.ceil(len(self._evaluation().spans) / self.num_replicas)
 
     def __iter__(self) -> Iterator[list[int]]:
         return (step.indices.tolist() for step in self.steps(Position(self.epoch)))
 
     def padding(self, epoch: int = 0) -> float:
         """The share of padded cells in an epoch, over all ranks."""
-        batches = self._rest_of(epoch, ())
+        batches = self._rest_of(Position(epoch))
         real = np.diff(np.append(0, np.cumsum(batches.widths.sum(axis=0)))[batches.spans]).sum()
-        allocated = padded_cells(batches.spans, batches.widths).sum()
+        allocated = self._cost.cells(batches.spans, batches.widths).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
     def steps(self, position: Position) -> list[Step]:
         """This shard's batches from `position` to the end of its epoch."""
         epoch = position.epoch
         self._report_uneven_ranks()
-        batches = self._rest_of(position.epoch, position.done)
+        batches = self._rest_of(position)
         drawn_for = epoch if self.training else "evaluation"
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
         steps = []
@@ -185,46 +189,68 @@ class BatchPlan(DistributedSampler[Any]):
             may_recur = self._weighted or start >= batches.first_repeat
             indices = batches.order[start:end]
             steps.append(Step(indices, epoch, seed, seed if may_recur else sample_seed))
-        if not steps and not self.training:
-            # Lightning raises on a rank with no batch.
+        if not self.training and len(steps) < len(self):
+            # A step may sync, and Lightning raises on a rank with no batch.
             steps.append(Step(batches.order[:1], epoch, sample_seed, sample_seed, is_filler=True))
         return steps
 
-    def _rest_of(self, epoch: int, done: Sequence[StepsRun]) -> Batches:
-        """The batches of `epoch` that are left after the steps that are `done`."""
+    def _rest_of(self, position: Position) -> Batches:
+        """The batches of all ranks from `position` to the end of its epoch."""
         if not self.training:
-            return self._arranger.evaluation
-        runs = [*done, StepsRun(self.num_replicas, 0)]
+            return self._evaluation()
+        runs = [*position.done, StepsRun(self.num_replicas, 0)]
         world_size = runs[0].world_size
-        batches = self._epoch(epoch, world_size)
+        batches = self._whole_epoch(position, world_size)
         for run in runs:
             if run.world_size != world_size:
                 world_size = run.world_size
-                batches = self._share_anew(batches, epoch, world_size)
+                batches = self._share_anew(batches, position, world_size)
             batches = batches._replace(spans=batches.spans[run.steps * world_size :])
         return batches
 
-    def _epoch(self, epoch: int, world_size: int) -> Batches:
-        count = self._step_count(world_size) * world_size
-        random = keyed_random(self.seed, epoch, "plan")
-        batches = self._arranger.training(count, random)
-        spares = self._samples_to_repeat(epoch, count - len(batches.order))
-        batches = even_out(batches, count, spares, self.widths)
-        return in_steps(batches, world_size, self._largest_first, random)
+    def _evaluation(self) -> Batches:
+        ranks = self.num_replicas
+        if ranks not in self._evaluations:
+            batches = shards.even_evaluation(self._batcher.evaluation, ranks, self._cost)
+            if not self._batcher.group:
+                in_order = np.argsort(batches.order[batches.spans[:, 0]])
+                batches = batches._replace(spans=batches.spans[in_order])
+            self._evaluations[ranks] = batches
+        return self._evaluations[ranks]
 
-    def _share_anew(self, rest: Batches, epoch: int, world_size: int) -> Batches:
+    def _whole_epoch(self, position: Position, world_size: int) -> Batches:
+        count = self._step_count(world_size, position.version) * world_size
+        random = keyed_random(self.seed, position.epoch, "plan")
+        batches = self._batcher.training(count, random, position.version)
+        spares = self._samples_to_repeat(position.epoch, count - len(batches.order))
+        batches = self._cut_to_count(batches, count, spares, position.version)
+        return shards.in_steps(batches, world_size, self._cost, self._largest_first, random)
+
+    def _share_anew(self, rest: Batches, position: Position, world_size: int) -> Batches:
         """Share the rest of an epoch among another number of ranks."""
         end = rest.first_repeat
         # With `steps_per_epoch`, fewer ranks need fewer draws: the surplus is left out.
-        spans = rest.spans[rest.spans[:, 0] < end][: self._step_count(world_size) * world_size]
+        most = self._step_count(world_size, position.version) * world_size
+        spans = rest.spans[rest.spans[:, 0] < end][:most]
         batches = Batches(rest.order[:end], rest.widths[:, :end], spans)
-        if not len(batches.spans):
+        if not len(spans):
             return batches
-        count = math.ceil(len(batches.spans) / world_size) * world_size
-        batches = even_out(batches, count, batches.order[batches.spans[:, 0]], self.widths)
+        count = math.ceil(len(spans) / world_size) * world_size
+        batches = self._cut_to_count(batches, count, batches.order[spans[:, 0]], position.version)
         _warn_of_repeats(batches.repeats, "to finish this epoch")
-        random = keyed_random(self.seed, epoch, "deal again")
-        return in_steps(batches, world_size, self._largest_first, random)
+        random = keyed_random(self.seed, position.epoch, "deal again")
+        return shards.in_steps(batches, world_size, self._cost, self._largest_first, random)
+
+    def _cut_to_count(
+        self, batches: Batches, count: int, spares: np.ndarray, version: int
+    ) -> Batches:
+        """Exactly `count` batches. With fewer samples than that, some of `spares` are repeated."""
+        if version > 1:
+            batches = shards.split_to_count(batches, count, self._cost, least=4)
+        batches = shards.split_to_count(batches, count, self._cost)
+        if missing := count - len(batches.spans):
+            return shards.with_repeats(batches, np.resize(spares, missing), self.widths)
+        return lend_to_lone(batches, self._cost) if version > 1 else batches
 
     def _samples_to_repeat(self, epoch: int, count: int) -> np.ndarray:
         """Over the epochs, every sample is repeated once before any is repeated twice."""
@@ -233,8 +259,8 @@ class BatchPlan(DistributedSampler[Any]):
         queue = self.kept[shuffled(len(self.kept), keyed_random(self.seed, "rota"))]
         return queue.take(np.arange(epoch * count, (epoch + 1) * count), mode="wrap")
 
-    def _step_count(self, world_size: int) -> int:
-        return self._steps_per_epoch or math.ceil(self._arranger.batch_count / world_size)
+    def _step_count(self, world_size: int, version: int = PLAN_VERSION) -> int:
+        return self._steps_per_epoch or math.ceil(self._batcher.batch_count(version) / world_size)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -242,13 +268,13 @@ class BatchPlan(DistributedSampler[Any]):
         return {
             "the number of samples": self.sample_count,
             "the sizes of the samples": digest(self.widths),
-            "the sample weights": digest(self._arranger.cumulative_weights),
+            "the sample weights": digest(self._batcher.cumulative_weights),
             "the number of oversized samples left out": self.sample_count - len(self.kept),
             "seed": int(self.seed),
             "batch_size": self._batch_size,
-            "max_tokens": self._arranger.max_tokens,
-            "group": self._arranger.group,
-            "randomness": self._arranger.randomness,
+            "max_tokens": self._cost.max_tokens,
+            "group": self._batcher.group,
+            "randomness": self._batcher.randomness,
             "steps_per_epoch": self._steps_per_epoch,
             "largest_first": self._largest_first,
         }
@@ -260,11 +286,11 @@ class BatchPlan(DistributedSampler[Any]):
         self._reported_for = ranks
         if self.training and not self._weighted:
             _warn_of_repeats(len(self) * ranks - len(self.kept), "each epoch")
-        elif not self.training and (count := len(self._arranger.evaluation.spans)) < ranks:
+        elif not self.training and (fillers := -len(self._evaluation().spans) % ranks):
             warnings.warn(
-                f"{count} evaluation batch(es) for {ranks} ranks: the other ranks "
-                "get a filler batch. Leave it out of your own metrics when "
-                "`batch_info.is_filler` is set, or use smaller batches.",
+                f"{self.sample_count} evaluation sample(s) cannot be cut into as many batches for "
+                f"each of {ranks} ranks, so {fillers} rank(s) get a filler batch. Leave it out of "
+                "your own metrics when `batch_info.is_filler` is set.",
                 stacklevel=3,
             )
 

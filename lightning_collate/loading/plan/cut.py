@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_collate.loading.plan.cost import padded_cells, running_cells
+from lightning_collate.loading.plan.cost import Cost, running_cells
 
 OUTLIER_SAVING = 0.005  # the share of an epoch's cells that an extra batch must save
 BATCHES_PER_OUTLIER_CUT = 32  # at most one extra batch for this many
@@ -21,9 +21,9 @@ def without_lone_last(spans: np.ndarray) -> np.ndarray:
     return _spans(starts, samples)
 
 
-def cut_off_outliers(spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
+def cut_off_outliers(spans: np.ndarray, widths: np.ndarray, cost: Cost) -> np.ndarray:
     """Give the few longest samples batches of their own, where that saves much padding."""
-    worthwhile = OUTLIER_SAVING * padded_cells(spans, widths).sum()
+    worthwhile = OUTLIER_SAVING * cost.cells(spans, widths).sum()
     for _ in range(len(spans) // BATCHES_PER_OUTLIER_CUT):
         saving, at = max(_best_cut(widths[:, start:end], start) for start, end in spans[-4:])
         if saving <= worthwhile:
@@ -50,20 +50,6 @@ def cut_by_budget(widths: np.ndarray, max_tokens: int, max_samples: int) -> np.n
         starts.extend(range(start, start + run * rows, rows))
         start += run * rows
     return _spans(np.array(starts), samples)
-
-
-def split_to_count(spans: np.ndarray, count: int, widths: np.ndarray) -> np.ndarray:
-    """Halve the costliest batches until there are `count`, or every batch is one sample."""
-    while len(spans) < count:
-        divisible = np.flatnonzero(spans[:, 1] - spans[:, 0] > 1)
-        if not len(divisible):
-            break
-        by_cost = np.argsort(-padded_cells(spans[divisible], widths), kind="stable")
-        chosen = divisible[by_cost[: count - len(spans)]]
-        middles = spans[chosen].sum(axis=1) // 2
-        spans = np.concatenate([spans, np.stack([middles, spans[chosen, 1]], axis=1)])
-        spans[chosen, 1] = middles
-    return spans
 
 
 def _rows_that_fit(widths: np.ndarray, max_tokens: int, guess: int) -> int:

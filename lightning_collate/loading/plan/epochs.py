@@ -7,8 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from lightning_collate.loading.plan import cut
+from lightning_collate.loading.plan.batches import Batches
+from lightning_collate.loading.plan.cost import Cost
+from lightning_collate.loading.plan.lone import merge_lone, most_batches_without_lone
 from lightning_collate.loading.plan.order import blurred_order, shuffled, size_groups
-from lightning_collate.loading.plan.shards import Batches
 from lightning_collate.loading.seeding import keyed_random
 
 ATTEMPTS_TO_FIT = 8  # random orders to try, for one that needs no more than the fixed batch count
@@ -21,33 +23,30 @@ class EpochBatcher:
     widths: np.ndarray  # (sides, N)
     kept: np.ndarray  # the samples to batch
     cumulative_weights: np.ndarray | None  # of the kept samples
-    max_samples: int
-    max_tokens: int | None
+    cost: Cost
     group: bool
     randomness: float
 
-    @cached_property
-    def batch_count(self) -> int:
+    def batch_count(self, version: int) -> int:
         """Lightning reads `len()` once, so every epoch is cut to this count."""
-        if self.max_tokens is None:
-            return len(self._fixed_spans)
-        trials = min(ATTEMPTS_TO_FIT, 1 + 100_000 // len(self.kept))
-        most = max(len(self._trial(number).spans) for number in range(trials))
-        return min(most + most // 200, len(self.kept))
+        ample, without_lone = self._counts
+        return ample if version == 1 else without_lone
 
-    def training(self, count: int, random: np.random.Generator) -> Batches:
+    def training(self, count: int, random: np.random.Generator, version: int) -> Batches:
         """At most `count` batches. Without weights, they hold every kept sample once."""
         if self.cumulative_weights is not None:
-            rows = len(self.kept) / self.batch_count if self.max_tokens else self.max_samples
-            batches = self._order_and_cut(self._draw(math.ceil(count * rows), random), random)
-            return batches._replace(
-                spans=batches.spans[shuffled(len(batches.spans), random)[:count]]
-            )
+            mean_size = len(self.kept) / self.batch_count(version)
+            size = mean_size if self.cost.max_tokens else self.cost.max_samples
+            batches = self._order_and_cut(self._draw(math.ceil(count * size), random), random)
+            chosen = shuffled(len(batches.spans), random)[:count]
+            return batches._replace(spans=batches.spans[chosen])
         for _ in range(ATTEMPTS_TO_FIT):
             batches = self._order_and_cut(self.kept, random)
+            if count < self.batch_count(version=1):
+                batches = merge_lone(batches, count, self.cost)
             if len(batches.spans) <= count:
                 return batches
-        return self._trial(0)  # `batch_count` is at least this epoch's count
+        return merge_lone(self._trial(0), count, self.cost)  # the count was taken from this one
 
     @cached_property
     def evaluation(self) -> Batches:
@@ -58,6 +57,20 @@ class EpochBatcher:
         # Shuffled, or `limit_val_batches` would see only the shortest samples.
         sequence = shuffled(len(batches.spans), keyed_random("evaluation"))
         return batches._replace(spans=batches.spans[sequence])
+
+    @cached_property
+    def _counts(self) -> tuple[int, int]:
+        """Enough batches for nearly any epoch; and fewer, if that many would leave samples lone."""
+        if self.cost.max_tokens is None and self.cost.max_samples != 2:
+            return len(self._fixed_spans), len(self._fixed_spans)
+        most = without_lone = 0
+        for number in range(min(ATTEMPTS_TO_FIT, 1 + 100_000 // len(self.kept))):
+            trial = self._trial(number)
+            limit = most_batches_without_lone(trial.widths, self.cost)
+            most = max(most, len(trial.spans))
+            without_lone = max(without_lone, limit, len(merge_lone(trial, limit, self.cost).spans))
+        ample = min(most + most // 200, len(self.kept)) if self.cost.max_tokens else most
+        return ample, min(ample, without_lone)
 
     def _trial(self, number: int) -> Batches:
         """The batches of a trial epoch, which depends on no seed."""
@@ -79,22 +92,25 @@ class EpochBatcher:
         else:
             order = shuffled(len(samples), random)
         batches = self._cut(order if everything else samples[order])
-        if self.group or self.max_tokens is not None or self.max_samples < 4:
+        if self.group or self.cost.max_tokens is not None or self.cost.max_samples < 4:
             return batches
         return batches._replace(spans=cut.without_lone_last(batches.spans))
 
     def _cut(self, order: np.ndarray) -> Batches:
         widths = self.widths.take(order, axis=1)
-        if self.max_tokens is not None:
+        if self.cost.max_tokens is not None:
             return Batches(
-                order, widths, cut.cut_by_budget(widths, self.max_tokens, self.max_samples)
+                order,
+                widths,
+                cut.cut_by_budget(widths, self.cost.max_tokens, self.cost.max_samples),
             )
         if self.cumulative_weights is not None:
-            return Batches(order, widths, cut.cut_by_rows(len(order), self.max_samples))
+            return Batches(order, widths, cut.cut_by_rows(len(order), self.cost.max_samples))
         return Batches(order, widths, self._fixed_spans)
 
     def _rows_that_fit(self, cells: np.ndarray) -> np.ndarray:
-        return np.clip((self.max_tokens or np.inf) / np.maximum(cells, 1), 1, self.max_samples)
+        budget = self.cost.max_tokens or np.inf
+        return np.clip(budget / np.maximum(cells, 1), 1, self.cost.max_samples)
 
     @cached_property
     def _groups(self) -> np.ndarray:
@@ -104,7 +120,7 @@ class EpochBatcher:
     @cached_property
     def _batch_size_by_group(self) -> np.ndarray:
         cells = np.zeros(int(self._groups.max()) + 1, np.int64)
-        if self.max_tokens is not None:
+        if self.cost.max_tokens is not None:
             np.maximum.at(cells, self._groups, self.widths.sum(axis=0))
         return self._rows_that_fit(cells)
 
@@ -114,7 +130,7 @@ class EpochBatcher:
 
     @cached_property
     def _fixed_spans(self) -> np.ndarray:
-        spans = cut.cut_by_rows(len(self.kept), self.max_samples)
+        spans = cut.cut_by_rows(len(self.kept), self.cost.max_samples)
         if not self.group or self.cumulative_weights is not None:
             return spans
-        return cut.cut_off_outliers(spans, self.widths.take(self._by_size, axis=1))
+        return cut.cut_off_outliers(spans, self.widths.take(self._by_size, axis=1), self.cost)

@@ -1,9 +1,15 @@
 """Where a loader is: which share of the data it reads, and how far it has come."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch.distributed
+
+from lightning_collate.errors import InputError
+
+# Raised whenever the same options give other batches. Version 1 can leave a sample alone in a
+# training batch where the limits do not force it.
+PLAN_VERSION = 2
 
 
 class Shard(NamedTuple):
@@ -29,17 +35,29 @@ class StepsRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Position:
-    """The epoch, and how many steps of it ran on each world size, in order."""
+    """The epoch, and how many steps of it ran on each world size, in order.
+
+    `version` is that of the plan which began the epoch, and so of the plan that finishes it.
+    """
 
     epoch: int = 0
     done: tuple[StepsRun, ...] = ()
+    version: int = PLAN_VERSION
 
     def as_state(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "done": [list(run) for run in self.done]}
+        done = [list(run) for run in self.done]
+        return {"epoch": self.epoch, "done": done, "version": self.version}
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Position":
-        return Position(state["epoch"], tuple(StepsRun(*run) for run in state["done"]))
+        done = tuple(StepsRun(*run) for run in state["done"])
+        version = state.get("version", 1) if done else PLAN_VERSION
+        if version > PLAN_VERSION:
+            raise InputError(
+                f"this epoch was begun by version {version} of the batch plan, and this release "
+                f"knows up to {PLAN_VERSION}: upgrade lightning_collate"
+            )
+        return Position(state["epoch"], done, version)
 
     def after(self, world_size: int, steps: int) -> "Position":
-        return Position(self.epoch, (*self.done, StepsRun(world_size, steps))) if steps else self
+        return replace(self, done=(*self.done, StepsRun(world_size, steps))) if steps else self
