@@ -7,6 +7,7 @@ from .core.errors import CollateError as CollateError
 from .core.mixup import MixupCollator as MixupCollator
 from .core.mixup_loss import mixup_loss as mixup_loss
 from .core.recipes import Recipe as Recipe
+from .core.rows import segment_mask as segment_mask
 from .core.sequences import collate_variable_length as collate_variable_length
 from .core.sequences import pack_padded_sequence as pack_padded_sequence
 from .core.sequences import pad_and_pack as pad_and_pack

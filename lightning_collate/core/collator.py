@@ -8,6 +8,7 @@ from lightning_collate.core import wrappers
 from lightning_collate.core.containers import family, rebuild
 from lightning_collate.core.errors import Field
 from lightning_collate.core.recipes import ArrayRecipe, Recipe, Wrapped
+from lightning_collate.core.rows import RowLength
 from lightning_collate.core.trackers import TRACKERS, Tracker
 from lightning_collate.core.walk import Walk, as_samples, innermost
 from lightning_collate.errors import InputError, did_you_mean
@@ -31,6 +32,8 @@ class Collator:
             `partial` of it), a `Recipe`, or a mapping with one of those under `recipe` (`pad` if
             left out) and its options. In that mapping, `mask`, `lengths`, `offsets`, `positions`
             and `batch` each name a new key to add beside the field.
+        row_length: Let the samples share rows, as in `collate`. If there is one length for each
+            padded field, those named in `fields` come first.
 
     Raises:
         InputError: A recipe or one of its options is unknown.
@@ -44,16 +47,18 @@ class Collator:
         {'ids': [[1, 2], [3, -1]], 'y': [0, 1], 'n': [2, 1]}
     """
 
-    def __init__(self, fields: Mapping[Any, Any]) -> None:
+    def __init__(self, fields: Mapping[Any, Any], *, row_length: RowLength | None = None) -> None:
         if not isinstance(fields, Mapping):
             raise InputError(f"a Collator takes a mapping of paths to recipes, not {fields!r}.")
         self.entries = {str(path): _parse(str(path), spec) for path, spec in fields.items()}
+        self.row_length = row_length
 
     def __call__(self, batch: Sequence[Any]) -> Any:
-        return KeyedWalk(self.entries).run(as_samples(batch))
+        return KeyedWalk(self.entries).run(as_samples(batch), self.row_length)
 
     def __repr__(self) -> str:
-        return f"Collator({self.entries})"
+        rows = "" if self.row_length is None else f", row_length={self.row_length}"
+        return f"Collator({self.entries}{rows})"
 
 
 class KeyedWalk(Walk):
@@ -63,8 +68,8 @@ class KeyedWalk(Walk):
         self.entries = entries
         self.seen: dict[str, None] = {}
 
-    def run(self, samples: Sequence[Any]) -> Any:
-        batch = self.visit(samples, Field.of(samples), None)
+    def run(self, samples: Sequence[Any], row_length: RowLength | None = None) -> Any:
+        batch = super().run(samples, row_length)
         for path in self.entries:
             if path not in self.seen and not self._may_be_missing(path):
                 known = ", ".join(repr(seen) for seen in list(self.seen)[1:21]) or "none"
@@ -72,6 +77,10 @@ class KeyedWalk(Walk):
                     f"the samples have no such field; theirs are {known}. Correct the path."
                 )
         return batch
+
+    def order_of(self, path: str) -> int:
+        named = (i for i, key in enumerate(self.entries) if f"{path}.".startswith(f"{key}."))
+        return next(named, len(self.entries))
 
     def visit(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
         self.seen[field.path] = None

@@ -52,7 +52,3 @@ class _Measuring(KeyedWalk):
         if recipe is None and not self.entries and is_array(values[0]):
             return  # a long list of numbers holds no wrapper
         self.visit_parts(self.open(values, field, recipe), recipe)
-
-    def order_of(self, path: str) -> int:
-        named = (i for i, key in enumerate(self.entries) if f"{path}.".startswith(f"{key}."))
-        return next(named, len(self.entries))

@@ -37,7 +37,7 @@ class Padding:
         if self.axes != (0,):
             return self._pad_blocks(rows, field)
         if self.rules[0].max_length is not None:
-            rows = self._cut_rows(rows, field, self.rules[0].max_length)
+            rows = self.cut_rows(rows, field, self.rules[0].max_length)
         views = long_numpy_rows(rows) if self.dtype is None else None
         if views is not None:
             return self._pad_long(views, field)
@@ -114,7 +114,7 @@ class Padding:
             target.copy_(tensor)
         return self._in_axis_order(padded), sizes
 
-    def _cut_rows(self, rows: Sequence[Any], field: Field, limit: int) -> list[Any]:
+    def cut_rows(self, rows: Sequence[Any], field: Field, limit: int) -> list[Any]:
         cut = list(rows)
         for row in np.flatnonzero(row_lengths(rows, field) > limit).tolist():
             cut[row] = cut[row][-limit:] if self.cut_left else cut[row][:limit]

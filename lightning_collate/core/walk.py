@@ -6,12 +6,14 @@ from typing import Any
 from lightning_collate.core.arrays import is_array
 from lightning_collate.core.containers import Parts, family, parts_of, rebuild, transpose
 from lightning_collate.core.errors import MAX_DEPTH, Field
-from lightning_collate.core.recipes import ArrayRecipe, BuiltInRecipe, Chain, Recipe, Wrapped
+from lightning_collate.core.recipes import ArrayRecipe, BuiltInRecipe, Chain, Pad, Recipe, Wrapped
+from lightning_collate.core.row_fields import PaddedField, SharedRows
+from lightning_collate.core.rows import RowLength
 from lightning_collate.core.stacking import stack_values
 from lightning_collate.core.trackers import Tracker
 
 
-def collate(batch: Sequence[Any]) -> Any:
+def collate(batch: Sequence[Any], *, row_length: RowLength | None = None) -> Any:
     """Batch samples into the same structure. A wrapped field follows its recipe.
 
     Anything else comes out as from `default_collate`, except that dataclasses work, and that a
@@ -20,22 +22,27 @@ def collate(batch: Sequence[Any]) -> Any:
     Args:
         batch: The samples: arrays, numbers, strings and wrapped fields, nested at will in dicts,
             tuples, lists and dataclasses.
+        row_length: Let the samples share rows of this length, filling them in order. Each padded
+            field is then `(rows, row_length, *)`, and its trackers follow it: `track_batch` gives
+            the segment ids. One number, or one for each padded field.
 
     Returns:
         The structure of one sample, with each field batched. An unwrapped array `(*)` is `(B, *)`.
 
     Raises:
         CollateError: The batch is empty, a value is `None`, or the samples differ in structure,
-            in their recipes, or in a shape that no recipe pads.
+            in their recipes, or in a shape that no recipe pads; or a sample is longer than a row.
 
     Examples:
         >>> from lightning_collate import pad, track_mask
         >>> batch = collate([{"x": pad(x), "mask": track_mask(x), "y": 1} for x in ([1, 2], [3])])
         >>> {key: value.tolist() for key, value in batch.items()}
         {'x': [[1, 2], [3, 0]], 'mask': [[True, True], [True, False]], 'y': [1, 1]}
+        >>> collate([pad([1, 2]), pad([3]), pad([4, 5])], row_length=4).tolist()
+        [[1, 2, 3, 0], [4, 5, 0, 0]]
     """
     samples = as_samples(batch)
-    return Walk().visit(samples, Field.of(samples), None)
+    return Walk().run(samples, row_length)
 
 
 def as_samples(batch: Sequence[Any]) -> Sequence[Any]:
@@ -49,6 +56,23 @@ def innermost(outer: Recipe | None, inner: Recipe, field: Field) -> Recipe:
 
 class Walk:
     """One pass over a batch. `recipe` is that of the innermost wrapper so far, if any."""
+
+    rows: SharedRows | None = None
+    # Rows depend on every padded field, so a first pass only collects those.
+    padded: list[PaddedField] | None = None
+
+    def run(self, samples: Sequence[Any], row_length: RowLength | None = None) -> Any:
+        if row_length is not None:
+            padded: list[PaddedField] = []
+            self.padded = padded
+            self.run(samples)
+            padded.sort(key=lambda each: self.order_of(each.field.path))
+            self.rows, self.padded = SharedRows(padded, row_length), None
+        return self.visit(samples, Field.of(samples), None)
+
+    def order_of(self, path: str) -> int:
+        """Sorts fields into sides. Fields that tie keep the order of the sample."""
+        return 0
 
     def visit(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
         while Wrapped in (kinds := set(map(type, values))):
@@ -73,6 +97,11 @@ class Walk:
         return True
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> Any:
+        if self.padded is not None:
+            self.padded += [PaddedField(recipe, values, field)] if isinstance(recipe, Pad) else []
+            return None
+        if self.rows is not None:
+            recipe = self.rows.recipe_for(recipe, values, field)
         if isinstance(recipe, BuiltInRecipe):
             return recipe.collate_field(values, field)
         try:
@@ -82,7 +111,7 @@ class Walk:
             raise
 
     def stack(self, values: Sequence[Any], field: Field) -> Any:
-        return stack_values(values, field)
+        return stack_values(values, field) if self.padded is None else None
 
     def descend(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
         return rebuild(values[0], self.visit_parts(self.open(values, field, recipe), recipe))
