@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import DistributedSampler
 
+from lightning_collate.core.rows import RowLength
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.identity import digest
-from lightning_collate.loading.plan import shards
+from lightning_collate.loading.plan import checks, shards
 from lightning_collate.loading.plan.batches import Batches
-from lightning_collate.loading.plan.checks import as_weights, as_widths, settle_oversized
-from lightning_collate.loading.plan.cost import Cost
+from lightning_collate.loading.plan.cost import RowCost, SummedCost, sample_counts
 from lightning_collate.loading.plan.epochs import EpochBatcher
 from lightning_collate.loading.plan.lone import lend_to_lone
 from lightning_collate.loading.plan.order import shuffled
 from lightning_collate.loading.plan.position import PLAN_VERSION, Position, Shard, StepsRun
+from lightning_collate.loading.plan.row_epochs import RowBatcher
 from lightning_collate.loading.seeding import derive_seed, keyed_random
 
 DEFAULT_RANDOMNESS = 0.5
@@ -35,6 +36,8 @@ class Step(NamedTuple):
         seed: Seeds what is drawn for the whole batch, such as MixUp.
         sample_seed: With a sample's index, seeds what is drawn for that sample.
         is_filler: The batch only keeps a rank in step, and must not count in any score.
+        units: The sum of its samples' `loss_counts`; 0 for a filler.
+        units_of_all: The units of all shards' batches in this step.
     """
 
     indices: np.ndarray
@@ -42,6 +45,8 @@ class Step(NamedTuple):
     seed: int
     sample_seed: int
     is_filler: bool = False
+    units: int = 0
+    units_of_all: int = 0
 
 
 # Lightning and Fabric leave a loader alone when its sampler is a DistributedSampler.
@@ -56,16 +61,24 @@ class BatchPlan(DistributedSampler[Any]):
     Args:
         sizes: Each sample's padded width, `(N,)`, or one for each padded field, `(N, sides)`.
             The sample count will do if sizes do not matter.
-        batch_size: The most samples in a batch.
-        max_tokens: The most cells in a batch: its samples times the sum of its widest on each
-            side. Set this, `batch_size` or both.
+        batch_size: The most samples in a batch; with `row_length`, the most rows.
+        max_tokens: The most cells that a batch allocates, over all sides. Set this, `batch_size`
+            or both.
+        cost: How cells are counted. "padded" is the samples times the sum of the widest on each
+            side. "summed", for chained and packed fields, is the sum of the sizes.
+        row_length: Let samples share rows of this length: one number, or one for each side. Rows
+            are packed anew each epoch, and a batch lists its samples row after row. Give the
+            collator the same `row_length`. The cells are then the rows times their length.
         training: False gives the same batches in every epoch, with each sample exactly once.
         group: Put samples of similar size together. False gives random batches in training,
-            and the input order in evaluation.
+            and the input order in evaluation. With `row_length`, True packs the rows full, and
+            False fills them in that order.
         randomness: How far a sample may stray from its place in the size order, in batches.
-        oversized: What happens to a sample that exceeds `max_tokens` alone: a batch of its own,
-            being left out of training, or an error. The first two warn.
+        oversized: What happens to a sample that exceeds `max_tokens` alone, or `row_length`: a
+            batch of its own, being left out of training, or an error. The first two warn.
         weights: `(N,)`. Draw training samples with replacement, in proportion to these.
+        loss_counts: `(N,)`, the units that each sample adds to a mean loss, such as its label
+            tokens; 1 by default. `batch_info.loss_scale` is worked out from them.
         steps_per_epoch: The length of an epoch, with `weights`.
         largest_first: Start each epoch with its costliest step, to run out of memory at once.
         seed: Decides the batches of every epoch. It must be the same on all ranks.
@@ -75,6 +88,7 @@ class BatchPlan(DistributedSampler[Any]):
     Attributes:
         sample_count: The number of samples in the dataset.
         widths: The sizes, int32 `(sides, N)`.
+        cost: The cost rule.
         kept: The indices of the samples that are batched: all but those that were dropped.
         asked_epoch: The epoch given to `set_epoch`, until a loader has started it.
 
@@ -85,6 +99,9 @@ class BatchPlan(DistributedSampler[Any]):
         >>> plan = BatchPlan([5, 90, 6, 80], batch_size=2, randomness=0)
         >>> sorted(sorted(batch) for batch in plan)
         [[0, 2], [1, 3]]
+        >>> plan = BatchPlan([5, 90, 10, 95], batch_size=1, row_length=100)
+        >>> sorted(sorted(batch) for batch in plan), plan.padding()
+        ([[0, 3], [1, 2]], 0.0)
     """
 
     def __init__(
@@ -93,11 +110,14 @@ class BatchPlan(DistributedSampler[Any]):
         *,
         batch_size: int | None = None,
         max_tokens: int | None = None,
+        cost: Literal["padded", "summed"] = "padded",
+        row_length: RowLength | None = None,
         training: bool = True,
         group: bool = True,
         randomness: float = DEFAULT_RANDOMNESS,
         oversized: Literal["alone", "drop", "error"] = "alone",
         weights: ArrayLike | None = None,
+        loss_counts: ArrayLike | None = None,
         steps_per_epoch: int | None = None,
         largest_first: bool = False,
         seed: int = 0,
@@ -107,32 +127,39 @@ class BatchPlan(DistributedSampler[Any]):
         require_count(batch_size=batch_size, max_tokens=max_tokens, steps_per_epoch=steps_per_epoch)
         if batch_size is None and max_tokens is None:
             raise InputError("set batch_size or max_tokens")
-        if max_tokens is not None and np.ndim(sizes) == 0:
-            raise InputError("max_tokens needs sizes: pass length_fn, or override sample_sizes")
+        if (max_tokens or row_length is not None) and np.ndim(sizes) == 0:
+            option = "max_tokens" if max_tokens else "row_length"
+            raise InputError(f"{option} needs sizes: pass sizes=, or override sample_sizes")
         if not isinstance(randomness, float | Real) or not 0 <= randomness < math.inf:
             raise InputError(f"randomness must be 0 or more, not {randomness!r}")
+        if row_length is not None and randomness != DEFAULT_RANDOMNESS:
+            warnings.warn("randomness has no effect with row_length: rows are random", stacklevel=2)
         if steps_per_epoch is not None and weights is None:
             raise InputError("steps_per_epoch is for weighted or class-balanced sampling only")
         if weights is not None and not training:
             raise InputError("weights are for training: evaluation counts each sample once")
 
-        self.widths = widths = as_widths(sizes)
+        self.widths = widths = checks.as_widths(sizes)
         self.sample_count = widths.shape[1]
         # DistributedSampler's own constructor would fix the rank before a process group exists.
         self._rank, self._world_size = rank, world_size
         if not 0 <= self.rank < self.num_replicas:
             raise InputError(f"rank {self.rank} is not one of {self.num_replicas} rank(s)")
         self.seed, self.epoch, self.training = seed, 0, training
-        self.kept = kept = settle_oversized(widths, max_tokens, oversized, training)
-        self._cost = Cost(int(batch_size or max_tokens or 1), max_tokens and int(max_tokens))
-        self._batcher = EpochBatcher(
+        self.cost = checks.as_cost(cost, row_length, batch_size, max_tokens, len(widths))
+        self.kept = kept = checks.settle_oversized(widths, self.cost, oversized, training)
+        self._batcher = (EpochBatcher if row_length is None else RowBatcher)(
             widths,
             kept,
-            None if weights is None else as_weights(weights, self.sample_count, kept),
-            self._cost,
+            None if weights is None else checks.as_weights(weights, self.sample_count, kept),
+            self.cost,
             group=bool(group and np.ndim(sizes) > 0),
             randomness=float(randomness),
         )
+        self._loss_counts = None
+        if loss_counts is not None:
+            self._loss_counts = checks.as_loss_counts(loss_counts, self.sample_count)
+        self._max_tokens = max_tokens and int(max_tokens)
         self._batch_size = batch_size and int(batch_size)
         self._steps_per_epoch = steps_per_epoch and int(steps_per_epoch)
         self._largest_first = bool(largest_first)
@@ -171,8 +198,8 @@ class BatchPlan(DistributedSampler[Any]):
     def padding(self, epoch: int = 0) -> float:
         """The share of padded cells in an epoch, over all ranks."""
         batches = self._rest_of(Position(epoch))
-        real = np.diff(np.append(0, np.cumsum(batches.widths.sum(axis=0)))[batches.spans]).sum()
-        allocated = self._cost.cells(batches.spans, batches.widths).sum()
+        real = batches.sums(batches.widths.sum(axis=0)).sum()
+        allocated = self.cost.cells(batches.spans, batches.widths).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
     def steps(self, position: Position) -> list[Step]:
@@ -182,16 +209,25 @@ class BatchPlan(DistributedSampler[Any]):
         batches = self._rest_of(position)
         drawn_for = epoch if self.training else "evaluation"
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
+        rank, ranks = self.shard
+        units = sample_counts(batches.spans)
+        if self._loss_counts is not None:
+            units = batches.sums(self._loss_counts[batches.order])
+        units = np.append(units, [0] * (-len(units) % ranks)).astype(int).reshape(-1, ranks)
+        counted = zip(units[:, rank].tolist(), units.sum(axis=1).tolist(), strict=True)
         steps = []
-        for start, end in batches.spans[self.rank :: self.num_replicas].tolist():
+        for start, end in batches.spans[rank::ranks].tolist():
             seed = derive_seed(self.seed, drawn_for, "batch", start)
             # A sample that comes twice in an epoch must not be augmented twice alike.
             may_recur = self._weighted or start >= batches.first_repeat
             indices = batches.order[start:end]
-            steps.append(Step(indices, epoch, seed, seed if may_recur else sample_seed))
+            seeds = seed, seed if may_recur else sample_seed
+            steps.append(Step(indices, epoch, *seeds, False, *next(counted)))
         if not self.training and len(steps) < len(self):
             # A step may sync, and Lightning raises on a rank with no batch.
-            steps.append(Step(batches.order[:1], epoch, sample_seed, sample_seed, is_filler=True))
+            steps.append(
+                Step(batches.order[:1], epoch, sample_seed, sample_seed, True, *next(counted))
+            )
         return steps
 
     def _rest_of(self, position: Position) -> Batches:
@@ -211,7 +247,7 @@ class BatchPlan(DistributedSampler[Any]):
     def _evaluation(self) -> Batches:
         ranks = self.num_replicas
         if ranks not in self._evaluations:
-            batches = shards.even_evaluation(self._batcher.evaluation, ranks, self._cost)
+            batches = shards.even_evaluation(self._batcher.evaluation, ranks, self.cost)
             if not self._batcher.group:
                 in_order = np.argsort(batches.order[batches.spans[:, 0]])
                 batches = batches._replace(spans=batches.spans[in_order])
@@ -224,7 +260,7 @@ class BatchPlan(DistributedSampler[Any]):
         batches = self._batcher.training(count, random, position.version)
         spares = self._samples_to_repeat(position.epoch, count - len(batches.order))
         batches = self._cut_to_count(batches, count, spares, position.version)
-        return shards.in_steps(batches, world_size, self._cost, self._largest_first, random)
+        return shards.in_steps(batches, world_size, self.cost, self._largest_first, random)
 
     def _share_anew(self, rest: Batches, position: Position, world_size: int) -> Batches:
         """Share the rest of an epoch among another number of ranks."""
@@ -239,18 +275,18 @@ class BatchPlan(DistributedSampler[Any]):
         batches = self._cut_to_count(batches, count, batches.order[spans[:, 0]], position.version)
         _warn_of_repeats(batches.repeats, "to finish this epoch")
         random = keyed_random(self.seed, position.epoch, "deal again")
-        return shards.in_steps(batches, world_size, self._cost, self._largest_first, random)
+        return shards.in_steps(batches, world_size, self.cost, self._largest_first, random)
 
     def _cut_to_count(
         self, batches: Batches, count: int, spares: np.ndarray, version: int
     ) -> Batches:
         """Exactly `count` batches. With fewer samples than that, some of `spares` are repeated."""
         if version > 1:
-            batches = shards.split_to_count(batches, count, self._cost, least=4)
-        batches = shards.split_to_count(batches, count, self._cost)
+            batches = shards.split_to_count(batches, count, self.cost, least=4)
+        batches = shards.split_to_count(batches, count, self.cost)
         if missing := count - len(batches.spans):
             return shards.with_repeats(batches, np.resize(spares, missing), self.widths)
-        return lend_to_lone(batches, self._cost) if version > 1 else batches
+        return lend_to_lone(batches, self.cost) if version > 1 else batches
 
     def _samples_to_repeat(self, epoch: int, count: int) -> np.ndarray:
         """Over the epochs, every sample is repeated once before any is repeated twice."""
@@ -265,14 +301,20 @@ class BatchPlan(DistributedSampler[Any]):
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Everything that decides the batches, except the world size. A resume compares it."""
-        return {
+        # These are left out unless set, as they are from what earlier releases stored.
+        newer = {
+            "cost": "summed" if isinstance(self.cost, SummedCost) else None,
+            "row_length": self.cost.limit[1] if isinstance(self.cost, RowCost) else None,
+            "the loss counts": digest(self._loss_counts),
+        }
+        return {name: value for name, value in newer.items() if value} | {
             "the number of samples": self.sample_count,
             "the sizes of the samples": digest(self.widths),
             "the sample weights": digest(self._batcher.cumulative_weights),
             "the number of oversized samples left out": self.sample_count - len(self.kept),
             "seed": int(self.seed),
             "batch_size": self._batch_size,
-            "max_tokens": self._cost.max_tokens,
+            "max_tokens": self._max_tokens,
             "group": self._batcher.group,
             "randomness": self._batcher.randomness,
             "steps_per_epoch": self._steps_per_epoch,

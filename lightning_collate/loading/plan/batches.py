@@ -25,6 +25,10 @@ class Batches(NamedTuple):
     def first_repeat(self) -> int:
         return len(self.order) - self.repeats
 
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Each batch's sum of `values`, of which there is one for each place in `order`."""
+        return np.diff(np.append(0, values.cumsum())[self.spans])[:, 0]
+
     def with_members(self, changed: dict[int, list[int]]) -> "Batches":
         """Give some batches other samples, as places in `order`. An emptied batch is removed.
 

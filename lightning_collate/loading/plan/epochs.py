@@ -1,6 +1,7 @@
 """Orders an epoch's samples and cuts them into batches, with no regard to ranks."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from lightning_collate.loading.plan import cut
 from lightning_collate.loading.plan.batches import Batches
-from lightning_collate.loading.plan.cost import Cost
+from lightning_collate.loading.plan.cost import Cost, SummedCost
 from lightning_collate.loading.plan.lone import merge_lone, most_batches_without_lone
 from lightning_collate.loading.plan.order import blurred_order, shuffled, size_groups
 from lightning_collate.loading.seeding import keyed_random
@@ -36,7 +37,7 @@ class EpochBatcher:
         """At most `count` batches. Without weights, they hold every kept sample once."""
         if self.cumulative_weights is not None:
             mean_size = len(self.kept) / self.batch_count(version)
-            size = mean_size if self.cost.max_tokens else self.cost.max_samples
+            size = mean_size if self.cost.max_tokens else self.cost.max_rows
             batches = self._order_and_cut(self._draw(math.ceil(count * size), random), random)
             chosen = shuffled(len(batches.spans), random)[:count]
             return batches._replace(spans=batches.spans[chosen])
@@ -61,16 +62,18 @@ class EpochBatcher:
     @cached_property
     def _counts(self) -> tuple[int, int]:
         """Enough batches for nearly any epoch; and fewer, if that many would leave samples lone."""
-        if self.cost.max_tokens is None and self.cost.max_samples != 2:
+        if self.cost.max_tokens is None and self.cost.max_rows != 2:
             return len(self._fixed_spans), len(self._fixed_spans)
         most = without_lone = 0
-        for number in range(min(ATTEMPTS_TO_FIT, 1 + 100_000 // len(self.kept))):
-            trial = self._trial(number)
+        for trial in self._trials():
             limit = most_batches_without_lone(trial.widths, self.cost)
             most = max(most, len(trial.spans))
             without_lone = max(without_lone, limit, len(merge_lone(trial, limit, self.cost).spans))
         ample = min(most + most // 200, len(self.kept)) if self.cost.max_tokens else most
         return ample, min(ample, without_lone)
+
+    def _trials(self) -> Iterator[Batches]:
+        return map(self._trial, range(min(ATTEMPTS_TO_FIT, 1 + 100_000 // len(self.kept))))
 
     def _trial(self, number: int) -> Batches:
         """The batches of a trial epoch, which depends on no seed."""
@@ -92,7 +95,7 @@ class EpochBatcher:
         else:
             order = shuffled(len(samples), random)
         batches = self._cut(order if everything else samples[order])
-        if self.group or self.cost.max_tokens is not None or self.cost.max_samples < 4:
+        if self.group or self.cost.max_tokens is not None or self.cost.max_rows < 4:
             return batches
         return batches._replace(spans=cut.without_lone_last(batches.spans))
 
@@ -102,15 +105,15 @@ class EpochBatcher:
             return Batches(
                 order,
                 widths,
-                cut.cut_by_budget(widths, self.cost.max_tokens, self.cost.max_samples),
+                self.cost.cut(widths),
             )
         if self.cumulative_weights is not None:
-            return Batches(order, widths, cut.cut_by_rows(len(order), self.cost.max_samples))
+            return Batches(order, widths, cut.cut_by_rows(len(order), self.cost.max_rows))
         return Batches(order, widths, self._fixed_spans)
 
     def _rows_that_fit(self, cells: np.ndarray) -> np.ndarray:
         budget = self.cost.max_tokens or np.inf
-        return np.clip(budget / np.maximum(cells, 1), 1, self.cost.max_samples)
+        return np.clip(budget / np.maximum(cells, 1), 1, self.cost.max_rows)
 
     @cached_property
     def _groups(self) -> np.ndarray:
@@ -130,7 +133,8 @@ class EpochBatcher:
 
     @cached_property
     def _fixed_spans(self) -> np.ndarray:
-        spans = cut.cut_by_rows(len(self.kept), self.cost.max_samples)
-        if not self.group or self.cumulative_weights is not None:
+        spans = cut.cut_by_rows(len(self.kept), self.cost.max_rows)
+        if not self.group or self.cumulative_weights is not None or type(self.cost) is SummedCost:
             return spans
-        return cut.cut_off_outliers(spans, self.widths.take(self._by_size, axis=1), self.cost)
+        widths = self.widths.take(self._by_size, axis=1)
+        return cut.cut_off_outliers(spans, widths, self.cost.cells(spans, widths).sum())

@@ -21,7 +21,7 @@ def merge_lone(batches: Batches, count: int, cost: Cost) -> Batches:
     spans, counts = batches.spans, sample_counts(batches.spans)
     if len(spans) <= count:
         return batches
-    lone, load = _lone_by_size(batches, cost), cost.load(spans, batches.widths)
+    lone, (_, sides) = _lone_by_size(batches, cost), cost.shapes(spans, batches.widths)
     shared = np.flatnonzero(counts > 1)
     shared = shared[np.argsort(counts[shared], kind="stable")[:CANDIDATES]]
     untouched = np.ones(len(spans), bool)
@@ -30,7 +30,7 @@ def merge_lone(batches: Batches, count: int, cost: Cost) -> Batches:
         if not untouched[batch] or len(spans) - len(changed) // 2 == count:
             continue
         hosts = np.append(lone[number + 1 : number + CANDIDATES], shared)
-        fits = untouched[hosts] & cost.has_room(load[:, hosts], counts[hosts], load[:, [batch]])
+        fits = untouched[hosts] & cost.has_room(sides[:, hosts], counts[hosts], sides[:, [batch]])
         if fits.any():
             host = int(hosts[fits.argmax()])
             changed[host], changed[batch] = [*range(*spans[host]), spans[batch, 0]], []

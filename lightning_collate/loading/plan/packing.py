@@ -1,0 +1,147 @@
+"""Orders samples so that, laid into rows one after another, they leave almost no room.
+
+It works on the count of each size, not on samples: a row is made up of sizes, and is then repeated
+for as long as there are plenty of those. Sizes are drawn at random, so that a row is as mixed as a
+random batch, and only the last one or two of a row are chosen to fit.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+from numpy.random import Generator
+
+from lightning_collate.loading.plan.order import shuffled
+
+TRIES_TO_FILL = 12  # random pairs to try for the end of a row
+TRIES_TO_BALANCE = 3  # draws to choose from, to fill several sides at one pace
+SIZES_TO_SCAN = 64  # how far to look for a size that fits on every side
+
+
+def packed_order(widths: np.ndarray, row_length: np.ndarray, random: Generator) -> np.ndarray:
+    """An order of the `(sides, N)` samples, row after row. None may be longer than a row."""
+    # The side that needs the most rows goes first, and is filled first.
+    sides = np.argsort(-widths.sum(axis=1) / row_length, kind="stable")
+    bits = int(row_length.max()).bit_length() + 2
+    codes = _as_codes(widths[sides], bits)
+    mixed = shuffled(len(codes), random)
+    sizes, counts = np.unique(codes, return_counts=True)
+    by_size = mixed[_stable_order(sizes.searchsorted(codes)[mixed])]
+
+    in_stock = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
+    stock = _Stock(in_stock, row_length[sides].tolist(), bits, random)
+    capacity = int(_as_codes(row_length[sides, None], bits)[0])
+    slots: list[int] = []
+    row_sizes: list[int] = []
+    while stock.sizes:
+        row, copies = stock.take_rows(capacity)
+        slots += row * copies
+        row_sizes += [len(row)] * copies
+
+    # The samples of each size go to that size's slots at random, and then the rows are shuffled.
+    order = np.empty_like(by_size)
+    order[_stable_order(sizes.searchsorted(np.array(slots, sizes.dtype)))] = by_size
+    sequence = shuffled(len(row_sizes), random)
+    ends, in_row = np.cumsum(row_sizes)[sequence], np.array(row_sizes)[sequence]
+    return order[np.arange(len(order)) + np.repeat(ends - in_row.cumsum(), in_row)]
+
+
+class _Stock:
+    """The sizes that are still to be placed.
+
+    A size is one integer, with `bits` for each side. So one subtraction serves all sides, and a
+    side that goes below zero sets its highest bit.
+    """
+
+    def __init__(
+        self, counts: dict[int, int], row_length: list[int], bits: int, random: Generator
+    ) -> None:
+        self.counts = counts
+        self.sizes = sorted(counts)
+        self.sides = [(bits * side, length) for side, length in enumerate(reversed(row_length))]
+        self.side_mask = (1 << bits) - 1
+        self.overdrawn = sum(1 << (shift + bits - 1) for shift, _ in self.sides)
+        self.draws = self._draws(random)
+
+    def take_rows(self, room: int) -> tuple[list[int], int]:
+        """The sizes of one row, and how many such rows were taken."""
+        row: list[int] = []
+        size: int | None = self.sizes[-1]  # the largest are the hardest to place at the end
+        while size is not None:
+            row.append(size)
+            self._remove(size, 1)
+            room -= size
+            size = self._choose(room) if self.sizes else None
+        needs = Counter(row)
+        more = min(self.counts[size] // need for size, need in needs.items()) * 3 // 4
+        if more:
+            for size, need in needs.items():
+                self._remove(size, more * need)
+        return row, 1 + more
+
+    def _choose(self, room: int) -> int | None:
+        """A random size while there is ample room, and then the best end for the row."""
+        drawn = next(self.draws)
+        if len(self.sides) > 1:
+            draws = [drawn, *islice(self.draws, TRIES_TO_BALANCE - 1)]
+            drawn = min(draws, key=lambda size: self._imbalance(room - size))
+        if self._fits(drawn, room) and self._fits(self.sizes[-1], room - drawn):
+            return drawn
+        best = self._largest_within(room)
+        if best is None:
+            return None
+        gap = sum(self._shares(room - best))
+        for _ in range(TRIES_TO_FILL):
+            if not gap:
+                break
+            drawn = next(self.draws)
+            last = self._largest_within(room - drawn) if self._fits(drawn, room) else None
+            if last is not None and (left := sum(self._shares(room - drawn - last))) < gap:
+                best, gap = drawn, left
+        return best
+
+    def _fits(self, size: int, room: int) -> bool:
+        return not (room - size) & self.overdrawn
+
+    def _shares(self, room: int) -> list[float]:
+        """The share of the row that is free, on each side."""
+        return [(room >> shift & self.side_mask) / length for shift, length in self.sides]
+
+    def _imbalance(self, room: int) -> float:
+        shares = self._shares(room)
+        return max(shares) - min(shares)
+
+    def _largest_within(self, room: int) -> int | None:
+        end = bisect_right(self.sizes, room)
+        for index in range(end - 1, max(end - SIZES_TO_SCAN, 0) - 1, -1):
+            if self._fits(self.sizes[index], room):
+                return self.sizes[index]
+        return None
+
+    def _remove(self, size: int, count: int) -> None:
+        self.counts[size] -= count
+        if not self.counts[size]:
+            del self.sizes[bisect_left(self.sizes, size)]
+
+    def _draws(self, random: Generator) -> Iterator[int]:
+        """Random sizes that are in stock, about in proportion to their counts."""
+        while True:
+            sizes = self.sizes.copy()
+            running = np.cumsum([self.counts[size] for size in sizes])
+            places = random.random(256 + len(sizes)) * running[-1]
+            for index in running.searchsorted(places, side="right").tolist():
+                if self.counts[sizes[index]]:
+                    yield sizes[index]
+
+
+def _as_codes(widths: np.ndarray, bits: int) -> np.ndarray:
+    codes = widths[0].astype(np.int64 if bits * len(widths) < 64 else object)
+    for side in widths[1:]:
+        codes = codes << bits | side.astype(codes.dtype)
+    return codes
+
+
+def _stable_order(ranks: np.ndarray) -> np.ndarray:
+    return np.argsort(ranks.astype(np.min_scalar_type(ranks.max())), kind="stable")  # a radix sort
