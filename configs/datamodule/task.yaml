@@ -15,6 +15,8 @@ split_seed: 0
 
 batch_size: null  # null is the task's own, unless max_tokens is set
 max_tokens: null
+cost: padded  # or summed, for chained and packed fields
+row_length: null  # let samples share rows of this length; batch_size then counts rows
 oversized: alone
 group: true
 randomness: 0.5

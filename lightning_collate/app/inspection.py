@@ -63,20 +63,19 @@ def _reading_facts(datamodule: CollateDataModule) -> dict[str, Any]:
 
 def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     plan = datamodule.make_plan("train")
-    widths = plan.widths
-    largest = max(
-        (step.indices for step in plan.steps(Position())),
-        key=lambda rows: len(rows) * widths[:, rows].max(axis=1).sum(),
-    )
+    batches = [step.indices for step in plan.steps(Position())]
+    shapes = [(*plan.shape_of(batch), len(batch)) for batch in batches]
+    rows, widths, samples = max(shapes, key=lambda shape: shape[0] * sum(shape[1]))
     facts: dict[str, Any] = {
         "batches": len(plan),
         "padding": plan.padding(),
-        "padding_random": datamodule.make_plan("train", group=False).padding(),
-        "largest_batch": {"rows": len(largest)},
+        "padding_random": datamodule.make_random_plan().padding(),
+        "largest_batch": {"rows": rows} | ({"samples": samples} if samples != rows else {}),
     }
     if datamodule.sizes_of("train") is not None:
-        widest = widths[:, largest].max(axis=1).tolist()
-        facts["largest_batch"] |= {"widths": widest, "cells": len(largest) * sum(widest)}
+        facts["largest_batch"] |= {"widths": widths, "cells": rows * sum(widths)}
+    if datamodule.max_tokens or datamodule.row_length_of("train") is not None:
+        facts["oversized"] = int(plan.cost.oversized(plan.widths).sum())
     if left_out := plan.sample_count - len(plan.kept):
         facts["oversized_left_out"] = left_out
     return facts
@@ -117,4 +116,7 @@ def _summary(facts: dict[str, Any]) -> list[str]:
             f"random batches would pad {facts['padding_random']:.1%}",
             f"Largest batch: {largest}",
         ]
+    if facts.get("oversized"):
+        fate = "left out" if "oversized_left_out" in facts else "each in a batch of its own"
+        lines.append(f"Oversized: {facts['oversized']} training sample(s), {fate}")
     return lines

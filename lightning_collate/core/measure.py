@@ -9,7 +9,6 @@ from lightning_collate.core.errors import Field
 from lightning_collate.core.recipes import Chain, Pack, Pad, Recipe
 from lightning_collate.core.shapes import axis_sizes
 from lightning_collate.core.widths import WidthRule
-from lightning_collate.core.wrappers import PAD
 
 
 def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, WidthRule]]:
@@ -23,9 +22,19 @@ def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, WidthRule]]:
     >>> length, rule.allocated(length)
     (2, 8)
     """
+    recipes = recipes_of(sample, collate_fn)
+    return [(length, _rule(r)) for r, length in recipes if isinstance(r, Pad | Pack | Chain)]
+
+
+def recipes_of(sample: Any, collate_fn: Any = None) -> list[tuple[Recipe, int]]:
+    """The recipe of each field, in `measure`'s order, and the field's length where it has one."""
     walk = _Measuring(collate_fn.entries if isinstance(collate_fn, Collator) else {})
     walk.run([sample])
-    return [size for path in sorted(walk.sizes, key=walk.order_of) for size in walk.sizes[path]]
+    return [found for path in sorted(walk.found, key=walk.order_of) for found in walk.found[path]]
+
+
+def _rule(recipe: Recipe) -> WidthRule:
+    return recipe.padding.rules[0] if isinstance(recipe, Pad) else WidthRule()
 
 
 class _Measuring(KeyedWalk):
@@ -33,17 +42,16 @@ class _Measuring(KeyedWalk):
 
     def __init__(self, entries: dict[str, Entry]) -> None:
         super().__init__(entries)
-        self.sizes: dict[str, list[tuple[int, WidthRule]]] = {}
+        self.found: dict[str, list[tuple[Recipe, int]]] = {}
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> None:
-        if not isinstance(recipe, (Pad, Pack, Chain)):
-            return
-        padding = recipe.padding if isinstance(recipe, Pad) else PAD.padding
-        axes, rule = padding.axes, padding.rules[0]
-        length = len(values[0]) if axes == (0,) else int(axis_sizes(values, field, axes)[0, 0])
-        if not rule.fits(length):
-            raise field.error(f"{field.sample(0)} has {rule.overflow(length)}")
-        self.sizes.setdefault(field.path, []).append((length, rule))
+        length = 0
+        if isinstance(recipe, (Pad, Pack, Chain)):
+            axes, rule = recipe.padding.axes if isinstance(recipe, Pad) else (0,), _rule(recipe)
+            length = len(values[0]) if axes == (0,) else int(axis_sizes(values, field, axes)[0, 0])
+            if not rule.fits(length):
+                raise field.error(f"{field.sample(0)} has {rule.overflow(length)}")
+        self.found.setdefault(field.path, []).append((recipe, length))
 
     def stack(self, values: Sequence[Any], field: Field) -> None:
         return None

@@ -12,11 +12,13 @@ from lightning_collate.core.widths import WidthRule
 from lightning_collate.datamodules.sizes import allocated_widths, recipe_lengths
 from lightning_collate.datamodules.splits import DatasetsBySplit, HeldOutPart
 from lightning_collate.datamodules.subclassing import is_users
+from lightning_collate.datamodules.unpadded import require_unpadded, sharing_rows
 from lightning_collate.errors import InputError
 from lightning_collate.loading.identity import UNSHOWN, refuse_changes
 from lightning_collate.loading.loader import BatchInfo
 from lightning_collate.loading.plan.batch_plan import BatchPlan
 from lightning_collate.loading.plan.checks import as_widths
+from lightning_collate.loading.plan.cost import Cost
 from lightning_collate.loading.plan.position import Position
 from lightning_collate.options import with_options
 from lightning_collate.storage.fingerprint import fingerprint
@@ -55,8 +57,11 @@ class CollateDataModule(DatasetsBySplit):
     Args:
         batch_size: Rows a batch and rank. Without `max_tokens`, the default is 32 or the task's.
         max_tokens: Bounds a batch's rows times the sum of its padded widths.
-        oversized: A sample over `max_tokens` goes `alone`, or we `drop` it from training, or it is
-            an `error`.
+        cost: `summed` makes `max_tokens` bound the sum of the sizes, for chained and packed fields.
+        row_length: Let samples share rows of this length: one number, or one for each side.
+            `collate` and a `Collator` then lay their padded fields so; any other collator must.
+        oversized: A sample over `max_tokens` or `row_length` goes `alone`, or we `drop` it from
+            training, or it is an `error`.
         group: Batch samples of similar size together. It needs `sample_sizes`.
         randomness: Over how many batches the order by size is blurred.
         largest_first: Start each epoch with its costliest batch.
@@ -112,6 +117,10 @@ class CollateDataModule(DatasetsBySplit):
         _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
         return 1 / counts[classes]
 
+    def sample_loss_counts(self, dataset: Any, split: str) -> Any:
+        """The units `(N,)` that each training sample adds to the loss, for `loss_scale`; or 1."""
+        return None
+
     def on_batch_loaded(self, batch: Any) -> None:
         """Called with each batch before Lightning casts or moves it. `batch_info` describes it."""
 
@@ -127,7 +136,7 @@ class CollateDataModule(DatasetsBySplit):
         """Draw `inspect.png`. By default it shows the lengths, and a batch's padding."""
         from lightning_collate.datamodules.pictures import draw_lengths
 
-        draw_lengths(figure, self.make_plan("train"), self.make_plan("train", group=False))
+        draw_lengths(figure, self.make_plan("train"), self.make_random_plan())
 
     @property
     def prepared_data(self) -> PreparedData | None:
@@ -145,8 +154,9 @@ class CollateDataModule(DatasetsBySplit):
             dataset = self._unwrapped(split)
             source = "train" if isinstance(dataset, HeldOutPart) else split
             sizes = self._ask(lambda whole: self.sample_sizes(whole, source), split)
-            if sizes is None and self.max_tokens is not None:
-                sizes = recipe_lengths(dataset, self._collator(split))
+            in_rows = self.row_length_of(split) is not None
+            if sizes is None and (self.max_tokens or in_rows):
+                sizes = recipe_lengths(dataset, self._collator(split), in_rows)
             if sizes is not None and len(sizes) != len(dataset):
                 raise InputError(f"{len(sizes)} sizes for the {len(dataset)} {split} samples")
             self._sizes[split] = sizes if sizes is None else as_widths(sizes).T
@@ -160,15 +170,28 @@ class CollateDataModule(DatasetsBySplit):
             raise InputError(f"there are no {split} samples; the splits are {list(self.datasets)}")
         sizes = self.sizes_of(split)
         if sizes is not None:
-            measured = self._unwrapped(split) if self.max_tokens else None
-            sizes = allocated_widths(sizes, measured, self._collator(split))
+            collator, row_length = self._collator(split), self.row_length_of(split)
+            in_rows = row_length is not None
+            measured = self._unwrapped(split) if self.max_tokens or in_rows else None
+            sizes = allocated_widths(sizes, measured, collator, in_rows)
+            if in_rows or self.cost == "summed":
+                require_unpadded(dataset, collator, sizes, row_length)
             sizes = WidthRule.checked(self.pad_multiple, self.pad_widths).allocated(sizes)
         options = self._plan_options(split, sizes)
         if split == "train":
             options["weights"] = self._ask(self.sample_weights, split)
+            options["loss_counts"] = self._ask(lambda d: self.sample_loss_counts(d, split), split)
         if self.trainer is not None:
             options["rank"], options["world_size"] = shard_of(self.trainer)
         return BatchPlan(len(dataset) if sizes is None else sizes, **options | changes)
+
+    def make_random_plan(self) -> BatchPlan:
+        """Training in random padded batches, which `mode=inspect` compares the plan with."""
+        plan = self.make_plan("train", group=False)
+        if type(plan.cost) is Cost:
+            return plan
+        samples = -(-len(plan.kept) // (len(plan) * plan.shard.count))
+        return BatchPlan(plan.widths.T[plan.kept], batch_size=samples, group=False)
 
     def setup(self, stage: str | None = None) -> None:
         # Planning now settles oversized samples at the start, not at the first validation.
@@ -227,8 +250,8 @@ class CollateDataModule(DatasetsBySplit):
     def _collator(self, split: str) -> Callable[[Any], Any]:
         has_own = "collate_fn" in vars(self) or is_users(self, "collate_fn")
         if has_own and not is_users(self, "make_collator") and self.collate_fn:  # type: ignore[attr-defined]
-            return self.collate_fn  # type: ignore[attr-defined]
-        return self.make_collator(split)
+            return sharing_rows(self.collate_fn, self.row_length_of(split))  # type: ignore[attr-defined]
+        return sharing_rows(self.make_collator(split), self.row_length_of(split))
 
     def _loader(self, split: str) -> DataModuleLoader:
         plan = self.make_plan(split)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from attrs import field
 
+from lightning_collate.core.rows import RowLength
 from lightning_collate.core.widths import WidthRule
 from lightning_collate.datamodules.subclassing import SubclassableDataModule
 from lightning_collate.errors import InputError, require_count
@@ -25,6 +26,8 @@ class BatchingOptions(SubclassableDataModule):
 
     _batch_size: int | None = field(default=None, alias="batch_size")
     max_tokens: int | None = None
+    cost: Literal["padded", "summed"] = "padded"
+    row_length: int | Sequence[int] | None = None
     oversized: Literal["alone", "drop", "error"] = "alone"
     group: bool = True
     randomness: float = DEFAULT_RANDOMNESS
@@ -51,6 +54,13 @@ class BatchingOptions(SubclassableDataModule):
         if context not in (None, *multiprocessing.get_all_start_methods()):
             raise InputError(f"there is no multiprocessing_context {context!r}")
         WidthRule.checked(self.pad_multiple, self.pad_widths)
+        is_unpadded = self.row_length is not None or self.cost == "summed"
+        if is_unpadded and (self.pad_multiple != 1 or self.pad_widths is not None):
+            raise InputError("pad_multiple and pad_widths do not go with row_length or cost=summed")
+
+    def row_length_of(self, split: str) -> RowLength | None:
+        """The length of the rows that this split's samples share, or `None` if they are padded."""
+        return self.row_length
 
     @property
     def batch_size(self) -> int | None:
@@ -73,6 +83,8 @@ class BatchingOptions(SubclassableDataModule):
         options: dict[str, Any] = {
             "batch_size": self.batch_size,
             "max_tokens": self.max_tokens,
+            "cost": self.cost,
+            "row_length": self.row_length_of(split),
             "training": split == "train",
             # `Trainer.predict` returns a bare list, which people read as being in input order.
             "group": self.group and split != "predict",

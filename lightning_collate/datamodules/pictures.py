@@ -5,10 +5,13 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
+from lightning_collate.core.rows import row_layouts
 from lightning_collate.loading.plan.batch_plan import BatchPlan
+from lightning_collate.loading.plan.cost import Cost
 from lightning_collate.loading.plan.position import Position
 
-REAL, PADDING = "#3b75af", "#f2b880"
+REAL, PADDING = ("#3b75af", "#6d9dca"), "#f2b880"  # neighbouring samples differ in shade
+MOST_BATCHES = 101
 
 
 def draw_lengths(figure: Figure, planned: BatchPlan, random: BatchPlan) -> None:
@@ -24,16 +27,25 @@ def draw_lengths(figure: Figure, planned: BatchPlan, random: BatchPlan) -> None:
     histogram.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     histogram.legend()
     for axes, title, plan in zip(panels, ("Planned", "Random"), (planned, random), strict=True):
-        batches = [widths[:, step.indices] for step in plan.steps(Position())]
-        typical = sorted(batches, key=_padded_share)[len(batches) // 2]
-        step = 1 + typical.max() // 2000
-        real = np.hstack([np.arange(0, side.max(), step) < side[:, None] for side in typical])
-        colours = ListedColormap([PADDING, REAL])
-        axes.imshow(real, aspect="auto", cmap=colours, vmin=0, vmax=1, interpolation="nearest")
-        title = f"{title}: a median batch\n{_padded_share(typical):.0%} padding (orange)"
-        axes.set(xlabel="cells, side by side", ylabel="sample")
+        steps = plan.steps(Position())[:MOST_BATCHES]
+        batches = sorted((_sample_of_each_cell(plan, step.indices) for step in steps), key=_padding)
+        typical = batches[len(batches) // 2]
+        cells = np.where(typical < 0, 0, 1 + typical % 2)[:, :: 1 + typical.shape[1] // 2000]
+        colours = ListedColormap([PADDING, *REAL])
+        axes.imshow(cells, aspect="auto", cmap=colours, vmin=0, vmax=2, interpolation="nearest")
+        title = f"{title}: a median batch\n{_padding(typical):.0%} padding (orange)"
+        axes.set(xlabel="cells, side by side", ylabel="row")
         axes.set_title(title, fontsize=10)
 
 
-def _padded_share(widths: np.ndarray) -> float:
-    return 1 - widths.sum() / max(1, widths.max(axis=1).sum() * widths.shape[1])
+def _sample_of_each_cell(plan: BatchPlan, indices: np.ndarray) -> np.ndarray:
+    """`(rows, cells of all sides)`: the sample's place in the batch, and -1 on padding."""
+    lengths, (rows, widths) = plan.widths[:, indices], plan.shape_of(indices)
+    if type(plan.cost) is not Cost:
+        return np.hstack([side.segments for side in row_layouts(lengths, [w or 1 for w in widths])])
+    real = np.hstack([np.arange(side.max()) < side[:, None] for side in lengths])
+    return np.where(real, np.arange(rows)[:, None], -1)
+
+
+def _padding(cells: np.ndarray) -> float:
+    return float((cells < 0).sum() / max(1, cells.size))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from lightning_collate.core.measure import measure
+from lightning_collate.core.measure import measure, recipes_of
+from lightning_collate.core.recipes import Chain, Pack, Pad
 from lightning_collate.errors import InputError
 from lightning_collate.loading.plan.checks import as_widths
 from lightning_collate.loading.seeding import globals_restored, seed_globals
@@ -22,16 +23,25 @@ def read_each(dataset: Any, read: Callable[[Any], Any], count: int | None = None
         return [read(dataset[index]) for index in progress]
 
 
-def recipe_lengths(dataset: Any, collator: Any) -> list[list[int]]:
-    """The length of each padded, packed or chained field of each sample."""
-    lengths = read_each(dataset, lambda sample: [size for size, _ in measure(sample, collator)])
+def recipe_lengths(dataset: Any, collator: Any, in_rows: bool) -> list[list[int]]:
+    """The length of each padded field of each sample and, unless `in_rows`, each unpadded one."""
+    sized = Pad if in_rows else (Pad, Pack, Chain)
+
+    def of_sample(sample: Any) -> list[int]:
+        return [size for recipe, size in recipes_of(sample, collator) if isinstance(recipe, sized)]
+
+    lengths = read_each(dataset, of_sample)
     if not lengths[0]:
-        raise InputError("max_tokens needs sizes: pass length_fn, or override sample_sizes")
+        option = "row_length" if in_rows else "max_tokens"
+        raise InputError(f"{option} needs sizes: pass sizes=, or override sample_sizes")
     return lengths
 
 
-def allocated_widths(sizes: Any, dataset: Any, collator: Any) -> np.ndarray:
-    """`sizes`, cut and rounded as the recipes in the first sample of `dataset` say, if given."""
+def allocated_widths(sizes: Any, dataset: Any, collator: Any, in_rows: bool) -> np.ndarray:
+    """`sizes`, cut and rounded as the recipes in the first sample of `dataset` say, if given.
+
+    In shared rows a sample is cut, but not rounded.
+    """
     sides = as_widths(sizes)
     fields = []
     if dataset is not None and not isinstance(dataset, FlatDataset):
@@ -41,5 +51,5 @@ def allocated_widths(sizes: Any, dataset: Any, collator: Any) -> np.ndarray:
         matching = [rule for length, rule in fields if length == side[0]]
         rules = [fields[number][1]] if one_to_one else matching
         if rules:
-            side[:] = np.max([rule.allocated(side) for rule in rules], axis=0)
+            side[:] = np.max([(r.cut if in_rows else r.allocated)(side) for r in rules], axis=0)
     return sides.T

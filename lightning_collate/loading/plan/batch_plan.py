@@ -89,6 +89,7 @@ class BatchPlan(DistributedSampler[Any]):
         sample_count: The number of samples in the dataset.
         widths: The sizes, int32 `(sides, N)`.
         cost: The cost rule.
+        loss_counts: As given, or `None`.
         kept: The indices of the samples that are batched: all but those that were dropped.
         asked_epoch: The epoch given to `set_epoch`, until a loader has started it.
 
@@ -156,9 +157,9 @@ class BatchPlan(DistributedSampler[Any]):
             group=bool(group and np.ndim(sizes) > 0),
             randomness=float(randomness),
         )
-        self._loss_counts = None
+        self.loss_counts = None
         if loss_counts is not None:
-            self._loss_counts = checks.as_loss_counts(loss_counts, self.sample_count)
+            self.loss_counts = checks.as_loss_counts(loss_counts, self.sample_count)
         self._max_tokens = max_tokens and int(max_tokens)
         self._batch_size = batch_size and int(batch_size)
         self._steps_per_epoch = steps_per_epoch and int(steps_per_epoch)
@@ -202,6 +203,12 @@ class BatchPlan(DistributedSampler[Any]):
         allocated = self.cost.cells(batches.spans, batches.widths).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
+    def shape_of(self, indices: ArrayLike) -> tuple[int, list[int]]:
+        """The rows that the cost rule counts for a batch, and their width on each side."""
+        widths = self.widths[:, np.asarray(indices)]
+        rows, sides = self.cost.shapes(np.array([[0, widths.shape[1]]]), widths)
+        return int(rows[0]), sides[:, 0].tolist()
+
     def steps(self, position: Position) -> list[Step]:
         """This shard's batches from `position` to the end of its epoch."""
         epoch = position.epoch
@@ -211,8 +218,8 @@ class BatchPlan(DistributedSampler[Any]):
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
         rank, ranks = self.shard
         units = sample_counts(batches.spans)
-        if self._loss_counts is not None:
-            units = batches.sums(self._loss_counts[batches.order])
+        if self.loss_counts is not None:
+            units = batches.sums(self.loss_counts[batches.order])
         units = np.append(units, [0] * (-len(units) % ranks)).astype(int).reshape(-1, ranks)
         counted = zip(units[:, rank].tolist(), units.sum(axis=1).tolist(), strict=True)
         steps = []
@@ -305,7 +312,7 @@ class BatchPlan(DistributedSampler[Any]):
         newer = {
             "cost": "summed" if isinstance(self.cost, SummedCost) else None,
             "row_length": self.cost.limit[1] if isinstance(self.cost, RowCost) else None,
-            "the loss counts": digest(self._loss_counts),
+            "the loss counts": digest(self.loss_counts),
         }
         return {name: value for name, value in newer.items() if value} | {
             "the number of samples": self.sample_count,

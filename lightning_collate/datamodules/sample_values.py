@@ -1,0 +1,102 @@
+"""Reads one value for each sample of a Dataset: a column, or the result of a function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from torch.utils.data import Subset
+
+from lightning_collate.core.recipes import Wrapped
+from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.errors import InputError, did_you_mean
+
+# A key, an attribute or a position in the sample; or a function of the sample.
+Column = str | int | Callable[[Any], Any]
+Option = Literal["sizes", "labels", "weights", "loss_counts"]
+IGNORED_LABEL = -100  # as in `cross_entropy`
+ARROW_ROWS = 50_000
+
+
+def read_values(dataset: Any, column: Column | Sequence[Column], option: Option) -> np.ndarray:
+    """The values of `option`, `(N,)`; for several columns, `(N, columns)`.
+
+    Where a column holds sequences, its `sizes` are their lengths, and its `loss_counts` their
+    entries other than -100.
+    """
+    if callable(column):
+        return _as_array(read_each(dataset, column), option)
+    if not isinstance(column, str | int):
+        return np.stack([read_values(dataset, each, option) for each in column], axis=1)
+    if isinstance(dataset, Subset) and _is_arrow_column(dataset.dataset, column, option):
+        return _through_arrow(dataset.dataset, str(column), option)[np.asarray(dataset.indices)]
+    if _is_arrow_column(dataset, column, option):
+        return _through_arrow(dataset, str(column), option)
+    return _as_array(read_each(dataset, lambda sample: _value(sample, column, option)), option)
+
+
+def _as_array(values: list[Any], option: Option) -> np.ndarray:
+    missing = next((index for index, value in enumerate(values) if value is None), None)
+    if missing is not None:
+        raise InputError(f"{option}: sample {missing} has no value")
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"{option} must give as many numbers for every sample") from None
+
+
+def _value(sample: Any, column: str | int, option: Option) -> Any:
+    try:
+        if isinstance(column, str) and not isinstance(sample, Mapping):
+            value: Any = getattr(sample, column)
+        else:
+            value = sample[column]
+    except (AttributeError, LookupError, TypeError):
+        hint = did_you_mean(str(column), map(str, sample)) if isinstance(sample, Mapping) else ""
+        raise InputError(f"{option}={column!r}: the samples have no such column{hint}") from None
+    while isinstance(value, Wrapped):
+        value = value.obj
+    has_axes = getattr(value, "ndim", 0) > 0
+    if not (has_axes or isinstance(value, list | tuple)):
+        return value.item() if hasattr(value, "item") else value
+    if option not in ("sizes", "loss_counts"):
+        raise InputError(f"{option}={column!r} holds sequences; give a function that picks a value")
+    return len(value) if option == "sizes" else int((np.asarray(value) != IGNORED_LABEL).sum())
+
+
+def _is_arrow_column(dataset: Any, column: str | int, option: Option) -> bool:
+    """Whether a Hugging Face table stores the column as its samples have it."""
+    if not hasattr(dataset, "with_format") or column not in dataset.column_names:
+        return False
+    if dataset.format["type"] != "custom":
+        return True
+    # A transform may drop a column, which is then read as stored, or change it.
+    stored = dataset.with_format(None)
+    made = read_each(dataset, lambda sample: sample, count=min(len(dataset), 64))
+    return all(
+        column not in sample or _value(sample, column, option) == _value(stored[n], column, option)
+        for n, sample in enumerate(made)
+    )
+
+
+def _through_arrow(dataset: Any, name: str, option: Option) -> np.ndarray:
+    import pyarrow.compute as pc
+
+    parts: list[np.ndarray] = []
+    for table in dataset.with_format("arrow").select_columns(name).iter(ARROW_ROWS):
+        values = table[name].combine_chunks()
+        if values.null_count:
+            row = sum(map(len, parts)) + pc.index(values.is_null(), True).as_py()
+            raise InputError(f"{option}={name!r}: sample {row} has no value")
+        if not hasattr(values, "flatten"):
+            parts.append(values.to_numpy(zero_copy_only=False))
+            continue
+        if option not in ("sizes", "loss_counts") or not hasattr(values, "value_lengths"):
+            raise InputError(
+                f"{option}={name!r} holds {values.type}; give a function of the sample"
+            )
+        counts = values.value_lengths().to_numpy()
+        if option == "loss_counts":
+            counted = values.flatten().to_numpy(zero_copy_only=False) != IGNORED_LABEL
+            counts = np.diff(np.append(0, counted.cumsum())[np.append(0, counts.cumsum())])
+        parts.append(counts)
+    return np.concatenate(parts)
