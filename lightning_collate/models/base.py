@@ -2,14 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_collate.core.mixup_loss import mixup_loss
 from lightning_collate.errors import InputError
@@ -20,14 +20,25 @@ LOWEST_LEARNING_RATE = 0.01  # as a share of the highest
 
 
 class WeightedMean(MeanMetric):
-    """A MeanMetric without the check for NaN, which waits for the device at each update.
+    """A MeanMetric that sums in at least float32, and has no check for NaN.
 
-    MeanMetric's own `nan_strategy="disable"` would also ignore the weights.
+    That check waits for the device at each update, and MeanMetric's own `nan_strategy="disable"`
+    would also ignore the weights.
     """
 
-    def update(self, value: Any, weight: Any = None) -> None:
-        self.mean_value += value * weight
-        self.weight += weight
+    def update(self, value: Any, weight: Any = 1) -> None:
+        """Adds a value, or several, each with this weight."""
+        # Not in place: a state that was reset during `validate()` is an inference tensor.
+        self.mean_value = self.mean_value + value.to(self.mean_value.dtype).sum() * weight
+        self.weight = self.weight + value.numel() * weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Any = "") -> nn.Module:
+        # `bf16-true` and `16-true` cast the whole module, and in bfloat16 256 + 1 is 256.
+        def unless_halved(state: Tensor) -> Tensor:
+            moved = fn(state)
+            return moved if moved.dtype.itemsize >= 4 else state.to(moved.device, torch.float32)
+
+        return super()._apply(unless_halved, exclude_state)
 
 
 class ReferenceModel(SuggestsOptions, LightningModule):
@@ -59,7 +70,9 @@ class ReferenceModel(SuggestsOptions, LightningModule):
         ]
         # Lightning cannot clip gradients for a fused optimiser under loss scaling.
         fused = "mixed" not in str(self.trainer.precision)
-        optimizer = torch.optim.AdamW(groups, self.lr, betas=(0.9, 0.98), fused=fused)
+        # In float16 the squared gradients underflow to 0, and dividing by 1e-8 would overflow.
+        eps = 1e-4 if self.trainer.precision == "16-true" else 1e-8
+        optimizer = torch.optim.AdamW(groups, self.lr, betas=(0.9, 0.98), eps=eps, fused=fused)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._lr_share(step))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
@@ -112,16 +125,16 @@ class ReferenceModel(SuggestsOptions, LightningModule):
 class Classifier(ReferenceModel):
     """Trains with cross-entropy, and scores loss and accuracy. `forward` must give logits."""
 
-    def __init__(self, num_classes: int, label_smoothing: float, *optimizer: Any) -> None:
+    def __init__(self, label_smoothing: float, *optimizer: Any) -> None:
         super().__init__(*optimizer)
         require_number(at_most=1, label_smoothing=label_smoothing)
         self.label_smoothing = label_smoothing
         self.loss = WeightedMean()
-        self.accuracy = MulticlassAccuracy(max(2, num_classes), average="micro")
+        self.accuracy = WeightedMean()
 
     def training_step(self, batch: Any) -> Tensor:
         inputs, targets = batch
-        logits = self(inputs)
+        logits = widened(self(inputs))
         loss = mixup_loss(logits, targets, label_smoothing=self.label_smoothing)
         self.log_training_loss(loss, len(logits))
         return loss
@@ -130,13 +143,18 @@ class Classifier(ReferenceModel):
         inputs, labels = batch
         logits = self(inputs).float()
         self.loss.update(mixup_loss(logits, labels), len(labels))
-        self.accuracy.update(logits.argmax(dim=1), labels)
+        self.accuracy.update(logits.argmax(dim=1) == labels)
 
     def scores(self, split: str) -> dict[str, Any]:
         return {"loss": self.loss, "accuracy": self.accuracy}
 
     def predict_step(self, batch: Any) -> Tensor:
         return self(batch[0]).argmax(dim=1)
+
+
+def widened(values: Tensor) -> Tensor:
+    """Half precision as float32; float32 and float64 as they are."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def choice(option: str, name: str, choices: dict[str, Any]) -> Any:

@@ -26,7 +26,7 @@ def beam_search(
     results: list[list[int]] = [[] for _ in limits]
     sentences = torch.arange(len(limits), device=device)
     tokens = torch.full((len(limits), 1, 1), sos_id, device=device)  # (sentences, beams, steps)
-    scores = torch.zeros(len(limits), 1, device=device)
+    scores = torch.zeros(len(limits), 1, device=device, dtype=torch.float32)
     ended = torch.zeros_like(scores, dtype=torch.bool)
     while len(sentences):
         count, beams, steps = tokens.shape

@@ -1,10 +1,12 @@
 """torchvision's Faster R-CNN, and its mean average precision."""
 
+import warnings
 from collections import OrderedDict
 from typing import Any
 
 import torch
 import torchvision
+from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -79,8 +81,20 @@ class Detector(base.ReferenceModel):
             self.network = _from_torchvision(architecture, weights, num_classes, min_size)
         heads = self.network.roi_heads
         heads.box_head = nn.Sequential(heads.box_head, nn.Dropout(dropout))
+        # torchvision computes boxes in the dtype of these tensors. In bfloat16, 257 would be 256.
+        self.network.rpn.anchor_generator.register_forward_pre_hook(_float32_shapes)
+        self.network.rpn.head.register_forward_hook(_widen_outputs)
+        heads.box_predictor.register_forward_hook(_widen_outputs)
         self.pretrained = weights is not None
         self._results: list[tuple[int, Any]] = []
+
+    def setup(self, stage: str) -> None:
+        """Replaces true half precision, under which Lightning would round each batch's boxes."""
+        if (precision := self.trainer.precision) in ("bf16-true", "16-true"):
+            device = self.trainer.strategy.root_device.type
+            mixed: Any = "16-mixed" if precision == "16-true" and device != "cpu" else "bf16-mixed"
+            warnings.warn(f"boxes need float32, so {precision} runs as {mixed}", stacklevel=1)
+            self.trainer.strategy.precision_plugin = MixedPrecision(mixed, device)
 
     def forward(self, images: list[Tensor]) -> list[dict[str, Tensor]]:
         return self.network(images)
@@ -115,6 +129,18 @@ class Detector(base.ReferenceModel):
         metric.update(list(found), list(truths))
         scores = metric.compute()
         return {"map": scores["map"].item(), "map_50": scores["map_50"].item()}
+
+
+def _float32_shapes(generator: nn.Module, inputs: Any) -> Any:
+    """The anchor generator reads only the shapes, device and dtype of the feature maps."""
+    images, maps = inputs
+    return images, [base.widened(each.new_empty(())).expand(each.shape) for each in maps]
+
+
+def _widen_outputs(head: nn.Module, inputs: Any, outputs: Any) -> Any:
+    if isinstance(outputs, Tensor):
+        return base.widened(outputs)
+    return type(outputs)(_widen_outputs(head, inputs, part) for part in outputs)
 
 
 def _on_cpu(fields: dict[str, Any]) -> dict[str, Tensor]:

@@ -55,7 +55,7 @@ class ImageClassifier(base.Classifier):
         warmup_steps: int = base.WARMUP_STEPS,
         decay_epochs: float | None = None,
     ) -> None:
-        super().__init__(num_classes, label_smoothing, lr, weight_decay, warmup_steps, decay_epochs)
+        super().__init__(label_smoothing, lr, weight_decay, warmup_steps, decay_epochs)
         require_count(width=width)
         base.require_number(at_most=1, dropout=dropout)
         self.needs_colour = architecture != "small_cnn"
@@ -72,8 +72,34 @@ class ImageClassifier(base.Classifier):
     def forward(self, images: Tensor) -> Tensor:
         if self.needs_colour:
             images = images.expand(-1, 3, -1, -1)
-        logits = self.network(images.to(memory_format=torch.channels_last))
+        logits = self.network(images.to(self.dtype, memory_format=torch.channels_last))
         return logits if isinstance(logits, Tensor) else logits[0]  # Inception has side outputs
+
+
+class GridMeans(nn.Module):
+    """`nn.AdaptiveAvgPool2d(cells)` as a matrix product.
+
+    On MPS, torch's layer needs sizes that `cells` divides. On CUDA, it is not deterministic.
+    """
+
+    def __init__(self, cells: int) -> None:
+        super().__init__()
+        self.cells = cells
+
+    def forward(self, maps: Tensor) -> Tensor:
+        """`(B, C, H, W)` -> `(B, C, cells, cells)`."""
+        rows, columns = (self._shares(size, maps.device) for size in maps.shape[2:])
+        shares = torch.kron(rows, columns).to(maps.dtype)  # (cells * cells, H * W)
+        means = shares @ maps.flatten(2).transpose(1, 2)
+        return means.transpose(1, 2).unflatten(2, (self.cells, self.cells))
+
+    def _shares(self, size: int, device: torch.device) -> Tensor:
+        """`(cells, size)`: each cell averages the places that it overlaps."""
+        cell = torch.arange(self.cells, device=device)[:, None]
+        place = torch.arange(size, device=device)
+        starts_before_end = place * self.cells < (cell + 1) * size
+        overlaps = (starts_before_end & ((place + 1) * self.cells > cell * size)).float()
+        return overlaps / overlaps.sum(dim=1, keepdim=True)
 
 
 def refuse_weights(architecture: str, weights: str | None) -> None:
@@ -101,7 +127,7 @@ def _small_cnn(channels: int, width: int, dropout: float, classes: int) -> nn.Mo
         convolution(width, 2 * width),
         convolution(2 * width, 2 * width, pool=True),
         convolution(2 * width, 4 * width),
-        nn.AdaptiveAvgPool2d(3),
+        GridMeans(3),
         nn.Flatten(),
         nn.Dropout(dropout),
         nn.Linear(4 * width * 3 * 3, classes),

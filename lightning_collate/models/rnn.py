@@ -61,7 +61,7 @@ class RNNClassifier(base.Classifier):
         warmup_steps: int = base.WARMUP_STEPS,
         decay_epochs: float | None = None,
     ) -> None:
-        super().__init__(num_classes, label_smoothing, lr, weight_decay, warmup_steps, decay_epochs)
+        super().__init__(label_smoothing, lr, weight_decay, warmup_steps, decay_epochs)
         require_count(embedding_size=embedding_size, hidden_size=hidden_size, layers=layers)
         base.require_number(at_most=1, dropout=dropout)
         if not vocab_size and not feature_size:
@@ -88,5 +88,6 @@ class RNNClassifier(base.Classifier):
         states, lengths = pad_packed_sequence(self.rnn(inputs)[0])
         lengths = lengths.to(states.device)[:, None]
         padding = torch.arange(len(states), device=states.device)[:, None, None] >= lengths
-        pooled = [states.sum(dim=0) / lengths, states.masked_fill(padding, -torch.inf).amax(dim=0)]
+        mean = (base.widened(states).sum(dim=0) / lengths).to(states.dtype)
+        pooled = [mean, states.masked_fill(padding, -torch.inf).amax(dim=0)]
         return self.head(self.dropout(torch.cat(pooled, dim=1)))

@@ -91,6 +91,8 @@ class Transformer(nn.Module):
 
 def _with_positions(x: Tensor, start: int) -> Tensor:
     _, length, size = x.shape
-    rates = torch.exp(torch.arange(0, size, 2, device=x.device) * (-math.log(1000) / size))
+    # Not in the default dtype, which `bf16-true` changes: there, positions 256 and 257 are equal.
+    steps = torch.arange(0, size, 2, device=x.device, dtype=torch.float32)
+    rates = torch.exp(steps * (-math.log(1000) / size))
     angles = torch.arange(start, start + length, device=x.device)[:, None] * rates
     return x + torch.cat([angles.sin(), angles.cos()], dim=1).to(x.dtype)
