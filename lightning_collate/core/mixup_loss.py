@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -29,19 +30,20 @@ def mixup_loss(
         reduction: How the samples' losses are combined.
 
     Returns:
-        A scalar, or `(B,)` with `reduction="none"`.
+        A scalar, or `(B,)` with `reduction="none"`. Half-precision logits give a float32 loss.
 
     Raises:
         InputError: `reduction` is unknown, or multi-label targets are not shaped like the logits.
 
     Examples:
-        >>> import torch
         >>> logits, y = torch.tensor([[2.0, 0.0]]), torch.tensor([0])
         >>> mixup_loss(logits, y), mixup_loss(logits, (y, 1 - y, 0.5))
         (tensor(0.1269), tensor(1.1269))
     """
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+    if logits.dtype in (torch.float16, torch.bfloat16):
+        logits = logits.float()
     if isinstance(targets, Tensor):
         losses = _losses(logits, targets, label_smoothing, multi_label)
     else:
@@ -69,7 +71,7 @@ def _losses(logits: Tensor, targets: Tensor, smoothing: float, multi_label: bool
         )
     if not is_soft:
         targets = targets.long()
-    elif not targets.is_floating_point():
+    elif not targets.is_floating_point() or targets.itemsize < logits.itemsize:
         targets = targets.to(logits.dtype)
     if multi_label:
         targets = smoothed(targets, smoothing, multi_label)

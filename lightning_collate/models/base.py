@@ -134,7 +134,7 @@ class Classifier(ReferenceModel):
 
     def training_step(self, batch: Any) -> Tensor:
         inputs, targets = batch
-        logits = widened(self(inputs))
+        logits = self(inputs)
         loss = mixup_loss(logits, targets, label_smoothing=self.label_smoothing)
         self.log_training_loss(loss, len(logits))
         return loss

@@ -67,14 +67,24 @@ def test_boxes_stay_float32_under_true_half_precision():
     assert given == [[[3, 5, 257, 259]]] and made | {found["boxes"].dtype} == {torch.float32}
 
 
-def test_positions_do_not_depend_on_the_default_dtype():
+def test_positions_and_batches_do_not_depend_on_the_default_dtype():
+    def made():
+        loaders = [each.val_dataloader() for each in datamodules]
+        return _with_positions(zeros, 0), [list(loader) for loader in loaders]
+
     zeros = torch.zeros(1, 600, 8)
-    expected = _with_positions(zeros, 0)
+    datamodules = [task(name)[1] for name in ("mixup", "detection")]
+    expected = made()
     torch.set_default_dtype(torch.bfloat16)
     try:
-        assert torch.equal(_with_positions(zeros, 0), expected)
+        torch.testing.assert_close(made(), expected, rtol=0, atol=0)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_the_mixup_loss_of_half_precision_logits_is_summed_in_float32():
+    logits, targets = torch.zeros(100_000, 2).half(), torch.full((100_000, 2), 0.5).half()
+    assert lc.mixup_loss(logits, targets, reduction="sum") == pytest.approx(69_315, rel=1e-4)
 
 
 @pytest.mark.parametrize("size", [(1, 2), (3, 9), (7, 10), (32, 5)])

@@ -51,7 +51,10 @@ class Normalizer:
         """Float images have been through the user's own normalisation."""
         if images.dtype != torch.uint8:
             return images
-        mean, std = (torch.tensor(v)[:, None, None] for v in (self.mean, self.std))
+        # Not the default dtype: `bf16-true` changes that while the pinning thread runs this.
+        mean, std = (
+            torch.tensor(v, dtype=torch.float32)[:, None, None] for v in (self.mean, self.std)
+        )
         scale, shift = (
             factor.to(images.device, non_blocking=True) for factor in (1 / (255 * std), -mean / std)
         )
