@@ -26,6 +26,15 @@ def test_torch_names_the_workers_of_an_iterator():
     assert not any(worker.is_alive() for worker in iterator._workers), TORCH
 
 
+def test_torch_says_whether_persistent_workers_and_the_parent_live():
+    loader = DataLoader([1, 2], num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    assert not torch_internals.was_stopped(loader), TORCH
+    torch_internals.stop_workers(iterator)
+    assert torch_internals.was_stopped(loader), TORCH
+    assert torch_internals.ManagerWatchdog().is_alive(), TORCH
+
+
 def test_lightning_counts_batches_and_reads_its_counters_after_the_datamodule(tmp_path):
     class Probe(Callback):
         def on_train_batch_start(self, trainer, model, batch, batch_idx):

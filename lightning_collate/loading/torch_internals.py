@@ -4,8 +4,16 @@ from typing import Any
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data._utils.worker import ManagerWatchdog
 
-__all__ = ["pin_memory", "shared_bytes", "stop_workers"]
+__all__ = [
+    "ManagerWatchdog",
+    "offer_to_teardown",
+    "pin_memory",
+    "shared_bytes",
+    "stop_workers",
+    "was_stopped",
+]
 
 
 def shared_bytes(size: int) -> torch.Tensor:
@@ -18,3 +26,13 @@ def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
     for worker in iterator._workers:
         worker.kill()  # at exit torch leaves them to a SIGTERM, which ours ignore
+
+
+def offer_to_teardown(loader: Any, iterator: Any) -> None:
+    """Keep `iterator` where a DataLoader keeps its own. Lightning's teardown looks there."""
+    loader._iterator = iterator
+
+
+def was_stopped(loader: Any) -> bool:
+    """Whether the persistent workers of this DataLoader have been shut down."""
+    return loader._iterator is not None and loader._iterator._shutdown

@@ -1,7 +1,8 @@
 """Runs a `BatchMaker` in worker processes, on torch's own DataLoader machinery."""
 
-import signal
+import multiprocessing
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -14,8 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_collate.errors import InputError
 from lightning_collate.loading.batch_maker import BatchMaker
+from lightning_collate.loading.child_process import exit_with_parent, ignore_signals
 from lightning_collate.loading.plan.batch_plan import Step
-from lightning_collate.loading.torch_internals import stop_workers
+from lightning_collate.loading.torch_internals import offer_to_teardown, stop_workers, was_stopped
 from lightning_collate.loading.transport import Parcel
 
 # A round trip to a worker costs more than making a small batch, so cheap batches share one.
@@ -67,7 +69,11 @@ class WorkerPool:
         self._trips = _Trips()
         self._maker, self._parcels = maker, _Parcels()
         self._stop: Finalize | None = None
-        self._loader = DataLoader(
+        self._owner = weakref.proxy(settings)
+        self._loader = self._new_loader(settings)
+
+    def _new_loader(self, settings: DataLoader[Any]) -> DataLoader[Any]:
+        return DataLoader(
             self._parcels,
             batch_size=None,
             sampler=self._trips,
@@ -97,10 +103,13 @@ class WorkerPool:
                 stop_workers(arrivals)
 
     def _start(self) -> Iterator[Any]:
+        if was_stopped(self._loader):  # by Lightning, at the end of an earlier run
+            self._loader = self._new_loader(self._owner)
         # Held only until the workers have their copies: it may refer back to this pool.
         self._parcels.maker = self._maker
         arrivals = iter(self._loader)
         del self._parcels.maker
+        offer_to_teardown(self._owner, arrivals)
         if self._stop is not None:
             self._stop.cancel()
         # Left to the garbage collector, the queues close before the workers are told to stop.
@@ -114,6 +123,9 @@ def _unchanged(arrival: Any) -> Any:
 
 def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
     # A scheduler signals every process of a job. Workers must last until the checkpoint is saved.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_signals("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    exit_with_parent(parent.is_alive)
     if users_init is not None:
         users_init(worker)

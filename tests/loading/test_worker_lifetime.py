@@ -1,0 +1,57 @@
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from processes import on_ranks
+from toys import NoisyData, Recorder, make_trainer
+
+import lightning_collate as lc
+
+
+def _killed_while_workers_fill_the_pipe(file):
+    rows = [torch.zeros(8192)] * 200  # 64 KB a batch
+    batches = iter(lc.PlannedLoader(rows, lc.BatchPlan([1] * 200, batch_size=2), num_workers=2))
+    for _ in range(10):
+        next(batches)
+    file.write_text(" ".join(str(child.pid) for child in multiprocessing.active_children()))
+    time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_workers_end_after_their_parent_is_killed(tmp_path):
+    assert on_ranks(1, _killed_while_workers_fill_the_pipe, tmp_path / "pids").codes == [-9]
+    workers = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+    deadline = time.monotonic() + 10
+    while any(map(is_running, workers)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    survivors = [pid for pid in workers if is_running(pid)]
+    for pid in survivors:
+        os.kill(pid, signal.SIGKILL)
+    assert len(workers) == 2 and not survivors
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_workers_end_with_the_trainers_run_and_start_again(fails):
+    class Failing(Recorder):
+        def on_train_batch_end(self, *_):
+            if fails:
+                raise ZeroDivisionError
+
+    before = set(multiprocessing.active_children())
+    trainer, datamodule = make_trainer(max_epochs=1), NoisyData(batch_size=8, num_workers=1)
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        trainer.fit(Failing(), datamodule)
+    assert set(multiprocessing.active_children()) <= before
+    assert len(list(trainer.train_dataloader)) == 5
