@@ -12,7 +12,7 @@ defaults:
   - override hydra/job_logging: none
 
 mode: train  # train, test, predict or inspect
-output_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
+output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S}}  # under SLURM, the job's id
 seed: 0
 ckpt_path: null  # to continue, test or predict from; `last` continues output_dir's run, if any
 input: null  # what mode=predict reads
@@ -20,10 +20,12 @@ required_data: null  # what an experiment needs at datamodule.path, in place of 
 trust_checkpoint: false  # let a checkpoint's config import and call anything
 
 checkpoint:
+  folder: null  # by default output_dir/checkpoints; may be a URL, such as s3://bucket/run
   every_minutes: 10  # last.ckpt is also written after each epoch, and on SIGTERM
   every_n_steps: null
   monitor: null  # what best.ckpt is best at; by default the model's `monitor`, or val/loss
   mode: null  # min or max; by default min for a loss
+  check_finite: true  # a loss that is NaN or inf ends the run
 
 hydra:
   run:

@@ -1,5 +1,7 @@
 """Pins the private API that we use. A failure here means that an upgrade has moved it."""
 
+import signal
+
 import torch
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
@@ -33,6 +35,20 @@ def test_torch_says_whether_persistent_workers_and_the_parent_live():
     torch_internals.stop_workers(iterator)
     assert torch_internals.was_stopped(loader), TORCH
     assert torch_internals.ManagerWatchdog().is_alive(), TORCH
+
+
+def test_lightning_requeues_on_a_signal_and_loads_the_requeue_checkpoint(tmp_path, monkeypatch):
+    class Probe(Callback):
+        def on_validation_start(self, trainer, model):
+            signals.extend(lightning_internals.slurm_requeuer(trainer))
+
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    (tmp_path / "hpc_ckpt_1.ckpt").write_text("not to be read")
+    signals, trainer = [], make_trainer(callbacks=[Probe()], default_root_dir=tmp_path)
+    assert hasattr(trainer._checkpoint_connector, "_user_managed"), LIGHTNING
+    lightning_internals.keep_weights_in_memory(trainer)
+    trainer.validate(Recorder(), NoisyData(), verbose=False)
+    assert signals == [signal.SIGUSR1], LIGHTNING
 
 
 def test_lightning_counts_batches_and_reads_its_counters_after_the_datamodule(tmp_path):

@@ -78,17 +78,18 @@ def fit(datamodule, ckpt_path=None, **options):
 
 
 class Terminate(Callback):
-    """Sends SIGTERM to the last rank and its workers, in the middle of a batch."""
+    """Sends signals to the last rank and its workers, in the middle of a batch."""
 
-    def __init__(self, epoch, batch):
-        self.at = epoch, batch
+    def __init__(self, epoch, batch, names=("SIGTERM",)):
+        self.at, self.names = (epoch, batch), names
 
     def on_after_backward(self, trainer, pl_module):
         here = trainer.current_epoch, trainer.fit_loop.batch_idx
         if here == self.at and trainer.global_rank == trainer.world_size - 1:
-            for worker in torch.multiprocessing.active_children():
-                os.kill(worker.pid, signal.SIGTERM)
-            os.kill(os.getpid(), signal.SIGTERM)
+            for name in self.names:
+                for worker in torch.multiprocessing.active_children():
+                    os.kill(worker.pid, getattr(signal, name))
+                os.kill(os.getpid(), getattr(signal, name))
 
 
 class TerminateParent(Callback):
@@ -98,6 +99,20 @@ class TerminateParent(Callback):
         if trainer.is_global_zero and trainer.global_step == 1:
             os.kill(os.getppid(), signal.SIGTERM)
             time.sleep(1)
+
+
+def under_slurm(folder, **more):
+    """Makes this process a task of job 77, whose `scontrol` only records its arguments."""
+    tasks, rank = os.environ.pop("WORLD_SIZE", "1"), os.environ.pop("RANK", "0")
+    os.environ.pop("LOCAL_RANK", None)
+    script = folder / f"bin{rank}/scontrol"
+    script.parent.mkdir(exist_ok=True)
+    script.write_text(f'#!/bin/sh\necho "$@" >> {folder}/scontrol.calls\n')
+    script.chmod(0o755)
+    os.environ["PATH"] = f"{script.parent}{os.pathsep}{os.environ['PATH']}"
+    counts = {"NTASKS": tasks, "NTASKS_PER_NODE": tasks, "PROCID": rank, "LOCALID": rank}
+    for name, value in (counts | {"JOB_ID": "77", "NODEID": "0"} | more).items():
+        os.environ[f"SLURM_{name}"] = value
 
 
 class WriteSettings(Callback):

@@ -14,14 +14,16 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_collate.app.cluster import LAUNCHED, require_one_job
 from lightning_collate.app.loggers import log_config, logger_configs
 from lightning_collate.app.progress import Progress
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.errors import InputError, did_you_mean
 from lightning_collate.training.checkpoint import ExactCheckpoint
+from lightning_collate.training.checkpoint_files import SHARDING_STRATEGIES
+from lightning_collate.training.lightning_internals import keep_weights_in_memory
 
 Config = dict[str, Any]
-LAUNCHED = "LIGHTNING_COLLATE_LAUNCHED"  # set in the ranks that we start
 HYDRA_KEYS = ("_target_", "_convert_", "_recursive_")
 REFUSALS = (TypeError, ValueError, ImportError, InstantiationException, MisconfigurationException)
 
@@ -66,6 +68,14 @@ def build_trainer(config: Config, callbacks: list[Callback], *, logs: bool = Fal
             "enable_checkpointing": any(isinstance(c, Checkpoint) for c in options["callbacks"]),
         }
         trainer = Trainer(**defaults | options)
+    require_one_job(trainer.world_size)
+    if isinstance(trainer.strategy, SHARDING_STRATEGIES):
+        raise InputError(
+            f"trainer.strategy: the command line cannot test or predict with a model that "
+            f"{type(trainer.strategy).__name__} has sharded: use a Trainer with ExactCheckpoint"
+        )
+    if config.get("mode") != "train":
+        keep_weights_in_memory(trainer)
     for logger in trainer.loggers if trainer.is_global_zero else ():
         log_config(logger, config)
     return trainer

@@ -9,35 +9,45 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
-from typing import Any
 
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.fabric.utilities.data import suggested_max_num_workers
 
-from lightning_collate.app.building import LAUNCHED, Config, local_rank_count
+from lightning_collate.app.building import Config, local_rank_count
+from lightning_collate.app.cluster import LAUNCHED, outer_launcher, slurm_requeuer
 from lightning_collate.app.modes import run, warm_cache
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.errors import InputError
-from lightning_collate.training.checkpoint import PREEMPTED
+from lightning_collate.loading.child_process import exit_with_parent
+from lightning_collate.training.stopping import PREEMPTED, StopSignals
+
+# Ctrl-C and a scheduler's signals reach every process. The parent acts on them, so a rank ignores
+# them from its first line on.
+RANK_PROGRAM = """
+import pathlib, signal, sys
+for name in {"SIGINT", "SIGUSR1", "SIGUSR2"} & set(vars(signal)):
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
+from lightning_collate.app.launching import run_rank
+run_rank(pathlib.Path(sys.argv[1]))
+"""
 
 
 def launch(config: Config) -> float | None:
-    already_ranked = "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_NTASKS", 1)) > 1
-    if already_ranked or config["mode"] == "inspect":
-        return run(config)
     with quiet_frameworks():
-        ranks = local_rank_count(config)
+        is_ranked = "LOCAL_RANK" in os.environ or outer_launcher() is not None
+        ranks = 0 if is_ranked or config["mode"] == "inspect" else local_rank_count(config)
     # A single DDP rank also gets a process: its process group must not reach a sweep's next job.
-    if ranks == 1 and config["trainer"].get("strategy", "auto") == "auto":
+    if ranks == 0 or ranks == 1 and config["trainer"].get("strategy", "auto") == "auto":
         return run(config)
     warm_cache(config)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config))
-        code = _supervise(_start_ranks(ranks, folder))
+        with quiet_frameworks():
+            signals = StopSignals(slurm_requeuer())
+        code = _supervise(ranks, folder, signals)
         for error in sorted(folder.glob("error.*")):
             raise InputError(json.loads(error.read_text()))
         if code in (PREEMPTED, -signal.SIGTERM):
@@ -47,51 +57,52 @@ def launch(config: Config) -> float | None:
         return json.loads((folder / "score.0").read_text())
 
 
-def _start_ranks(ranks: int, folder: Path) -> list[subprocess.Popen[bytes]]:
+def _start_ranks(count: int, folder: Path) -> list[subprocess.Popen[bytes]]:
     defaults = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(find_free_network_port()),
-        "OMP_NUM_THREADS": str(suggested_max_num_workers(ranks)),
+        "OMP_NUM_THREADS": str(suggested_max_num_workers(count)),
     }
-    shared = defaults | os.environ | {LAUNCHED: "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", __name__, str(folder)]
+    ours = {LAUNCHED: str(os.getpid()), "PYTHONPATH": os.pathsep.join(sys.path)}
+    shared = defaults | os.environ | ours
+    command = [sys.executable, "-c", RANK_PROGRAM, str(folder)]
     return [
-        subprocess.Popen(command, env=shared | {"LOCAL_RANK": str(rank)}, stdin=subprocess.PIPE)
-        for rank in range(ranks)
+        subprocess.Popen(command, env=shared | {"LOCAL_RANK": str(rank)}, stdin=subprocess.DEVNULL)
+        for rank in range(count)
     ]
 
 
-def _supervise(ranks: list[subprocess.Popen[bytes]]) -> int:
-    """Waits for the ranks and passes SIGTERM on. If one fails, kills the rest, which would hang."""
-
-    def pass_on(*_: Any) -> None:
-        for rank in ranks:
-            rank.terminate()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = signal.signal(signal.SIGTERM, pass_on) if in_main_thread else None
+def _supervise(count: int, folder: Path, signals: StopSignals) -> int:
+    """Waits for the ranks, and has them save on a signal. If one fails, the rest would hang."""
+    ranks: list[subprocess.Popen[bytes]] = []
+    signals.listen()
     try:
+        ranks, is_stopping = _start_ranks(count, folder), False
         while True:
             codes = [rank.poll() for rank in ranks]
             failures = [code for code in codes if code not in (None, 0, PREEMPTED)]
             if failures or None not in codes:
-                return failures[0] if failures else max(code or 0 for code in codes)
+                break
+            if signals.received and not is_stopping:
+                is_stopping = True
+                for rank in ranks:
+                    rank.terminate()
             time.sleep(0.05)
+        code = failures[0] if failures else max(code or 0 for code in codes)
+        if signals.received and code in (PREEMPTED, -signal.SIGTERM):
+            signals.stop()
+        return code
     finally:
         for rank in ranks:
             rank.kill()
-            rank.communicate()
-        if earlier is not None:
-            signal.signal(signal.SIGTERM, earlier)
+            rank.wait()
+        signals.restore()
 
 
-def _exit_with_the_parent() -> None:
-    os.read(0, 1)  # returns when the parent's end of the pipe closes, even after SIGKILL
-    os._exit(1)
-
-
-def _run_rank(folder: Path) -> None:
-    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
+def run_rank(folder: Path) -> None:
+    # On Windows the parent may be a virtual environment's launcher, and its id never changes.
+    parent = int(os.environ[LAUNCHED])
+    exit_with_parent(lambda: os.name == "nt" or os.getppid() == parent)
     rank = os.environ["LOCAL_RANK"]
     try:
         score = run(json.loads((folder / "config.json").read_text()))
@@ -99,7 +110,3 @@ def _run_rank(folder: Path) -> None:
         (folder / f"error.{rank}").write_text(json.dumps(str(error)))
         sys.exit(1)
     (folder / f"score.{rank}").write_text(json.dumps(score))
-
-
-if __name__ == "__main__":
-    _run_rank(Path(sys.argv[1]))

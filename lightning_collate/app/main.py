@@ -3,8 +3,10 @@
 import argparse
 import os
 import shutil
+import signal
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -26,6 +28,7 @@ REPLACEABLE = ("callbacks", "debug", "logger")  # groups in which a user's file 
 
 def main() -> None:
     sys.argv[1:] = _loosened(sys.argv[1:])
+    _name_run_after_slurm_job()
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed by Hydra
     in_one_line = nullcontext if wants_traceback else _errors_in_one_line
@@ -37,7 +40,11 @@ def main() -> None:
 
     try:
         with in_one_line(), _our_configs() as folder:
+            _require_local(*(a for a in sys.argv if a.lstrip("+").startswith("output_dir=")))
             hydra.main(folder, "train", version_base="1.3")(job)()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
     finally:
         SweepTable.print_if_swept()
 
@@ -77,7 +84,10 @@ def _run(composed: DictConfig) -> float | None:
     wanted = config["required_data"]
     if wanted and config["mode"] in ("train", "inspect") and not config["datamodule"].get("path"):
         raise InputError(f"set datamodule.path= to {wanted}")
+    _require_local(config["output_dir"])
     config["output_dir"] = runtime.runtime.output_dir
+    if runtime.mode == RunMode.MULTIRUN and config["checkpoint"]["folder"]:
+        config["checkpoint"]["folder"] += f"/{runtime.sweep.subdir}"
     overrides = runtime.overrides.task
     config["overridden"] = [override.lstrip("+~").partition("=")[0] for override in overrides]
     direction = runtime.mode == RunMode.MULTIRUN and runtime.sweeper.get("direction")
@@ -91,6 +101,19 @@ def _run(composed: DictConfig) -> float | None:
     from lightning_collate.app.launching import launch
 
     return launch(config)
+
+
+def _name_run_after_slurm_job() -> None:
+    """The default `output_dir` must be the same on each rank, and again after a requeue."""
+    is_interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    if {"SLURM_NTASKS", "SLURM_JOB_ID"} <= os.environ.keys() and not is_interactive:
+        command = zlib.crc32(ascii(sys.argv[1:]).encode())
+        os.environ["LIGHTNING_COLLATE_RUN"] = f"slurm-{os.environ['SLURM_JOB_ID']}-{command:08x}"
+
+
+def _require_local(*output_dirs: Any) -> None:
+    if any("://" in str(each) for each in output_dirs):
+        raise InputError("output_dir must be a local folder; checkpoint.folder= may be a URL")
 
 
 def _loosened(arguments: list[str]) -> list[str]:

@@ -11,6 +11,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_collate.app.building import Config, build_datamodule
+from lightning_collate.app.cluster import is_first_rank
 from lightning_collate.app.inspection import inspect_data
 from lightning_collate.app.messages import printable
 from lightning_collate.app.predicting import write_predictions
@@ -26,8 +27,10 @@ def run(config: Config) -> float | None:
     if config["mode"] not in MODES:
         hint = did_you_mean(str(config["mode"]), MODES)
         raise InputError(f"mode must be one of {', '.join(MODES)}, not {config['mode']!r}{hint}")
-    _set_up_process(config)
     with quiet_frameworks():
+        _set_up_process(config)
+        if config["mode"] == "inspect" and not is_first_rank():
+            return None
         for key in config["overridden"] if config["mode"] == "train" else ():
             warnings.filterwarnings("error", f"{re.escape(key)}=.* has no effect")
         try:
@@ -36,6 +39,10 @@ def run(config: Config) -> float | None:
             # Lightning checks some of the Trainer's options only once it has the loaders.
             if isinstance(error, MisconfigurationException) or re.search(LATE_REFUSALS, str(error)):
                 raise InputError(f"trainer: {' '.join(str(error).split())}") from error
+            raise
+        except SystemExit as exit:
+            if isinstance(exit.__context__, KeyboardInterrupt):  # Lightning's answer to Ctrl-C
+                raise exit.__context__ from None
             raise
         finally:
             if "wandb" in sys.modules:  # or a sweep's next job would log into this job's run
@@ -60,8 +67,7 @@ def _set_up_process(config: Config) -> None:
     handler.setFormatter(_PlainText())
     logger = logging.getLogger("lightning_collate")
     logger.handlers, logger.propagate = [handler], False
-    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
-    logger.setLevel(logging.INFO if speaks else logging.ERROR)
+    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     warn_once = functools.cache(lambda text: logger.warning("Warning: %s", text))
     warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
 

@@ -14,8 +14,8 @@ from lightning_collate.app.building import Config, build_trainer
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.app.stored_run import KEY, changes_in, read_checkpoint, rebuild
 from lightning_collate.errors import InputError
-from lightning_collate.training.checkpoint import ExitOnSigterm
 from lightning_collate.training.predictions import GatherPredictions
+from lightning_collate.training.stopping import ExitOnSigterm
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
 from lightning_collate.readers.fetch import needs_download
 from lightning_collate.storage.cache import default_cache_dir
+from lightning_collate.training.checkpoint_files import Location, intact, located
 
 KEY = "lightning_collate"
 PATH_OPTIONS = ("path", "val_path", "test_path")
@@ -49,18 +50,18 @@ class StoreRun(Callback):
                 checkpoint[key] = {k: v for k, v in checkpoint[key].items() if _is_plain(v)}
 
 
-def read_checkpoint(path: str | Path | None) -> dict[str, Any]:
+def read_checkpoint(path: str | Location | None) -> dict[str, Any]:
     if path is None:
         raise InputError("set ckpt_path= to a checkpoint, such as runs/a/checkpoints/best.ckpt")
-    file = Path(str(path)).expanduser()
-    if not file.is_file():
+    if not located(path).is_file():
         raise InputError(f"ckpt_path: {path} is not a file")
-    try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged file can raise nearly anything
-        raise InputError(
-            f"ckpt_path: {path} is damaged, or holds more than tensors and plain values"
-        ) from error
+    with intact(located(path)) as file:
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file can raise nearly anything
+            raise InputError(
+                f"ckpt_path: {path} is damaged, or holds more than tensors and plain values"
+            ) from error
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise InputError(f"ckpt_path: {path} was not written by lightning-collate or train.py")
     try:  # through JSON: a loaded mapping could carry attributes that fool the checks below

@@ -1,16 +1,18 @@
 """`mode=train` and `mode=test`."""
 
-import itertools
 import logging
 import warnings
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_collate.app import stored_run
 from lightning_collate.app.building import Config, build_datamodule, build_model, build_trainer
+from lightning_collate.app.cluster import note_job
+from lightning_collate.app.continuing import checkpoint_to_continue, require_same_run, set_aside
 from lightning_collate.app.pictures import draw_curves
 from lightning_collate.app.progress import History
 from lightning_collate.app.reporting import report_examples, report_metrics
@@ -18,18 +20,18 @@ from lightning_collate.app.stored_run import KEY, StoreRun, read_checkpoint
 from lightning_collate.app.sweeps import record_score
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
-from lightning_collate.training.checkpoint import ExactCheckpoint, ExitOnSigterm
+from lightning_collate.training.checkpoint import ExactCheckpoint
+from lightning_collate.training.checkpoint_files import Location, located, on_first_rank, remove
+from lightning_collate.training.lightning_internals import keep_weights_in_memory
+from lightning_collate.training.stopping import ExitOnSigterm
 
 log = logging.getLogger(__name__)
-
-KEPT_BY_THE_OPTIMISER = ("lr", "weight_decay")
-FREE_TO_CHANGE = ("num_workers", "pin_memory", "multiprocessing_context", "cache_dir", "path")
 
 
 def train(config: Config) -> float | None:
     output_dir = Path(config["output_dir"])
-    folder = output_dir / "checkpoints"
-    resumed = _checkpoint_to_continue(config, folder)
+    folder = located(config["checkpoint"]["folder"] or output_dir / "checkpoints")
+    resumed = checkpoint_to_continue(config, folder)
     datamodule = build_datamodule(config["datamodule"])
     if hasattr(type(datamodule), "data_info"):
         datamodule.prepare_data()
@@ -37,30 +39,33 @@ def train(config: Config) -> float | None:
     _spare_filler_warning(model)
     store = StoreRun(config, datamodule)
     if resumed:
-        _require_same_run(read_checkpoint(resumed), store.stored, datamodule, model)
+        require_same_run(read_checkpoint(resumed), store.stored, datamodule, model)
 
     settings = config["checkpoint"]
     monitor = settings["monitor"] or getattr(model, "monitor", "val/loss")
-    saver, history = ExactCheckpoint(folder, **settings | {"monitor": monitor}), History()
+    saver, history = ExactCheckpoint(**settings | {"folder": folder, "monitor": monitor}), History()
     if config["direction"] and not config["direction"].startswith(saver.mode):
         raise InputError(f"to search on {monitor}, set hydra.sweeper.direction={saver.mode}imize")
     trainer = build_trainer(config, [store, history, saver, ExitOnSigterm()], logs=True)
-    if trainer.is_global_zero and not (resumed and resumed.parent.resolve() == folder.resolve()):
-        _set_aside(folder)
-    trainer.fit(model, datamodule=datamodule, ckpt_path=resumed, weights_only=True)
+    if trainer.is_global_zero:
+        if not (resumed and resumed.parent.resolve() == folder.resolve()):
+            set_aside(folder, output_dir / "metrics.json")
+        # If this run were stopped, it would describe an earlier best.ckpt.
+        (output_dir / "metrics.json").unlink(missing_ok=True)
+        note_job(folder, config)
+    ckpt_path = str(resumed) if resumed else None
+    trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
 
+    if trainer.is_global_zero:  # Lightning's copies of last.ckpt, from requeues
+        remove(*output_dir.glob("hpc_ckpt_*.ckpt"))
     # A run that had already ended trains no further, and writes nothing.
-    written = [path for path in (folder / "best.ckpt", *_near(resumed)) if path.exists()]
-    if not trainer.strategy.broadcast(bool(written)):
-        raise InputError("nothing was trained: the Trainer's limits allow no step")
-    best = read_checkpoint(written[0])["state_dict"] if trainer.is_global_zero else None
-    model.load_state_dict(trainer.strategy.broadcast(best))
+    best = _load_best(trainer, model, [folder / "best.ckpt", *_near(resumed)])
     score = _evaluate(trainer, model, datamodule, output_dir).get(monitor)
     if trainer.is_global_zero:
         draw_curves(history.epochs, output_dir / "curves.png")
         task = type(datamodule).__name__.removesuffix("DataModule").lower()
         record_score(output_dir, task, monitor, saver.mode, score)
-        log.info("Best checkpoint: %s", written[0])
+        log.info("Best checkpoint: %s", best)
     return score
 
 
@@ -110,43 +115,21 @@ def _evaluate(trainer: Trainer, model: Any, datamodule: Any, output_dir: Path) -
     return metrics
 
 
-def _checkpoint_to_continue(config: Config, folder: Path) -> Path | None:
-    if config["ckpt_path"] == "last":
-        return folder / "last.ckpt" if (folder / "last.ckpt").exists() else None
-    return config["ckpt_path"] and Path(str(config["ckpt_path"])).expanduser()
-
-
-def _near(resumed: Path | None) -> list[Path]:
+def _near(resumed: Location | None) -> list[Location]:
     return [resumed.with_name("best.ckpt"), resumed] if resumed else []
 
 
-def _require_same_run(checkpoint: Config, now: Config, datamodule: Any, model: Any) -> None:
-    then = checkpoint[KEY]["config"]
-    if type(datamodule).__qualname__ not in checkpoint:
-        raise InputError(
-            f"the checkpoint was trained with {then['datamodule']['_target_']}: to continue, "
-            "repeat the first command and add ckpt_path="
-        )
-    # Before the weights, which other data would not fit either: this says what changed.
-    datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
-    stored_run.load_weights(model, checkpoint)
-    for group in ("datamodule", "model"):
-        for key, value in now["config"][group].items():
-            if value != then[group].get(key, value) and key not in FREE_TO_CHANGE:
-                if group == "model" and key in KEPT_BY_THE_OPTIMISER:
-                    raise InputError(
-                        f"model.{key} must stay {then[group][key]} to continue this run"
-                    )
-                log.warning("Warning: %s.%s was %r until now", group, key, then[group][key])
-
-
-def _set_aside(folder: Path) -> None:
-    """A new run never overwrites the checkpoints of an earlier one."""
-    if any(folder.glob("*.ckpt")):
-        names = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
-        free = next(name for name in names if not name.exists())
-        folder.rename(free)
-        log.info("Moved an earlier run's checkpoints to %s; ckpt_path=last continues a run", free)
+def _load_best(trainer: Trainer, model: Any, candidates: list[Location]) -> Location:
+    """From here on the Trainer scores these weights, as `mode=test` would."""
+    best = on_first_rank(trainer, lambda: next((p for p in candidates if p.exists()), None))
+    if best is None:
+        raise InputError("nothing was trained: the Trainer's limits allow no step")
+    model.load_state_dict(on_first_rank(trainer, lambda: read_checkpoint(best)["state_dict"]))
+    keep_weights_in_memory(trainer)
+    # To validate, it would swap in the average of the last step.
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks[:] = [each for each in callbacks if not isinstance(each, WeightAveraging)]
+    return best
 
 
 def _spare_filler_warning(model: Any) -> None:

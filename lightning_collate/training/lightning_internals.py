@@ -1,8 +1,10 @@
 """All use of Lightning's private and undocumented API. tests/test_internals.py pins each."""
 
+import signal
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 
 def batch_progress(trainer: Trainer) -> Any:
@@ -25,6 +27,25 @@ def restate_counters(trainer: Trainer, epoch: int, batch: int) -> bool:
     _set_counters(batches, total=batches["total"]["processed"], current=batch)
     _set_counters(fit["epoch_loop.val_loop.batch_progress"], total=0, current=0)
     return True
+
+
+def slurm_requeuer(trainer: Trainer) -> dict[int, Any]:
+    """The signal on which this Trainer saves `hpc_ckpt_N.ckpt` and requeues, and its handler."""
+    cluster = trainer._accelerator_connector.cluster_environment
+    if not (
+        isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal
+    ):
+        return {}
+    handler = signal.getsignal(cluster.requeue_signal)
+    # Lightning leaves the signal alone if the program has a handler of its own.
+    is_lightnings = type(handler).__name__ == "_HandlersCompose"
+    return {cluster.requeue_signal: handler} if is_lightnings else {}
+
+
+def keep_weights_in_memory(trainer: Trainer) -> None:
+    """Under SLURM, a call with no `ckpt_path` would load an `hpc_ckpt_N.ckpt` if there is one."""
+    trainer._checkpoint_connector._ckpt_path = None
+    trainer._checkpoint_connector._user_managed = True
 
 
 def _set_counters(progress: dict[str, Any], total: int, current: int) -> None:

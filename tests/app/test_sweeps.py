@@ -39,10 +39,9 @@ def test_a_failed_job_still_leaves_the_table(tmp_path):
     assert outcome.codes == [1] and [row[1] for row in rows_of(tmp_path)] == ["rnn", "unfinished"]
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_launchers(tmp_path, launcher):
+def test_the_joblib_launcher(tmp_path):
     # Not through `cli`: a multiprocessing child would wait for joblib's idle workers as it exits.
-    run = [*SWEEP, "seed=1,2", f"hydra/launcher={launcher}", f"output_dir={tmp_path}"]
+    run = [*SWEEP, "seed=1,2", "hydra/launcher=joblib", f"output_dir={tmp_path}"]
     subprocess.run([sys.executable, ROOT / "train.py", *run], check=True, timeout=TIMEOUT)
     assert sorted(row[-1] for row in rows_of(tmp_path) if row[1] == "rnn") == ["seed=1", "seed=2"]
 

@@ -9,3 +9,4 @@ gpus_per_node: 1
 cpus_per_task: 8
 mem_gb: 32
 timeout_min: 240
+max_num_timeout: 20  # how often a job that runs out of time is requeued and continued

@@ -1,0 +1,221 @@
+"""ExactCheckpoint under a plain Trainer: storage, damage, divergence, signals and shards."""
+
+import os
+import signal
+import zipfile
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
+from processes import on_ranks
+from toys import NoisyData, Recorder, Terminate, make_trainer, under_slurm
+from upath import UPath
+
+import lightning_collate as lc
+
+
+class Noisily(Recorder):
+    """Its weights depend on each batch and on each step's draws."""
+
+    def __init__(self, diverges_at=None):
+        super().__init__()
+        del self.weight
+        self.layer, self.diverges_at = torch.nn.Linear(8, 8), diverges_at
+
+    def training_step(self, batch, batch_idx):
+        loss = self.layer(torch.randn(8) * batch["x"].mean()).square().mean()
+        return loss * torch.inf if self.global_step == self.diverges_at else loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.layer.parameters(), 0.01)
+
+
+def fit(folder, ckpt_path=None, *, model=None, callbacks=(), saving=None, **options):
+    torch.manual_seed(0)
+    saver = lc.ExactCheckpoint(folder, monitor="accuracy", **saving or {})
+    options = {"max_epochs": 2, "enable_checkpointing": True} | options
+    trainer = make_trainer(callbacks=[saver, *callbacks], **options)
+    trainer.fit(model or Noisily(), NoisyData(batch_size=4), ckpt_path=ckpt_path)
+    return trainer
+
+
+def stored(folder):
+    with UPath(f"{folder}/last.ckpt").open("rb") as file:
+        return torch.load(file)
+
+
+def assert_same_weights(one, other, key="state_dict"):
+    torch.testing.assert_close(stored(one)[key], stored(other)[key], rtol=0, atol=0)
+
+
+def damage(file):
+    """Overwrites part of a tensor, and leaves the file's structure whole."""
+    with zipfile.ZipFile(file) as archive:
+        tensors = [archive.read(name) for name in archive.namelist() if "/data/" in name]
+    tensor = max(tensors, key=len)
+    file.write_bytes(file.read_bytes().replace(tensor, bytes(4) + tensor[4:], 1))
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        monkeypatch.delenv(name)
+    server.start()
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    UPath("s3://bucket").fs.mkdir("bucket")
+    yield
+    server.stop()
+
+
+def _on_remote_storage(tmp_path, url):
+    fit(tmp_path)
+    fit(url, max_steps=13)
+    assert stored(url)["global_step"] == 13
+
+    def half_a_save(checkpoint, file):
+        file.write(b"PK half")
+        raise OSError("the connection was lost")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(lc.InputError, match="was lost"):
+        patch.setattr(torch, "save", half_a_save)
+        fit(url, f"{url}/last.ckpt")
+    assert stored(url)["global_step"] == 13
+    trainer = fit(url, f"{url}/last.ckpt")
+    assert_same_weights(tmp_path, url)
+    trainer.validate(ckpt_path="best", datamodule=NoisyData(), verbose=False)
+    assert sorted(path.name for path in UPath(url).iterdir()) == ["best.ckpt", "last.ckpt"]
+    assert os.listdir() == ["output"]
+
+
+@pytest.mark.parametrize("protocol", ["memory", "s3"])
+def test_a_run_continues_from_remote_storage_and_a_failed_write_loses_nothing(
+    tmp_path, protocol, request
+):
+    if protocol == "s3":
+        request.getfixturevalue("s3")
+    on_ranks(1, _on_remote_storage, tmp_path, f"{protocol}://bucket/run").succeeded()
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_path):
+    (tmp_path / "file").touch()
+    model = Recorder()
+    with pytest.raises(lc.InputError, match="cannot write"):
+        fit(tmp_path / "file/below", model=model)
+    assert not model.seen
+    with pytest.raises(lc.InputError, match="cannot open nowhere://a"):
+        lc.ExactCheckpoint("nowhere://a")
+
+
+@pytest.mark.parametrize("plugins", [[], [AsyncCheckpointIO()]])
+def test_damaged_tensor_bytes_are_refused(tmp_path, plugins):
+    fit(tmp_path, max_steps=2)
+    damage(tmp_path / "last.ckpt")
+    with pytest.raises(lc.InputError, match="last.ckpt is damaged"):
+        fit(tmp_path, tmp_path / "last.ckpt", plugins=plugins)
+
+
+@pytest.mark.parametrize(("every", "kept"), [(None, 10), (3, 12)])
+def test_a_loss_that_is_not_finite_ends_the_run_and_keeps_the_last_good_checkpoint(
+    tmp_path, every, kept
+):
+    with pytest.raises(lc.InputError, match=f"not finite.*last.ckpt is from step {kept}"):
+        fit(tmp_path, model=Noisily(diverges_at=13), saving={"every_n_steps": every})
+    for name in ("last.ckpt", "best.ckpt"):
+        assert torch.load(tmp_path / name)["state_dict"]["layer.weight"].isfinite().all()
+    trainer = fit(tmp_path, model=Noisily(diverges_at=13), saving={"check_finite": False})
+    assert trainer.global_step == 20
+
+
+def test_a_loss_scaler_may_skip_a_few_steps(tmp_path):
+    def scaled():
+        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]
+
+    class Broken(Noisily):
+        def training_step(self, *arguments):
+            return super().training_step(*arguments) * torch.inf
+
+    assert fit(tmp_path, model=Noisily(diverges_at=3), plugins=scaled()).global_step == 20
+    with pytest.raises(lc.InputError, match="not finite"):
+        fit(tmp_path, model=Broken(), plugins=scaled(), max_epochs=3)
+
+
+@pytest.mark.parametrize("batch", [3, 9])
+def test_ctrl_c_saves_and_weight_averaging_continues_exactly(tmp_path, caplog, batch):
+    def averaging():
+        return EMAWeightAveraging(decay=0.5, update_starting_at_epoch=0)
+
+    fit(tmp_path / "whole", callbacks=[averaging()])
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(SystemExit):
+        fit(tmp_path, callbacks=[averaging(), Terminate(0, batch, ["SIGINT"])])
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
+    assert f"step {batch + 1}: ckpt_path={tmp_path}/last.ckpt" in caplog.text
+    fit(tmp_path, tmp_path / "last.ckpt", callbacks=[averaging()])
+    for key in ("state_dict", "current_model_state"):
+        assert_same_weights(tmp_path, tmp_path / "whole", key)
+
+
+def _slurm_task(tmp_path, callbacks):
+    under_slurm(tmp_path)
+    trainer = fit(tmp_path / "run", callbacks=callbacks, devices=2, default_root_dir=tmp_path)
+    trainer.validate(trainer.lightning_module, NoisyData(), verbose=False)
+    return trainer.lightning_module.layer.weight.tolist()
+
+
+def test_slurms_signal_to_one_rank_saves_requeues_and_continues_exactly(tmp_path):
+    (tmp_path / "whole").mkdir()
+    expected = on_ranks(2, _slurm_task, tmp_path / "whole", []).succeeded().results
+    stopped = on_ranks(2, _slurm_task, tmp_path, [Terminate(1, 1, ["SIGUSR1"])])
+    assert stopped.codes == [143, 143], stopped.output
+    assert (tmp_path / "scontrol.calls").read_text() == "requeue 77\n"
+    # Were it to start again, it would be signalled again.
+    continued = on_ranks(2, _slurm_task, tmp_path, [Terminate(0, 0)])
+    assert continued.succeeded().results == expected
+
+
+class Sharded(Noisily):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+
+
+def _with_shards(tmp_path, distributed):
+    def run(folder, *arguments, **options):
+        torch.manual_seed(0)
+        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=distributed)
+        trainer = fit(folder, *arguments, model=Sharded(), strategy=strategy, **options)
+        return trainer.lightning_module.layer.weight.full_tensor().tolist()
+
+    expected, last = run(tmp_path / "whole"), tmp_path / "run/last.ckpt"
+    with pytest.raises(SystemExit):
+        run(tmp_path / "run", callbacks=[Terminate(1, 1)])
+    assert run(tmp_path / "moved", last) == expected
+    assert sorted(os.listdir(tmp_path / "moved")) == ["best.ckpt", "last.ckpt"]
+    with pytest.raises(lc.InputError, match="cannot write to memory://"):
+        run("memory://bucket/run")
+    if torch.distributed.get_rank() == 0:
+        damage(last / "__1_0.distcp" if distributed else last)
+    torch.distributed.barrier()
+    with pytest.raises(lc.InputError, match="is damaged"):
+        run(tmp_path / "moved", last)
+
+
+@pytest.mark.parametrize("distributed", [True, False])
+def test_a_sharded_model_continues_exactly(tmp_path, distributed):
+    on_ranks(2, _with_shards, tmp_path, distributed).succeeded()
