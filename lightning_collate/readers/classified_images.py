@@ -1,60 +1,127 @@
-"""Recognise images with one class each: class folders or `.npz`."""
+"""Recognise classified images: class folders, a table, or `.npz`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
+from lightning_collate.readers.choices import Ambiguous
+from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.faults import skippable
-from lightning_collate.readers.hugging_face import open_dataset, open_dataset_images
+from lightning_collate.readers.hugging_face import open_dataset
+from lightning_collate.readers.image_tables import (
+    image_column,
+    open_image_table,
+    refuse_other_labels,
+)
 from lightning_collate.readers.images import check_images, is_image
+from lightning_collate.readers.joining import UNLABELLED, leaving, open_by_split
+from lightning_collate.readers.lines import suffix_of
 from lightning_collate.readers.npz import open_npz
 from lightning_collate.readers.npz_rows import image_rows
 from lightning_collate.readers.records import LabelledImage, Notes, ReadOptions, Source
+from lightning_collate.readers.tables import TABLE_FORMATS, TABLE_SUFFIXES, open_table
 
-FORMATS = ("class_folders", "npz")
+FORMATS = ("class_folders", "npz", *TABLE_FORMATS)
 
 
 def open_images(data: Path | Any, options: ReadOptions) -> Source[LabelledImage]:
-    """A folder, an `.npz` file, or a Hugging Face Dataset or DatasetDict."""
+    """A folder, a table, an `.npz` file, or a Hugging Face Dataset or DatasetDict."""
     if not isinstance(data, Path):
-        return open_dataset(data, partial(open_dataset_images, options=options))
-    kind = layout.stated_format(options, FORMATS)
+        return open_dataset(data, lambda table: open_image_table(table, None, options))
+    options = replace(options, format=layout.stated_format(options, FORMATS))
     if data.is_dir():
-        return _open_folder(data, kind, options)
-    if kind == "npz" or data.suffix.lower() == ".npz":
-        return _open_arrays(data)
-    raise InputError(f"{data}: images are read from a folder of class folders, or an .npz file")
+        return _open_folder(data, options)
+    if options.format == "npz" or data.suffix.lower() == ".npz":
+        return _open_arrays(data, options)
+    if options.format in TABLE_FORMATS or _may_be_table(data):
+        return open_image_table(open_table(data, options), ImageIndex(data), options)
+    raise InputError(f"{data}: images are read from class folders, a table, or an .npz file")
 
 
-def _open_arrays(path: Path) -> Source[LabelledImage]:
-    return open_npz(path, image_rows, LabelledImage)
+def _open_arrays(path: Path, options: ReadOptions) -> Source[LabelledImage]:
+    return open_npz(path, image_rows, LabelledImage, options)
 
 
-def _open_folder(folder: Path, kind: str | None, options: ReadOptions) -> Source[LabelledImage]:
+def _open_folder(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
     files, folders = layout.data_entries(folder)
-    every = files + folders
     filled = [inner for inner in folders if _has_images(inner)]
     arrays = [file for file in files if file.suffix.lower() == ".npz"]
-    if arrays and (kind == "npz" or not (kind or filled)):
-        return layout.open_by_split(arrays, _open_arrays, every)
-    # A folder called `train` may be a class. It is a split only if it holds class folders.
+    if arrays and (options.format == "npz" or not (options.format or filled)):
+        return open_by_split(arrays, partial(_open_arrays, options=options))
+    named = [inner for inner in folders if layout.split_of(inner.name)]
+    # A folder called `train` may be a class. It is a split only if it holds labels of its own.
+    splits = [inner for inner in named if _has_classes(inner) or _tables(inner, options)]
+    if len(splits) > 1 or (splits and sum(inner not in named for inner in filled) < 2):
+        source = open_by_split(splits, lambda inner: _open_split(inner, options))
+        return leaving(source, [f for f in named if f in filled and f not in splits], UNLABELLED)
+    if tables := _tables(folder, options):
+        classes = [inner for inner in filled if inner not in named]
+        if len(classes) < 2 or options.label_column is not None or options.format:
+            source = _open_tables(tables, options)
+            above = {
+                parent
+                for each in {f.parent for f in source.files}
+                for parent in (each, *each.parents)
+            }
+            return leaving(source, [f for f in named if f in filled and f not in above], UNLABELLED)
+        for file, index in tables.items():
+            refuse_other_labels(open_table(file, options), index, options)
     nested = [inner for inner in filled if any(map(_has_images, layout.entries(inner)[1]))]
-    splits = [inner for inner in nested if layout.split_of(inner.name) and _is_labelled(inner)]
-    if len(splits) > 1 or (splits and sum(not layout.split_of(f.name) for f in filled) < 2):
-        return layout.open_by_split(splits, lambda f: _open_classes(_class_root(f), options), every)
     wrapped = nested if len(filled) == 1 else folders if not filled else []
+    wrapped = wrapped or [f for f in filled if len(filled) == 1 and _tables(f, options)]
     if len(wrapped) == 1 and not wrapped[0].samefile(folder):
-        unread = layout.ignoring(path for path in every if path not in wrapped)
-        return layout.telling(_open_folder(wrapped[0], kind, options), unread)
-    if not filled or (len(filled) > 1 and all(layout.split_of(inner.name) for inner in filled)):
+        return _open_folder(wrapped[0], options)
+    if not filled and options.format == "class_folders" and any(map(is_image, files)):
+        return _open_classes([], [folder], options)  # one class of a list of folders
+    if not filled or (len(filled) > 1 and all(inner in named for inner in filled)):
         raise InputError(
-            f"{folder} holds no class folders and no .npz file; "
-            "put each class's images in a folder named after it"
+            f"{folder} holds no class folders, no table of images and no .npz file; put each "
+            "class's images in a folder named after it, or list them in a labels.csv"
         )
-    return _open_classes(folder, options)
+    return _open_classes(files, folders, options)
+
+
+def _open_split(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
+    if _has_classes(folder) and not (options.label_column is not None and _tables(folder, options)):
+        return _open_classes(*layout.data_entries(_class_root(folder)), options)
+    return _open_tables(_tables(folder, options), options)
+
+
+def _may_be_table(file: Path) -> bool:
+    return suffix_of(file) in (*TABLE_SUFFIXES, ".txt")
+
+
+def _tables(folder: Path, options: ReadOptions) -> dict[Path, ImageIndex]:
+    """The folder's tables that hold or list images, each with the index of the images near it."""
+    every = layout.data_entries(folder)[0]
+    stems = {file.stem for file in every if is_image(file)}  # a caption lies beside its image
+    files = [file for file in every if _may_be_table(file) and file.stem not in stems]
+    if options.format == "class_folders" or not files:
+        return {}
+    index, found = ImageIndex(files[0]), []
+    for file in files:
+        try:
+            table = open_table(file, options)
+        except InputError:
+            if suffix_of(file) in (".parquet", ".pq"):
+                raise
+            continue  # such as notes or a configuration beside class folders
+        if len(table.columns) > 1 or layout.split_of(file.name) == "test":
+            try:
+                found += [file] * (image_column(table, index, options) is not None)
+            except Ambiguous as doubt:
+                found += [file] * bool(doubt.choices)
+    return dict.fromkeys(found, index)
+
+
+def _open_tables(tables: dict[Path, ImageIndex], options: ReadOptions) -> Source[LabelledImage]:
+    return open_by_split(
+        list(tables), lambda f: open_image_table(open_table(f, options), tables[f], options)
+    )
 
 
 def _has_images(folder: Path) -> bool:
@@ -68,14 +135,22 @@ def _class_root(split: Path) -> Path:
     return folders[0] if doubled else split
 
 
-def _is_labelled(split: Path) -> bool:
-    """False if the split's only folder is one like `images` or `unknown`, not a class."""
-    inner = [folder.name.lower() for folder in layout.entries(_class_root(split))[1]]
-    return len(inner) > 1 or inner[0] not in ("images", "unknown", "unlabeled", split.name.lower())
+def _has_classes(split: Path) -> bool:
+    """False if the images lie in no folder, or in one like `images` that names no class."""
+    folders = layout.entries(_class_root(split))[1]
+    inner = [folder.name.lower() for folder in folders]
+    is_plain = len(inner) == 1 and inner[0] in (
+        "images",
+        "unknown",
+        "unlabeled",
+        split.name.lower(),
+    )
+    return not is_plain and any(map(_has_images, folders))
 
 
-def _open_classes(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
-    loose, folders = layout.data_entries(folder)
+def _open_classes(
+    loose: list[Path], folders: list[Path], options: ReadOptions
+) -> Source[LabelledImage]:
     found = [(file, inner.name) for inner in folders for file in layout.walk(inner)]
     images = [(file, label) for file, label in found if is_image(file)]
     classes = list(dict.fromkeys(label for _, label in images))
@@ -93,6 +168,4 @@ def _open_classes(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
                 yield LabelledImage(file, label, str(file))
 
     files = [file for file, _ in found] + [file for file in loose if is_image(file)]
-    unread = [f for f in loose if not is_image(f)] + [f for f in folders if f.name not in classes]
-    source = Source("class_folders", files, {"train": read}, classes)
-    return layout.telling(source, layout.ignoring(unread))
+    return Source("class_folders", files, {"train": read}, classes)

@@ -3,10 +3,13 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
+from tqdm import tqdm
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.archives import is_archive, unpack
@@ -15,6 +18,8 @@ from lightning_collate.readers.layout import data_entries, listing
 
 ALGORITHMS_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 TIMEOUT_SECONDS = 60
+RETRIES = 3
+BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
 def fetch(
@@ -27,7 +32,7 @@ def fetch(
     """`member` is a path inside the archive or folder, or several of which the first found wins."""
     expected = None if checksum is None else _parse_checksum(str(checksum))
     with explained(f"{location} cannot be fetched", OSError):
-        if _is_url(str(location)):
+        if is_url(str(location)):
             path = _download(str(location), _download_folder(str(location), cache_dir), expected)
         else:
             path = _local(location, expected)
@@ -36,10 +41,10 @@ def fetch(
 
 
 def needs_download(location: str, cache_dir: Path) -> bool:
-    return _is_url(location) and not any(_download_folder(location, cache_dir).glob("*"))
+    return is_url(location) and not any(_download_folder(location, cache_dir).glob("*"))
 
 
-def _is_url(location: str) -> bool:
+def is_url(location: str) -> bool:
     return bool(re.match(r"https?://", location, re.IGNORECASE))
 
 
@@ -99,16 +104,50 @@ def _download(url: str, folder: Path, expected: tuple[str, str] | None) -> Path:
 
     with explained(f"{url} is not a valid URL", ValueError):
         name = re.sub(r"[^\w.+-]", "_", PurePosixPath(unquote(urlsplit(url).path)).name)
+    name = name.lstrip(".")[-100:] or "download"
     folder.mkdir(parents=True, exist_ok=True)
     pooch.get_logger().setLevel("WARNING")
-    downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT_SECONDS)
     known_hash = ":".join(expected) if expected else None
+    downloader: Any = partial(_save, is_gzip=name.lower().endswith((".gz", ".tgz")))
     mismatch = f"{url} does not match datamodule.checksum"
     with FileLock(folder.with_suffix(".lock")), explained(mismatch, ValueError):
+        if (
+            name.lower().endswith(".gz")
+            and (folder / name).exists()
+            and not _is_gzip(folder / name)
+        ):
+            (folder / name).unlink()  # an earlier version stored it unpacked
         try:
-            name = name.lstrip(".")[-100:] or "download"
             return Path(pooch.retrieve(url, known_hash, name, folder, downloader=downloader))
         except OSError as error:  # the errors of `requests` are among these
             raise InputError(
                 f"{url} could not be downloaded ({error}); set datamodule.path= to a local copy"
             ) from None
+
+
+def _save(url: str, file: str, _: object, *, is_gzip: bool) -> None:
+    """pooch's own downloader neither retries a busy server nor keeps a `.gz` file packed."""
+    import requests
+    from urllib3 import Retry, exceptions
+
+    retry = Retry(RETRIES, connect=1, backoff_factor=0.5, status_forcelist=BUSY_STATUSES)
+    retry.respect_retry_after_header = False  # a server may ask for hours
+    with requests.Session() as session:
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        # Asked for no compression, a server that states `Content-Encoding` describes the file.
+        headers = {"Accept-Encoding": "identity"} if is_gzip else {}
+        response = session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        response.raise_for_status()
+        size = int(response.headers.get("Content-Length", 0)) or None
+        try:
+            with open(file, "wb") as raw, tqdm.wrapattr(raw, "write", size) as output:
+                for chunk in response.raw.stream(2**16, decode_content=not is_gzip):
+                    output.write(chunk)
+        except exceptions.HTTPError as error:
+            raise OSError(error) from None
+
+
+def _is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"

@@ -1,6 +1,5 @@
 """Hugging Face `Dataset` and `DatasetDict` objects, used without importing their package."""
 
-import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count, islice
@@ -8,65 +7,47 @@ from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.faults import skippable
-from lightning_collate.readers.images import decode
-from lightning_collate.readers.layout import group_by_split, join, listing, telling
-from lightning_collate.readers.records import Item, LabelledImage, Notes, ReadOptions, Source
-from lightning_collate.readers.tables.columns import label_alone
+from lightning_collate.readers.choices import Ambiguous
+from lightning_collate.readers.joining import UNLABELLED, open_by_split
+from lightning_collate.readers.records import Item, Source
 from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, flatten, record_table
 
 
-def open_dataset(data: Any, open_one: Callable[[Any, str], Source[Item]]) -> Source[Item]:
-    """Apply `open_one(dataset, name)` to a Dataset, or to each split of a DatasetDict."""
+def open_dataset(data: Any, open_one: Callable[[Table], Source[Item]]) -> Source[Item]:
+    """Open a Dataset, or each split of a DatasetDict, as a table."""
     datasets = dict(data) if isinstance(data, Mapping) else {"dataset": data}
     if not datasets or not all(hasattr(d, "with_format") for d in datasets.values()):
         raise InputError(f"expected a path or a Hugging Face Dataset, not {type(data).__name__}")
-    datasets = {str(name): dataset.with_format(None) for name, dataset in datasets.items()}
-    groups = group_by_split([Path(name) for name in datasets])
-    names = {split: [str(path) for path in group] for split, group in groups.items()}
-    unread = [name for name in datasets if not any(name in group for group in names.values())]
-    source = join({s: [open_one(datasets[n], n) for n in group] for s, group in names.items()})
-    return telling(source, [f"not reading the splits {listing(unread)}"] if unread else [])
+    by_name = {Path(str(name)): dataset for name, dataset in datasets.items()}
+    try:
+        source = open_by_split(list(by_name), lambda n: open_one(as_table(by_name[n], str(n))))
+    except Ambiguous as error:
+        if not any("path" in choice for choice in error.choices):
+            raise
+        raise InputError(
+            f"call one of the splits {list(datasets)} train, or pass it alone"
+        ) from None
+    other = "only one split each is read as train, validation and test"
+    unused = {name: why if why == UNLABELLED else other for name, why in source.unused.items()}
+    return replace(source, unused=unused)
 
 
 def as_table(dataset: Any, name: str) -> Table:
-    features = dataset.features or {}
-    classes = {key: list(kind.names) for key, kind in features.items() if hasattr(kind, "names")}
+    dataset, classes, images = dataset.with_format(None), {}, []
+    for key, feature in (dataset.features or {}).items():
+        if type(feature).__name__ == "Image":  # we decode it, with the same limits as for files
+            dataset = dataset.cast_column(key, type(feature)(decode=False))
+            images.append(key)
+        if names := getattr(getattr(feature, "feature", feature), "names", None):
+            classes[key] = list(names)
 
     def records(*_: object) -> Iterator[tuple[Fields, str]]:
         numbers = count()
         for batch in dataset.iter(batch_size=HEAD_ROWS):
-            for column, known in classes.items():  # -1 stands for a withheld label
-                batch[column] = [None if i is None or i < 0 else known[i] for i in batch[column]]
+            for key in images:  # an image is either its bytes or the path of its file
+                batch[key] = [x and (x["bytes"] or Path(x["path"] or "")) for x in batch[key]]
             for cells in zip(*batch.values(), strict=True):
                 yield flatten(dict(zip(batch, cells, strict=True))), f"{name}[{next(numbers)}]"
 
     head = [record for record, _ in islice(records(), HEAD_ROWS)]
-    return replace(record_table("huggingface", name, head, records), classes=classes)
-
-
-def open_dataset_images(dataset: Any, name: str, options: ReadOptions) -> Source[LabelledImage]:
-    features = dataset.features or {}
-    pictures = [key for key, feature in features.items() if type(feature).__name__ == "Image"]
-    if len(pictures) != 1 or len(features) < 2:
-        raise InputError(
-            f"{name} needs one column of type Image and one of labels; it has {listing(features)}"
-        )
-    # Decoding here applies the same limits and corrections as for files.
-    encoded = dataset.cast_column(pictures[0], type(features[pictures[0]])(decode=False))
-    table = as_table(dataset.remove_columns(pictures), name)
-    label = label_alone(table, options)
-
-    def read(notes: Notes) -> Iterator[LabelledImage]:
-        notes.tell(f"{name}: images from {pictures[0]!r}, labels from {table.describe(label)}")
-        for row, ([text], where) in zip(encoded, table.select([label], notes), strict=True):
-            stored = row[pictures[0]] or {}
-            if not text:
-                notes.drop("blank label", where)
-                continue
-            with skippable(where, options, notes):
-                file = None if stored.get("bytes") else stored.get("path")
-                content = Path(file) if file else io.BytesIO(stored.get("bytes") or b"")
-                yield LabelledImage(decode(content, where), text, where)
-
-    return Source("huggingface", [], {"train": read}, table.classes.get(table.columns[label], []))
+    return record_table("huggingface", name, head, records, classes)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.labelled_texts import keep_complete
 from lightning_collate.readers.lines import most_lines, placed_lines, suffix_of
 from lightning_collate.readers.records import LabelledText, Notes, ReadOptions, Source
@@ -31,7 +32,7 @@ def open_label_first(path: Path, kind: str, options: ReadOptions) -> Source[Labe
             if not line:
                 notes.drop("empty row", where)
             elif kind == "fasttext":
-                yield _fasttext(line, where)
+                yield _fasttext(line, where, options)
             else:
                 label, text = [*line.split(maxsplit=1), ""][:2]
                 if kind == "trec" and ":" not in label:
@@ -41,8 +42,10 @@ def open_label_first(path: Path, kind: str, options: ReadOptions) -> Source[Labe
     return Source(kind, [path], {"train": lambda n: keep_complete(records(n), separator, n)})
 
 
-def _fasttext(line: str, where: str) -> LabelledText:
-    labels = set(FASTTEXT_LABEL.findall(line))
-    if len(labels) != 1:
-        raise InputError(f"{where}: {len(labels)} __label__ words, but a text needs exactly one")
-    return LabelledText(FASTTEXT_LABEL.sub("", line).strip(), labels.pop(), where)
+def _fasttext(line: str, where: str, options: ReadOptions) -> LabelledText:
+    labels = tuple(dict.fromkeys(FASTTEXT_LABEL.findall(line)))
+    if len(labels) != 1 and not options.multi_label:
+        problem = f"{where}: {len(labels)} __label__ words, but a text needs exactly one"
+        raise Ambiguous(problem, [{"multi_label": True}])
+    text = FASTTEXT_LABEL.sub("", line).strip()
+    return LabelledText(text, labels if options.multi_label else labels[0], where)

@@ -1,11 +1,13 @@
-"""Labelled texts: the cleaning that all their formats share, and texts from a table."""
+"""Labelled texts from a table, and the cleaning that all labelled records share."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from lightning_collate.readers.records import LabelledText, Notes, ReadOptions, Source
+from lightning_collate.readers.records import Label, LabelledText, Notes, ReadOptions, Source
 from lightning_collate.readers.tables.columns import text_and_label
+from lightning_collate.readers.tables.rows import chosen, declared_classes, read_rows
 from lightning_collate.readers.tables.table import Table
 
 
@@ -13,27 +15,31 @@ def open_text_table(table: Table, files: list[Path], options: ReadOptions) -> So
     text, label = text_and_label(table, options)
 
     def read(notes: Notes) -> Iterator[LabelledText]:
-        notes.tell(
-            f"{table.name}: text from {table.describe(text)}, labels from {table.describe(label)}"
-        )
-        rows = ((t, y, where) for (t, y), where in table.select([text, label], notes))
-        return keep_complete(rows, options.label_separator, notes)
+        rows = read_rows(table, {"text_column": text, "label_column": label}, options, notes)
+        return keep_complete(((t, y, at) for (t, y), at in rows), options.label_separator, notes)
 
-    classes = [] if options.label_separator else table.classes.get(table.columns[label], [])
-    return Source(table.format, files, {"train": read}, classes)
+    classes = declared_classes(table, label, options)
+    return Source(table.format, files, {"train": read}, classes, columns=chosen(table, text, label))
 
 
 def keep_complete(
-    rows: Iterable[tuple[str, str, str]], separator: str | None, notes: Notes
+    rows: Iterable[tuple[Any, Label, str]], separator: str | None, notes: Notes, what: str = "text"
 ) -> Iterator[LabelledText]:
-    """Cut each label at `separator`, and drop the (text, label, where) rows that lack either."""
+    """Cut each label at `separator`, and drop the (input, label, where) rows that lack either."""
     spellings: dict[str, str] = {}
-    for text, label, where in rows:
+
+    def cleaned(label: str) -> str:
         label = label.partition(separator)[0].strip() if separator else label
         label = unicodedata.normalize("NFC", label)  # `é` has two encodings, but is one class
         if (other := spellings.setdefault(label.casefold(), label)) != label:
             notes.tell(f"the labels {other!r} and {label!r} are two classes")
-        if text and label:
+        return label
+
+    for text, label, where in rows:
+        label = (
+            cleaned(label) if isinstance(label, str) else tuple(dict.fromkeys(map(cleaned, label)))
+        )
+        if text and label != "":  # with several labels, having none is an answer too
             yield LabelledText(text, label, where)
         else:
-            notes.drop("blank label" if text else "blank text", where)
+            notes.drop("blank label" if text else f"blank {what}", where)

@@ -4,7 +4,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,10 @@ import numpy as np
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
+from lightning_collate.readers.choices import Ambiguous, override
 from lightning_collate.readers.faults import explained
 from lightning_collate.readers.layout import SPLIT_WORDS, SPLITS, listing
-from lightning_collate.readers.records import Item, Notes, Source
+from lightning_collate.readers.records import Item, Label, Notes, ReadOptions, Source, placed
 from lightning_collate.readers.tables.names import words
 
 ROLES = {
@@ -40,27 +41,38 @@ Samples = Callable[[Arrays, Notes], Iterator[tuple[int, np.ndarray]]]
 
 
 def open_npz(
-    path: Path, samples: Samples, record: Callable[[np.ndarray, str, str], Item]
+    path: Path,
+    samples: Samples,
+    record: Callable[[np.ndarray, Label, str], Item],
+    options: ReadOptions,
 ) -> Source[Item]:
-    keys, class_key, unread = _keys(path)
+    keys, class_key, unread = _keys(path, options.group_column)
     classes = [] if class_key is None else _texts(_load(path, class_key).ravel(), str(path))
     labelled = {split: roles for split, roles in keys.items() if "y" in roles}
     if not labelled or ("train" in keys and "train" not in labelled):
         raise InputError(f"{path} has no labels: expected an array named y or y_train")
-    unread += [roles["x"] for split, roles in keys.items() if split not in labelled]
+    unlabelled = [roles["x"] for split, roles in keys.items() if split not in labelled]
 
     def read(roles: dict[str, str], notes: Notes) -> Iterator[Item]:
         if unread:
-            notes.tell(f"{path}: not reading the arrays {listing(unread)}")
-        arrays = _arrays(path, roles)
-        labels = _labels(_load(path, roles["y"]), classes, f"{path}:{roles['y']}")
-        if len(labels) != len(arrays.x):
-            raise InputError(f"{arrays.name} has {len(arrays.x)} rows but {len(labels)} labels")
+            notes.tell(f"{path}: not using the arrays {listing(unread)}: their names state no role")
+        if unlabelled:
+            predict = f"`mode=predict {override('input', path)}`"
+            notes.warn(f"{path}: {listing(unlabelled)} is unlabelled; {predict} answers it")
+        arrays, y = _arrays(path, roles), _load(path, roles["y"])
+        labels = _labels(y, classes, f"{path}:{roles['y']}", bool(options.multi_label))
+        groups = list(map(str, _load(path, roles["group"]).ravel())) if "group" in roles else []
+        for found, what in ((labels, "labels"), (groups or labels, "groups")):
+            if len(found) != len(arrays.x):
+                raise InputError(f"{arrays.name} has {len(arrays.x)} rows but {len(found)} {what}")
         for index, values in samples(arrays, notes):
-            if labels[index]:
-                yield record(values, labels[index], f"{arrays.name}[{index}]")
+            where = f"{arrays.name}[{index}]"
+            if labels[index] == "":
+                notes.drop("blank label", where)
             else:
-                notes.drop("blank label", f"{arrays.name}[{index}]")
+                yield record(
+                    values, labels[index], placed(where, group=groups[index]) if groups else where
+                )
 
     if len(labelled) == 1:  # one split alone is unsplit data, whatever its name
         labelled = {"train": next(iter(labelled.values()))}
@@ -77,7 +89,9 @@ def read_npz_inputs(path: Path, samples: Samples, notes: Notes) -> Iterator[tupl
         yield values, f"{arrays.name}[{index}]"
 
 
-def _keys(path: Path) -> tuple[dict[str, dict[str, str]], str | None, list[str]]:
+def _keys(
+    path: Path, group: object = None
+) -> tuple[dict[str, dict[str, str]], str | None, list[str]]:
     """Each split's keys by role, the key of the class names, and the keys that are left."""
     with _archive(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
@@ -85,7 +99,9 @@ def _keys(path: Path) -> tuple[dict[str, dict[str, str]], str | None, list[str]]
     for name in names:
         parts = words(re.sub(r"^([xyXY])(?=train|val|test)", r"\1_", name))
         split = next((SPLIT_WORDS[part] for part in parts if part in SPLIT_WORDS), "train")
-        role = ROLES.get(" ".join(part for part in parts if part not in SPLIT_WORDS))
+        rest = [part for part in parts if part not in SPLIT_WORDS]
+        is_group = group is not None and words(str(group)) in (rest, parts)
+        role = "group" if is_group else ROLES.get(" ".join(rest))
         if role or len(names) == 1:
             found[split].setdefault(role or "x", name)
     keys = {split: roles for split, roles in found.items() if "x" in roles}
@@ -106,17 +122,22 @@ def _arrays(path: Path, roles: dict[str, str]) -> Arrays:
     return Arrays(x, _load(path, roles["lengths"]) if "lengths" in roles else None, name)
 
 
-def _labels(y: np.ndarray, classes: list[str], name: str) -> list[str]:
+def _labels(y: np.ndarray, classes: list[str], name: str, multi_label: bool) -> Sequence[Label]:
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     elif y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all():
-        y = y.argmax(1) if (y.sum(1) == 1).all() else y
+        if multi_label:
+            names = _labels(np.arange(y.shape[1]), classes, name, False)
+            return [tuple(str(names[n]) for n in np.flatnonzero(row).tolist()) for row in y]
+        if (y.sum(1) != 1).any():
+            raise Ambiguous(f"{name} has rows with no label or several", [{"multi_label": True}])
+        y = y.argmax(1)
     if y.ndim != 1:
         raise InputError(f"{name} has shape {y.shape}; expected one label a row, or one-hot rows")
     labels = _texts(y, name)
     if not classes or y.dtype.kind in "US" or set(labels) <= set(classes):
         return labels
-    by_number = {"": "", **{str(index): text for index, text in enumerate(classes)}}
+    by_number = {"": "", "-1": "", **{str(index): text for index, text in enumerate(classes)}}
     if unknown := sorted(set(labels) - set(by_number)):
         raise InputError(f"{name} holds {unknown[0]}, but classes names 0 to {len(classes) - 1}")
     return [by_number[label] for label in labels]

@@ -7,13 +7,16 @@ from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
+from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.class_texts import is_plain_text
-from lightning_collate.readers.hugging_face import as_table, open_dataset
-from lightning_collate.readers.lines import most_lines, suffix_of
+from lightning_collate.readers.hugging_face import open_dataset
+from lightning_collate.readers.joining import UNLABELLED, leaving, open_by_split
+from lightning_collate.readers.lines import most_lines, plain, suffix_of
 from lightning_collate.readers.parallel import Corpora, choose_sides, find_corpora, open_parallel
 from lightning_collate.readers.records import Notes, Pair, ReadOptions, Source
 from lightning_collate.readers.tables import TABLE_FORMATS, TABLE_SUFFIXES, open_table
 from lightning_collate.readers.tables.columns import source_and_target
+from lightning_collate.readers.tables.rows import chosen, read_rows
 from lightning_collate.readers.tables.table import Table
 
 FORMATS = (*TABLE_FORMATS, "parallel")
@@ -21,12 +24,11 @@ FORMATS = (*TABLE_FORMATS, "parallel")
 
 def open_pairs(data: Path | Any, options: ReadOptions) -> Source[Pair]:
     """A file, a folder, or a Hugging Face Dataset or DatasetDict."""
-    tables = _PairTables(options)
     if not isinstance(data, Path):
-        return open_dataset(data, lambda dataset, name: tables.open(as_table(dataset, name), []))
+        return open_dataset(data, lambda table: _open_table(table, [], options))
     options = replace(options, format=layout.stated_format(options, FORMATS))
     if data.is_dir():
-        return _open_folder(layout.unwrap(data), options, tables)
+        return _open_folder(layout.unwrap(data), options)
     siblings = [] if suffix_of(data) in TABLE_SUFFIXES else layout.data_entries(data.parent)[0]
     corpora = {k: v for k, v in find_corpora(siblings, options).items() if data in v.values()}
     if corpora := _parallel_only(corpora, options):
@@ -35,61 +37,49 @@ def open_pairs(data: Path | Any, options: ReadOptions) -> Source[Pair]:
         return open_parallel(sides[source], sides[target], options)
     if options.format == "parallel":
         raise InputError(f"{data} has no partner; set datamodule.source= and datamodule.target=")
-    return tables.open(open_table(data, options), [data])
+    return _open_table(open_table(data, options), [data], options)
 
 
-class _PairTables:
-    """Opens a data set's tables, so that later ones keep the direction of the first."""
+def _open_table(table: Table, files: list[Path], options: ReadOptions) -> Source[Pair]:
+    source, target = source_and_target(table, options)
 
-    def __init__(self, options: ReadOptions) -> None:
-        self.options = options
-        self.names: tuple[str, str] | None = None
+    def read(notes: Notes) -> Iterator[Pair]:
+        roles = {"source": source, "target": target}
+        for (left, right), where in read_rows(table, roles, options, notes):
+            if left and right:
+                yield Pair(left, right, where)
+            else:
+                notes.drop("blank side", where)
 
-    def open(self, table: Table, files: list[Path]) -> Source[Pair]:
-        source, target = source_and_target(table, self.options)
-        names = (table.columns[source].casefold(), table.columns[target].casefold())
-        self.names = self.names or names
-        if names != self.names and names[::-1] == self.names:
-            source, target = target, source
-
-        def read(notes: Notes) -> Iterator[Pair]:
-            notes.tell(
-                f"{table.name}: source from {table.describe(source)}, "
-                f"target from {table.describe(target)}"
-            )
-            for (left, right), where in table.select([source, target], notes):
-                if left and right:
-                    yield Pair(left, right, where)
-                else:
-                    notes.drop("blank side", where)
-
-        return Source(table.format, files, {"train": read})
+    return Source(table.format, files, {"train": read}, columns=chosen(table, source, target))
 
 
-def _open_folder(folder: Path, options: ReadOptions, tables: _PairTables) -> Source[Pair]:
+def _open_folder(folder: Path, options: ReadOptions) -> Source[Pair]:
     files, folders = layout.data_entries(folder)
-    every = files + folders
     if corpora := _parallel_only(find_corpora(files, options), options):
         source, target = choose_sides(corpora, options, None)
-        complete = [name for name, sides in corpora.items() if {source, target} <= set(sides)]
-        if not complete:
+        paired = {s[source]: s[target] for s in corpora.values() if {source, target} <= set(s)}
+        if not paired:
             raise InputError(f"{folder} has no {source} file with a {target} file of the same name")
-        paired = {name: (corpora[name][source], corpora[name][target]) for name in complete}
-        others = [path for path in every if not any(path in pair for pair in paired.values())]
-        return layout.open_by_split(complete, lambda n: open_parallel(*paired[n], options), others)
+        opened = open_by_split(list(paired), lambda f: open_parallel(f, paired[f], options))
+        lone = [f for f in files if f not in paired and source in plain(f).name.split(".")[-2:]]
+        return leaving(opened, [f for f in lone if f not in paired.values()], UNLABELLED)
     if splits := [inner for inner in folders if layout.split_of(inner.name)]:
-        return layout.open_by_split(splits, lambda f: _open_folder(f, options, tables), every)
+        return open_by_split(splits, lambda inner: _open_folder(inner, options))
     found = [f for f in files if suffix_of(f) in TABLE_SUFFIXES or is_plain_text(f)]
     found += [f for f in files if layout.split_of(suffix_of(f))]
     if not any(layout.split_of(file.name) for file in found):
         found = [file for file in found if suffix_of(file) in TABLE_SUFFIXES] or found
     if not found or options.format == "parallel":
-        raise InputError(
+        raise Ambiguous(
             f"{folder} holds no table and no parallel files such as train.en with train.fr; for "
             "other suffixes set datamodule.source= and datamodule.target= "
-            f"(it has {layout.listing(every) or 'nothing'})"
+            f"(it has {layout.listing(files + folders) or 'nothing'})",
+            [{"path": inner} for inner in folders if layout.walk(inner)],
         )
-    return layout.open_by_split(found, lambda f: tables.open(open_table(f, options), [f]), every)
+    return open_by_split(
+        found, lambda file: _open_table(open_table(file, options), [file], options)
+    )
 
 
 def _parallel_only(corpora: Corpora, options: ReadOptions) -> Corpora:

@@ -7,16 +7,40 @@ from pathlib import Path
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
+from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.lines import plain, read_lines, suffix_of
-from lightning_collate.readers.records import Notes, Pair, ReadOptions, Source
+from lightning_collate.readers.records import Columns, Notes, Pair, ReadOptions, Source
 from lightning_collate.readers.tables import TABLE_SUFFIXES, names
 
 Corpora = dict[Path, dict[str, Path]]  # the name that files share -> side -> file
+TEXT_SIDES = {"text", "texts", "sentences", "x"}
+LABEL_SIDES = {"label", "labels", "y"}
 
 
 def find_corpora(files: Sequence[Path], options: ReadOptions) -> Corpora:
     """Group the files whose names differ only in the word that tells the side."""
-    known = {*_stated_sides(options), *names.SOURCE, *names.TARGET, *names.LANGUAGES}
+    stated = {side for side in _stated_sides(options) if side}
+    return _by_side(files, stated | names.SOURCE | names.TARGET | set(names.LANGUAGES))
+
+
+def find_label_files(files: Sequence[Path]) -> dict[Path, Path]:
+    """Each file of texts -> the file with a label for each line, as `train_labels.txt`."""
+    found = {}
+    for sides in _by_side(files, TEXT_SIDES | LABEL_SIDES).values():
+        texts, labels = (
+            [sides[s] for s in sides if s in kind] for kind in (TEXT_SIDES, LABEL_SIDES)
+        )
+        if len(texts) == len(labels) == 1:
+            found[texts[0]] = labels[0]
+    for file in files:  # `train.txt` with `train_labels.txt` or `train.labels`
+        stem = plain(file).stem
+        beside = re.compile(rf"{re.escape(stem)}[._-]labels?(\.txt)?(\.gz)?", re.IGNORECASE)
+        if suffix_of(file) == ".txt" and layout.split_of(stem) and file not in found.values():
+            found.update((file, other) for other in files if beside.fullmatch(other.name))
+    return found
+
+
+def _by_side(files: Sequence[Path], known: set[str]) -> Corpora:
     corpora: Corpora = {}
     for file in files:
         if suffix_of(file) in TABLE_SUFFIXES:
@@ -49,9 +73,12 @@ def choose_sides(corpora: Corpora, options: ReadOptions, given: Path | None) -> 
     if len(free) == [source, target].count(None) and free:
         source, target = source or free[0], target or free[-1]
     if source not in sides or target not in sides or source == target:
-        raise InputError(
-            f"{first.parent}: set datamodule.source= and datamodule.target= "
-            f"to two of the parallel files' sides: {layout.listing(sides)}"
+        pairs = [(a, b) for a in sides for b in sides if a != b]
+        likely = [(a, b) for a, b in pairs if a == source or b == target] or pairs
+        raise Ambiguous(
+            f"{first.parent}: datamodule.source= and datamodule.target= must be two of the "
+            f"parallel files' sides: {layout.listing(sides)}",
+            [{"source": a, "target": b} for a, b in likely],
         )
     return str(source), str(target)
 
@@ -64,20 +91,29 @@ def _stated_sides(options: ReadOptions) -> list[str | None]:
 def open_parallel(source: Path, target: Path, options: ReadOptions) -> Source[Pair]:
     def read(notes: Notes) -> Iterator[Pair]:
         notes.tell(f"source from {source}, target from {target}")
-        lines = zip_longest(*(read_lines(file, options.encoding) for file in (source, target)))
-        prefix = f"{source}:"
-        for number, (left, right) in enumerate(lines, 1):
-            if left is None or right is None:
-                shorter, longer = number - 1, number + sum(1 for _ in lines)
-                counts = (shorter, longer) if left is None else (longer, shorter)
-                raise InputError(
-                    f"{source} has {counts[0]} lines but {target} has {counts[1]}; "
-                    "parallel files must have the same number"
-                )
-            left, right = left.strip(), right.strip()
-            if left and right:
-                yield Pair(left, right, f"{prefix}{number}")
+        for pair in aligned_lines(source, target, options.encoding):
+            if pair.source and pair.target:
+                yield pair
             else:
-                notes.drop("blank side", f"{prefix}{number}")
+                notes.drop("blank side", pair.where)
 
-    return Source("parallel", [source, target], {"train": read})
+    # The words in which the names differ, so that all splits get one direction.
+    ours, theirs = (names.words(plain(file).name) for file in (source, target))
+    sides = next((p for p in zip(ours, theirs, strict=False) if p[0] != p[1]), ("", ""))
+    return Source(
+        "parallel", [source, target], {"train": read}, columns=Columns(list(sides), *sides)
+    )
+
+
+def aligned_lines(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
+    lines = zip_longest(read_lines(source, encoding), read_lines(target, encoding))
+    prefix = f"{source}:"
+    for number, (left, right) in enumerate(lines, 1):
+        if left is None or right is None:
+            shorter, longer = number - 1, number + sum(1 for _ in lines)
+            counts = (shorter, longer) if left is None else (longer, shorter)
+            raise InputError(
+                f"{source} has {counts[0]} lines but {target} has {counts[1]}; "
+                "parallel files must have the same number"
+            )
+        yield Pair(left.strip(), right.strip(), f"{prefix}{number}")

@@ -1,7 +1,7 @@
 """What readers take and give. `where` is always a place a user can open, such as `a.csv:12`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,7 +11,22 @@ import numpy as np
 from lightning_collate.errors import InputError
 
 Item = TypeVar("Item")
+Column = str | int | Sequence[str | int] | None  # a name, a position, or a list of them
+Label = str | tuple[str, ...]  # a tuple only under `multi_label`
 PLACES_KEPT_A_REASON = 1000
+
+
+class Place(str):
+    """A `where` that also holds its row's id, as (column, value), and its group."""
+
+    id: tuple[str, str] | None = None
+    group: str | None = None
+
+
+def placed(where: str, *, id: tuple[str, str] | None = None, group: str | None = None) -> Place:
+    place = Place(where)
+    place.id, place.group = id, group
+    return place
 
 
 class Record(NamedTuple):
@@ -24,6 +39,7 @@ class Record(NamedTuple):
         where: A place that a user can open, such as `a.csv:12`, for messages and predictions.
         split: `train`, `val` or `test`, if the data says so.
         extra: Whatever else `encode_records` needs.
+        group: Records of one group, such as a speaker, stay on one side of the splits that we make.
 
     >>> Record("play some jazz", "music", "requests.csv:2").split is None
     True
@@ -34,17 +50,18 @@ class Record(NamedTuple):
     where: str = ""
     split: str | None = None
     extra: Any = None
+    group: Any = None
 
 
 class LabelledText(NamedTuple):
     text: str
-    label: str
+    label: Label
     where: str
 
 
 class LabelledSeries(NamedTuple):
     values: np.ndarray  # float32 (T, channels), T >= 1, NaN where a value is missing
-    label: str
+    label: Label
     where: str
 
 
@@ -56,7 +73,7 @@ class Pair(NamedTuple):
 
 class LabelledImage(NamedTuple):
     image: Path | np.ndarray  # a file that is known to decode, or uint8 (H, W, 1 or 3)
-    label: str
+    label: Label
     where: str
 
 
@@ -79,10 +96,14 @@ class ReadOptions:
     encoding: str = "utf-8"
     delimiter: str | None = None
     header: bool | None = None
-    text_column: str | int | None = None
-    label_column: str | int | None = None
-    source: str | int | None = None
-    target: str | int | None = None
+    text_column: Column = None
+    image_column: str | int | None = None
+    label_column: Column = None
+    source: Column = None
+    target: Column = None
+    group_column: str | int | None = None
+    id_column: str | int | None = None
+    multi_label: bool | str = False  # a text is the separator between a cell's labels
     label_separator: str | None = None  # keep the part of a label before this, as in TREC
     skip_corrupt: bool = False
 
@@ -102,6 +123,7 @@ class Notes:
     dropped: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    warnings: list[str] = field(default_factory=list)
 
     def count(self, remark: str, times: int) -> None:
         """Add to a total that is told at the end, in place of the `{}` in `remark`."""
@@ -118,11 +140,24 @@ class Notes:
         if choice not in self.choices:
             self.choices.append(choice)
 
+    def warn(self, doubt: str) -> None:
+        """Add to the one warning about the data, which `metrics.json` repeats."""
+        if doubt not in self.warnings:
+            self.warnings.append(doubt)
+
     def drop(self, reason: str, where: str) -> None:
         """Count a record that is left out."""
         self.dropped[reason] += 1
         if self.dropped[reason] <= PLACES_KEPT_A_REASON:
             self.places.setdefault(reason, []).append(where)
+
+
+class Columns(NamedTuple):
+    """A table's column names, and those that were chosen. A column with no name is ""."""
+
+    header: list[str]
+    input: str
+    target: str
 
 
 @dataclass
@@ -137,6 +172,8 @@ class Source(Generic[Item]):
             `(input, target, where)`. Data with no splits is `train`.
         classes: The classes that the data declares, in order, used or not.
         category_ids: The user's own id of each class.
+        unused: Why a file or folder is not read. Others that `files` lacks get a general reason.
+        columns: For a table, what was chosen, so that all its splits are read alike.
         version: Keys the cache in place of `files`: the name of a published data set, say.
 
     >>> source = Source("list", [], {"train": lambda notes: iter([("hello", "greeting", "row 1")])})
@@ -149,6 +186,8 @@ class Source(Generic[Item]):
     splits: dict[str, Callable[[Notes], Iterator[Item]]]
     classes: list[str] = field(default_factory=list)
     category_ids: dict[str, int] = field(default_factory=dict)
+    unused: dict[Path, str] = field(default_factory=dict)
+    columns: Columns | None = None
     version: str = ""
 
     def records(self, notes: Notes) -> Iterator[tuple[str, Record]]:

@@ -1,5 +1,6 @@
 """Recognise labelled texts or numeric series."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -7,19 +8,30 @@ from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
+from lightning_collate.readers.choices import Ambiguous, UnknownColumns
 from lightning_collate.readers.class_texts import is_plain_text, open_class_files, open_text_folders
-from lightning_collate.readers.hugging_face import as_table, open_dataset
+from lightning_collate.readers.hugging_face import open_dataset
+from lightning_collate.readers.joining import leaving, open_by_split
 from lightning_collate.readers.label_first import open_label_first, recognise_label_first
-from lightning_collate.readers.labelled_texts import open_text_table
-from lightning_collate.readers.lines import most_lines, suffix_of
+from lightning_collate.readers.labelled_texts import keep_complete, open_text_table
+from lightning_collate.readers.lines import first_lines, most_lines, suffix_of
 from lightning_collate.readers.npz import open_npz
 from lightning_collate.readers.npz_rows import series_rows
-from lightning_collate.readers.records import LabelledSeries, LabelledText, ReadOptions, Source
+from lightning_collate.readers.parallel import aligned_lines, find_label_files
+from lightning_collate.readers.records import (
+    LabelledSeries,
+    LabelledText,
+    Notes,
+    ReadOptions,
+    Source,
+)
+from lightning_collate.readers.series_tables import is_series_table, open_series_table
 from lightning_collate.readers.tables import TABLE_FORMATS, TABLE_SUFFIXES, open_table
+from lightning_collate.readers.tagged_words import refuse_tagged_words
 from lightning_collate.readers.ts import open_ts
 
 LABEL_FIRST = ("fasttext", "trec", "label_first")
-FORMATS = (*TABLE_FORMATS, *LABEL_FIRST, "class_files", "class_folders", "ts", "npz")
+FORMATS = (*TABLE_FORMATS, *LABEL_FIRST, "class_files", "class_folders", "ts", "npz", "ucr")
 SUFFIXES = {**TABLE_SUFFIXES, ".ts": "ts", ".npz": "npz"}
 
 
@@ -28,11 +40,37 @@ def open_sequences(
 ) -> Source[LabelledText] | Source[LabelledSeries]:
     """A file, a folder, or a Hugging Face Dataset or DatasetDict."""
     if not isinstance(data, Path):
-        return open_dataset(data, lambda d, name: open_text_table(as_table(d, name), [], options))
+        return open_dataset(data, lambda table: open_text_table(table, [], options))
     options = replace(options, format=layout.stated_format(options, FORMATS))
     if data.is_dir():
         return _open_folder(layout.unwrap(data), options)
+    is_typed = options.format or suffix_of(data) in SUFFIXES
+    for texts, labels in (
+        {} if is_typed else _label_files(layout.data_entries(data.parent)[0], options).items()
+    ):
+        if data in (texts, labels):
+            return _open_with_labels(texts, labels, options)
     return _open_file(data, options)
+
+
+def _open_with_labels(texts: Path, labels: Path, options: ReadOptions) -> Source[LabelledText]:
+    def read(notes: Notes) -> Iterator[LabelledText]:
+        notes.tell(f"text from {texts}, labels from {labels}")
+        rows = aligned_lines(texts, labels, options.encoding)
+        return keep_complete(rows, options.label_separator, notes)
+
+    return Source("label_file", [texts, labels], {"train": read})
+
+
+def _label_files(files: list[Path], options: ReadOptions) -> dict[Path, Path]:
+    """Texts -> their labels. A list of class names, or labels with their texts, is not that."""
+
+    def repeats(labels: Path) -> bool:
+        lines = first_lines(labels, options.encoding, 1000)
+        return len(set(lines)) < len(lines) or all(map(str.isdecimal, lines))
+
+    found = {} if options.format else find_label_files(files)
+    return {texts: labels for texts, labels in found.items() if repeats(labels)}
 
 
 def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
@@ -41,48 +79,58 @@ def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
     if kind == "ts":
         return open_ts(path, options)
     if kind == "npz":
-        return open_npz(path, series_rows, LabelledSeries)
+        return open_npz(path, series_rows, LabelledSeries, options)
     if kind == "class_files":
         return open_class_files([path], options)
     if kind == "class_folders":
         raise InputError(f"{path} is a file, but datamodule.format=class_folders needs a folder")
     if kind in LABEL_FIRST:
         return open_label_first(path, kind, options)
-    table = open_table(path, options)
+    if kind in (None, "tsv") and options.label_column is None:
+        refuse_tagged_words(path, options.encoding)
+    table = open_table(path, replace(options, format=None) if kind == "ucr" else options)
+    if kind == "ucr" or (options.text_column is None and is_series_table(table)):
+        return open_series_table(table, path, options)
     if len(table.columns) == 1 and kind is None:
-        raise InputError(
+        raise UnknownColumns(
             f"{path}: found no labels; set datamodule.delimiter= for a table, or datamodule."
-            "format=label_first if each line starts with its label, or give a folder of classes"
+            "format=label_first if each line starts with its label, or give a folder of classes",
+            header=table.columns,
         )
     return open_text_table(table, [path], options)
 
 
 def _open_folder(folder: Path, options: ReadOptions, is_split: bool = False) -> Source[Any]:
     files, folders = layout.data_entries(folder)
-    every = files + folders
     texts = [file for file in files if is_plain_text(file)]
     # A folder called `train` may be a class. It is one if it holds only documents.
     splits = [f for f in folders if layout.split_of(f.name) and not _holds_documents(f, folders)]
     if splits and not is_split:
-        return layout.open_by_split(splits, lambda f: _open_folder(f, options, True), every)
+        return open_by_split(splits, lambda f: _open_folder(f, options, True))
+    if sides := _label_files(files, options):
+        return open_by_split(list(sides), lambda f: _open_with_labels(f, sides[f], options))
     labelled = _labelled_files(files, options)
     classes = [f for f in folders if f.name != "unsup" and any(map(is_plain_text, layout.walk(f)))]
     if labelled and (len(classes) < 2 or any(layout.split_of(file.name) for file in labelled)):
-        return layout.open_by_split(labelled, partial(_open_file, options=options), every)
+        return open_by_split(labelled, partial(_open_file, options=options))
     if options.format != "class_files" and (len(classes) > 1 or (classes and not texts)):
-        source, used = open_text_folders(classes, options), classes
-    elif len(texts) > 1 or (texts and is_split):
-        used = [file for file in texts if suffix_of(file) == ".txt"] or texts
-        source = open_class_files(used, options)
-    elif texts:
-        source, used = _open_file(texts[0], options), texts
-    else:
-        raise InputError(
-            f"{folder} holds no tables, text files, class folders, .ts or .npz files"
-            + (f", only {layout.listing(every)}" if every else "")
-        )
-    everything = [path for group in layout.entries(folder) for path in group]
-    return layout.telling(source, layout.ignoring(p for p in everything if p not in used))
+        unsupervised = [inner for inner in folders if inner.name == "unsup"]
+        return leaving(open_text_folders(classes, options), unsupervised, "it names no class")
+    if options.format == "class_folders" and texts:  # one class of a list of folders
+        return open_text_folders([folder], options)
+    if len(texts) > 1 or (texts and is_split):
+        return open_class_files([f for f in texts if suffix_of(f) == ".txt"] or texts, options)
+    if texts:
+        return _open_file(texts[0], options)
+    raise Ambiguous(
+        f"{folder} holds no tables, text files, class folders, .ts or .npz files"
+        + (f", only {layout.listing(files + folders)}" if files or folders else ""),
+        [
+            {"path": f}
+            for f in folders
+            if any(suffix_of(each) in SUFFIXES for each in layout.walk(f))
+        ],
+    )
 
 
 def _holds_documents(folder: Path, siblings: list[Path]) -> bool:
@@ -100,11 +148,8 @@ def _labelled_files(files: list[Path], options: ReadOptions) -> list[Path]:
     typed = [file for file in files if suffix_of(file) in SUFFIXES]
     if options.format:
         return [file for file in typed if SUFFIXES[suffix_of(file)] == options.format] or files
-    # The UEA archive ships each split as .arff and .txt too.
-    if series := [file for file in typed if suffix_of(file) == ".ts"]:
-        return series
     texts = [f for f in files if is_plain_text(f) or layout.split_of(suffix_of(f))]
-    texts += [file for file in files if suffix_of(file) in (".label", ".ft")]
+    texts += [file for file in files if suffix_of(file) in (".label", ".ft", ".conll", ".conllu")]
     named = [file for file in texts if layout.split_of(file.name)]
     if any(layout.split_of(file.name) for file in typed) or (typed and len(texts) < 2):
         return typed
@@ -117,4 +162,6 @@ def _labelled_files(files: list[Path], options: ReadOptions) -> list[Path]:
 
 def _has_labels(file: Path, options: ReadOptions) -> bool:
     is_table = most_lines(file, options.encoding, lambda line: (options.delimiter or "\t") in line)
+    if options.label_column is None:
+        refuse_tagged_words(file, options.encoding)
     return is_table or recognise_label_first(file, options.encoding) is not None

@@ -48,7 +48,7 @@ def read_ts(path: Path, options: ReadOptions, notes: Notes) -> Iterator[Labelled
         channels = channels or len(fields)
         if len(fields) != channels:
             raise InputError(f"{where}: {len(fields)} channels where the file has {channels}")
-        values = _values(fields, where)
+        values = parse_series(fields, where)
         if np.isnan(values).all():
             notes.drop("empty series", where)
         else:
@@ -75,7 +75,7 @@ def _is_set(headers: dict[str, list[str]], key: str) -> bool:
     return [value.lower() for value in headers.get(key, [])[:1]] == ["true"]
 
 
-def _values(fields: list[str], where: str) -> np.ndarray:
+def parse_series(fields: list[str], where: str) -> np.ndarray:
     """(T, channels). A channel that is shorter than the others is missing at its end."""
     try:
         channels = [

@@ -142,7 +142,7 @@ def test_yolo_reports_what_it_cannot_use(tmp_path):
     files = {"train/a.png": SIZE, "train/a.txt": YOLO, "train/lost.txt": YOLO, "test/b.png": SIZE}
     splits, notes = read(open_detection, write(tmp_path, files))
     assert list(splits) == ["train"] and sum(notes.dropped.values()) == 1
-    assert "not reading the test images: none has a label file" in notes.choices
+    assert open_detection(tmp_path, ReadOptions()).unused == {tmp_path / "test": "it has no labels"}
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])

@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import io
 import tarfile
@@ -5,13 +6,14 @@ import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from readers.reading import one_file
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.fetch import fetch
+from lightning_collate.readers.lines import read_lines
 
 
 def make_archive(path, files):
@@ -128,3 +130,25 @@ def test_a_failed_download_is_explained_and_not_kept(tmp_path, server):
     with pytest.raises(InputError, match="does not match datamodule.checksum"):
         fetch(f"{url}/a.csv", tmp_path / "c", checksum="0" * 32)
     assert not list((tmp_path / "c").rglob("*.csv"))
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.csv"])
+def test_a_busy_server_that_states_a_content_encoding(tmp_path, monkeypatch, name):
+    statuses, body = [200, 503], gzip.compress(b"text,label")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(statuses.pop())
+            self.send_header("Content-Encoding", "gzip")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            file = fetch(f"http://127.0.0.1:{httpd.server_port}/{name}", tmp_path)
+        finally:
+            httpd.shutdown()
+    assert list(read_lines(file, "utf-8")) == ["text,label"] and not statuses

@@ -19,9 +19,10 @@ def test_class_numbers_become_names_and_splits_are_kept():
     data = datasets.DatasetDict(train=table.with_format("numpy"), validation=table, extra=table)
     splits, notes = read(open_sequences, data)
     assert splits == {"train": [("a", "pos", "train[0]")], "val": [("a", "pos", "validation[0]")]}
-    assert notes.dropped == {"blank label": 2} and "not reading the splits extra" in notes.choices
+    assert notes.dropped == {"blank label": 2}
     source = open_sequences(data, ReadOptions())
     assert (source.classes, source.files) == (["neg", "pos"], [])
+    assert list(map(str, source.unused)) == ["extra"]
 
 
 def test_a_translation_column():

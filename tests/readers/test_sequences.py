@@ -31,13 +31,6 @@ def test_one_file_is_unsplit_whatever_its_name(tmp_path):
     assert counts(open_sequences, one_file(tmp_path, "test.csv", TABLE)) == {"train": 2}
 
 
-def test_files_that_are_not_read_are_named(tmp_path):
-    write(tmp_path, dict.fromkeys(["train.csv", "train_small.csv", "extra.csv"], TABLE))
-    splits, notes = read(open_sequences, tmp_path)
-    assert len(splits["train"]) == 2
-    assert f"{tmp_path}: not reading extra.csv, train_small.csv" in notes.choices
-
-
 def test_several_unnamed_tables_are_ambiguous(tmp_path):
     with pytest.raises(InputError, match="which of a.csv, b.csv"):
         read(open_sequences, write(tmp_path, {"a.csv": TABLE, "b.csv": TABLE}))

@@ -8,6 +8,7 @@ from lightning_collate.readers.detection.coco import open_coco
 from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.detection.voc import open_voc
 from lightning_collate.readers.detection.yolo import open_yolo
+from lightning_collate.readers.joining import telling
 from lightning_collate.readers.lines import suffix_of
 from lightning_collate.readers.records import AnnotatedImage, ReadOptions, Source
 
@@ -30,7 +31,7 @@ def open_detection(data: Path, options: ReadOptions) -> Source[AnnotatedImage]:
     for name in [kind] if kind else READERS:
         if source := READERS[name](data, index, options):
             remark = f"{data} is read as {name.upper()}; datamodule.format= chooses another format"
-            return layout.telling(source, [remark])
+            return telling(source, [remark])
     raise InputError(
         f"{data} holds no {kind.upper() if kind else 'COCO, Pascal VOC or YOLO'} annotations: "
         "expected a .json with images and categories, or an .xml or .txt file for each image"

@@ -3,17 +3,20 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
+from lightning_collate.readers.accounting import describe_unused
 from lightning_collate.readers.detection.boxes import Annotation, Box, box_splits, is_true, numbers
 from lightning_collate.readers.detection.image_index import ImageIndex
+from lightning_collate.readers.joining import leaving, open_by_split, telling
 from lightning_collate.readers.json_text import parse_json, read_json
 from lightning_collate.readers.lines import read_whole, suffix_of
-from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
+from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source, placed
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_", "labels_")
 
@@ -35,24 +38,45 @@ def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
         read_json(data, options.encoding, DECODER)  # names the fault, if it is not valid JSON
     if not found:
         return None
-    groups = {"train": found}
-    if data.is_dir():
-        groups = layout.group_by_split(found, partial(layout.split_of_path, root=index.root))
-    used = [file for group in groups.values() for file in group]
-    remarks = layout.ignoring(file for file in every if file not in used)
-    ids: dict[str, int] = {}
-    for file in used:
-        for number, name in _classes(categories[file] or {}).items():
-            if ids.setdefault(name, number) != number:
-                remarks.append(f"{name!r} has the ids {ids[name]} and {number}; it is one class")
 
-    def annotations(group: Sequence[Path], notes: Notes) -> Iterator[Annotation]:
-        for file in group:
-            yield from _annotations(file, categories[file] or {}, index, options, notes)
+    def open_file(file: Path) -> Source[AnnotatedImage]:
+        listed = categories[file] or {}
+        classes = _classes(listed)
+        ids = {name: number for number, name in reversed(classes.items())}
 
-    splits = box_splits(groups, annotations, options)
-    source = Source("coco", used + index.images, splits, list(ids), ids)
-    return layout.telling(source, remarks)
+        def annotations(_: object, notes: Notes) -> Iterator[Annotation]:
+            return _annotations(file, listed, index, options, notes)
+
+        splits = box_splits({"train": [file]}, annotations, options)
+        names = list(dict.fromkeys(classes.values()))
+        return Source("coco", [file], splits, names, {name: ids[name] for name in names})
+
+    if not data.is_dir():
+        source = open_file(data)
+    else:
+        source = open_by_split(found, open_file, partial(layout.split_of_path, root=index.root))
+    remarks = [
+        f"{name!r} has the ids {source.category_ids[name]} and {number}; it is one class"
+        for file in source.files
+        for number, name in _classes(categories[file] or {}).items()
+        if source.category_ids[name] != number
+    ]
+    source = leaving(source, [f for f in every if f not in wanted], "it is for another task")
+    # Which images are listed is known only once the files are parsed, so all key the cache.
+    source = replace(source, files=source.files + index.images)
+    return telling(_counting_unlisted(source, index) if data.is_dir() else source, remarks)
+
+
+def _counting_unlisted(source: Source[AnnotatedImage], index: ImageIndex) -> Source[AnnotatedImage]:
+    """After the last split, report the images that no annotation file lists."""
+
+    def read(split: str, notes: Notes) -> Iterator[AnnotatedImage]:
+        yield from source.splits[split](notes)
+        unlisted = [str(image) for image in index.images if image not in index.found]
+        if unlisted and split == list(source.splits)[-1]:
+            notes.warn(describe_unused("no annotation file that was read lists it", unlisted))
+
+    return replace(source, splits={split: partial(read, split) for split in source.splits})
 
 
 def _categories(path: Path, encoding: str) -> dict[int, dict[str, Any]] | None:
@@ -118,6 +142,9 @@ def _annotations(
         name = str(image["file_name"])
         width, height = numbers([image.get("width") or 0, image.get("height") or 0], where)
         file = index.find(name, path) or path.parent / name
+        index.found.add(file)
+        if (group := image.get(str(options.group_column))) is not None:
+            where = placed(where, group=_key(group))
         yield Annotation(file, boxes[_key(image["id"])], where, (width, height))
 
 

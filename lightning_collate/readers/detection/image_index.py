@@ -29,6 +29,7 @@ class ImageIndex:
         self.root = root_of(data)
         self.files = walk(self.root)
         self.images = [file for file in self.files if is_image(file)]
+        self.found: set[Path] = set()  # the images that annotations have named so far
         self._by_name: dict[str, list[Path]] = {}
         for image in self.images:
             for key in (image.name, image.stem):
@@ -42,8 +43,14 @@ class ImageIndex:
         groups.setdefault("train", groups.get(None, []))
         return {split: groups[split] for split in SPLITS if groups.get(split)}
 
-    def find(self, name: str, annotation: Path) -> Path | None:
-        """`name` is a path, with or without its suffix, that the file `annotation` refers to."""
+    def has(self, name: str) -> bool:
+        return PurePosixPath(name.replace("\\", "/")).name.casefold() in self._by_name
+
+    def find(self, name: str, annotation: Path, prefer: str | None = None) -> Path | None:
+        """`name` is a path, with or without its suffix, that the file `annotation` refers to.
+
+        `prefer` is the split to look in first, if the annotation's own name states none.
+        """
         stated = PurePosixPath(name.strip().replace("\\", "/"))
         found = self._by_name.get(stated.name.casefold(), [])
         # Splits often reuse file names, so look only in the annotation's own split.
@@ -51,7 +58,7 @@ class ImageIndex:
             found = [f for f in found if split_of_path(f.parent, self.root) in (own, None)]
         if len(found) < 2:
             return found[0] if found else None
-        split = split_of_path(annotation, self.root)
+        split = split_of_path(annotation, self.root) or prefer
 
         def closeness(image: Path) -> tuple[int, int, bool, int, bool, bool]:
             parents = [image.parent.parts[::-1], stated.parent.parts[::-1]]

@@ -9,6 +9,7 @@ from lightning_collate.readers.detection.boxes import Annotation, Box, box_split
 from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.detection.yolo_config import Config, find_config
 from lightning_collate.readers.faults import skippable
+from lightning_collate.readers.joining import UNLABELLED, telling
 from lightning_collate.readers.lines import placed_lines
 from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
 
@@ -17,14 +18,18 @@ LARGEST_FRACTION = 1.5
 
 
 def open_yolo(data: Path, index: ImageIndex, options: ReadOptions) -> Source[AnnotatedImage] | None:
-    config = find_config(data, index, options.encoding)
+    config = find_config(data, index, options)
     groups = config.splits or index.by_folder(index.images)
     labels = {image: _label_file(image) for group in groups.values() for image in group}
     used = {file for file in labels.values() if file}
     if not used:
         return None
     # An image without a label file has no objects; a whole split of them is just not labelled.
-    unlabelled = [split for split in groups if not any(labels[image] for image in groups[split])]
+    unlabelled = [
+        split
+        for split, group in groups.items()
+        if not any(labels[image] for image in group) and all(map(Path.exists, group))
+    ]
     folders = {file.parent for file in used}
     orphans = [
         file
@@ -44,13 +49,18 @@ def open_yolo(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
 
     unused = [("label file without an image in any split", file) for file in orphans]
     unused += [("image in no split", image) for image in index.images if image not in labels]
+    unused += [("corrupt or missing file", place) for place in config.missing]
     labelled = {split: group for split, group in groups.items() if split not in unlabelled}
     splits = box_splits(labelled, annotations, options, unused)
     ids = {name: number for number, name in reversed(config.names.items())}
     classes = list(dict.fromkeys(config.names.values()))
-    inputs = [*config.files, *sorted(used), *orphans, *sorted({*labels, *index.images})]
-    remarks = [f"not reading the {split} images: none has a label file" for split in unlabelled]
-    return layout.telling(Source("yolo", inputs, splits, classes, ids), config.remarks + remarks)
+    withheld = {image for split in unlabelled for image in groups[split]}
+    images = sorted(image for image in {*labels, *index.images} - withheld if image.exists())
+    reasons = config.unused | dict.fromkeys(sorted({i.parent for i in withheld}), UNLABELLED)
+    source = Source(
+        "yolo", [*config.files, *sorted(used), *orphans, *images], splits, classes, ids, reasons
+    )
+    return telling(source, config.remarks, config.doubts)
 
 
 def _label_file(image: Path) -> Path | None:

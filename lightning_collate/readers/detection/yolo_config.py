@@ -9,11 +9,14 @@ import yaml
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
+from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.detection.image_index import ImageIndex
-from lightning_collate.readers.faults import explained
+from lightning_collate.readers.faults import explained, skippable
 from lightning_collate.readers.images import is_image
 from lightning_collate.readers.lines import first_lines, read_lines, read_whole, suffix_of
+from lightning_collate.readers.records import Notes, ReadOptions
 
+MOST_CLASSES = 1_000_000
 NAME_FILES = ("classes.txt", "_darknet.labels")
 
 
@@ -23,22 +26,31 @@ class Config:
     splits: dict[str, list[Path]] = field(default_factory=dict)  # empty: go by the folders
     files: list[Path] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    unused: dict[Path, str] = field(default_factory=dict)
+    missing: list[Path] = field(default_factory=list)
     has_keypoints: bool = False
 
 
-def find_config(data: Path, index: ImageIndex, encoding: str) -> Config:
-    files = index.files
+def find_config(data: Path, index: ImageIndex, options: ReadOptions) -> Config:
+    files, encoding = index.files, options.encoding
     found = _with_names(index.files if data.is_dir() else [data], encoding)
-    if len(found) > 1:
-        raise InputError(f"{data}: point datamodule.path= at one of {layout.listing(found)}")
+    # Ultralytics prefers the file that is named after the folder; Roboflow writes data.yaml.
+    usual = [p for p in found if p.parent == index.root and p.stem.lower() == "data"]
+    usual = usual or [path for path in found if path.stem == index.root.name]
+    if len(found) > 1 and len(usual) != 1:
+        problem = f"{data}: {layout.listing(found)} each describe a data set"
+        raise Ambiguous(problem, [{"path": path} for path in found])
     if found:
-        [(path, settings)] = found.items()
-        return _from_yaml(path, settings, index, encoding)
+        [path] = usual or found
+        config = _from_yaml(path, found.pop(path), index, options)
+        config.unused = dict.fromkeys(found, f"{path.name} describes the data")
+        return config
     if layout.split_of(index.root.name):  # `valid` or `images/val`, given on its own
         parent = index.root.parent
         above, _ = layout.entries(parent.parent if parent.name.lower() == "images" else parent)
         for path, settings in _with_names(above, encoding).items():
-            names = _names(settings["names"], path)
+            names = _names(settings, path)
             return Config(names, files=[path], has_keypoints="kpt_shape" in settings)
         files = [*files, *filter(_is_name_list, above)]
     return _from_darknet(index, files, encoding)
@@ -55,12 +67,18 @@ def _with_names(paths: Sequence[Path], encoding: str) -> dict[Path, dict[str, An
         with explained(f"{path} is not valid YAML", yaml.YAMLError, RecursionError):
             # This loader leaves every scalar as text, so classes such as `no` and `007` survive.
             settings = yaml.load(text, yaml.BaseLoader)
-        if isinstance(settings, dict) and "names" in settings:
+        if isinstance(settings, dict) and ("names" in settings or {"nc", "train"} <= set(settings)):
             found[path] = settings
     return found
 
 
-def _names(listed: Any, path: Path) -> dict[int, str]:
+def _names(settings: dict[str, Any], path: Path) -> dict[int, str]:
+    count = settings.get("nc")
+    if "names" not in settings:
+        if not (isinstance(count, str) and count.isdecimal() and int(count) <= MOST_CLASSES):
+            raise InputError(f"{path}: 'nc' must be the number of classes")
+        return {number: f"class_{number}" for number in range(int(count))}  # as Ultralytics does
+    listed = settings["names"]
     pairs = dict(enumerate(listed)) if isinstance(listed, list) else listed
     if not isinstance(pairs, dict) or not all(
         str(number).isdecimal() and isinstance(name, str) for number, name in pairs.items()
@@ -69,11 +87,17 @@ def _names(listed: Any, path: Path) -> dict[int, str]:
     return dict(sorted((int(n), name.strip() or str(n)) for n, name in pairs.items()))
 
 
-def _from_yaml(path: Path, settings: dict[str, Any], index: ImageIndex, encoding: str) -> Config:
-    config = Config(_names(settings["names"], path), files=[path])
-    config.has_keypoints = "kpt_shape" in settings
+def _from_yaml(
+    path: Path, settings: dict[str, Any], index: ImageIndex, options: ReadOptions
+) -> Config:
+    config = Config(_names(settings, path), files=[path], has_keypoints="kpt_shape" in settings)
+    if settings.get("nc", str(len(config.names))) != str(len(config.names)):
+        config.doubts.append(f"{path}: 'nc' is not the number of 'names', which are used")
     base = settings.get("path")
     bases = [path.parent, path.parent / base] if isinstance(base, str) else [path.parent]
+    if isinstance(base, str) and Path(base).is_absolute() and Path(base).is_dir():
+        bases = [Path(base)]
+        index = index if bases[0].samefile(index.root) else ImageIndex(bases[0])
     stated = {layout.SPLIT_WORDS.get(key.lower()): value for key, value in settings.items()}
     for split in layout.SPLITS:
         value = stated.get(split) or []
@@ -84,13 +108,17 @@ def _from_yaml(path: Path, settings: dict[str, Any], index: ImageIndex, encoding
             place = _locate(entry, bases)
             if place is None and split == "train":
                 raise InputError(f"{path}: the train images, {entry}, are not there")
-            if place is None:
-                config.remarks.append(f"{path}: the {split} images, {entry}, are not there")
+            if place is None and split == "test":  # Roboflow lists it even where there is none
+                config.doubts.append(f"{path}: the test images, {entry}, are not there")
+            elif place is None:
+                with skippable(entry, options, Notes()):
+                    raise InputError(f"{path}: the {split} images, {entry}, are not there")
+                config.missing.append(bases[-1] / entry)
             elif place.is_dir():
                 images += filter(is_image, layout.walk(place))
             else:
                 config.files.append(place)
-                images += _image_list(place, index, encoding)
+                images += _image_list(place, index, options.encoding)
         if images and images in config.splits.values():
             config.remarks.append(f"{path}: {split} repeats another split, so it is not read")
         elif images:

@@ -1,13 +1,23 @@
 """Which columns hold what: as stated, else by name, else by content, else an error."""
 
 from collections.abc import Collection, Sequence
+from itertools import islice, product
+from math import prod
 from statistics import fmean
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.choices import Ambiguous, Choice, UnknownColumns
+from lightning_collate.readers.images import IMAGE_SUFFIXES
 from lightning_collate.readers.layout import listing
-from lightning_collate.readers.records import ReadOptions
+from lightning_collate.readers.records import Column, ReadOptions
 from lightning_collate.readers.tables import names
 from lightning_collate.readers.tables.table import Table
+
+MEDIA = {
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"),
+    "image": tuple(IMAGE_SUFFIXES),
+}
+MOST_BLANK = 0.2  # of a guessed input column, while another column of text is filled
 
 
 def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
@@ -17,15 +27,22 @@ def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
         label = _named(table, names.LABEL, "label", [text])
     if text is None:
         text = _named(table, names.TEXT, "text", [label])
+    is_guess = text is None or label is None
     free = _with_content(table, [text, label])
     if text is None and label is None and len(free) == 2:
         label = _more_like_label(table, *free)
     if text is None and label is not None:
         text = _only(_wordy(table, [column for column in free if column != label]))
     if label is None and text is not None:
-        label = _only([column for column in free if _repeats(table.values(column))])
+        label = _guessed_label(table, free)
+    if is_guess:
+        _refuse_media(table, options.text_column, options.label_column, text, label)
     if text is None or label is None or text == label:
-        raise _ambiguous(table, "the text and the label", "text_column", "label_column")
+        labels = [label] if label is not None else [*table.lists, *_label_like(table, free)]
+        texts = [text] if text is not None else _wordy(table, free)
+        raise _unknown(table, "the text and the label", text_column=texts, label_column=labels)
+    if options.text_column is None:
+        _refuse_partial_input(table, text, label, "text_column")
     return text, label
 
 
@@ -47,7 +64,12 @@ def source_and_target(table: Table, options: ReadOptions) -> tuple[int, int]:
         source = free[0] if source is None else source
         target = free[-1] if target is None else target
     if source is None or target is None or source == target:
-        raise _ambiguous(table, "the source and the target", "source", "target")
+        texts = _wordy(table, _with_content(table, [source, target]))
+        sources, targets = (texts if side is None else [side] for side in (source, target))
+        raise _unknown(table, "the source and the target", source=sources, target=targets)
+    if options.source is None:
+        _refuse_media(table, None, options.target, source, target)
+        _refuse_partial_input(table, source, target, "source")
     return source, target
 
 
@@ -73,37 +95,53 @@ def text_alone(table: Table, options: ReadOptions) -> int:
     if len(free) == 2:  # text and label, or else source and target
         return free[1] if _more_like_label(table, *free) == free[0] else free[0]
     if len(free) != 1:
-        raise _ambiguous(table, "the text", "text_column")
+        raise _unknown(table, "the text", text_column=free)
     return free[0]
 
 
-def label_alone(table: Table, options: ReadOptions) -> int:
-    for column in (
-        stated_column(table, options.label_column, "label_column"),
-        _named(table, names.LABEL, "label", []),
-        _only(range(len(table.columns))),
-    ):
-        if column is not None:
+def label_beside(table: Table, options: ReadOptions, taken: Sequence[int]) -> int:
+    """The label column of a table whose `taken` columns hold the inputs."""
+    stated = stated_column(table, options.label_column, "label_column")
+    label = _named(table, names.LABEL, "label", taken) if stated is None else stated
+    others = [column for column in range(len(table.columns)) if column not in taken]
+    likely = _label_like(table, _with_content(table, taken))
+    for found in (label, _only(others), _only(likely), _only(_wordy(table, likely))):
+        if found is not None:
+            return found
+    raise _unknown(table, "the label", label_column=[*likely, *table.lists])
+
+
+def id_column(table: Table, options: ReadOptions) -> int | None:
+    """The column that names the rows: the stated one, else the first called like an id."""
+    if options.id_column is not None:
+        return stated_column(table, options.id_column, "id_column")
+    for column, name in enumerate(table.columns):
+        values = table.values(column)
+        is_named = names.words(name)[-1:] in (["id"], ["idx"], ["guid"], ["uuid"], ["index"])
+        if is_named and len(set(values)) == len(table.head):
             return column
-    raise _ambiguous(table, "the label", "label_column")
+    return None
 
 
-def stated_column(table: Table, stated: str | int | None, option: str) -> int | None:
-    if stated is None:
-        return None
-    name, columns = str(stated), list(enumerate(table.columns))
-    found = (
-        [i for i, column in columns if column == name]
-        or [i for i, column in columns if names.same_name(column, name)]
-        or [i for i, column in columns if names.same_name(column.rpartition(".")[2], name)]
-        or [i for i, _ in columns if str(i) == name]
-    )
-    if len(found) != 1:
-        raise InputError(
-            f"{table.name}: datamodule.{option}={stated} matches {len(found) or 'none'} "
-            f"of the columns: {_columns(table)}"
+def stated_column(table: Table, stated: Column, option: str) -> int | None:
+    """The column that an option names. Of a list, the first."""
+    return next(iter(stated_columns(table, stated, option)), None)
+
+
+def stated_columns(table: Table, stated: Column, option: str) -> list[int]:
+    chosen, columns = [], list(enumerate(table.columns))
+    for name in map(str, names.as_list(stated)):
+        found = (
+            [i for i, column in columns if column == name]
+            or [i for i, column in columns if names.same_name(column, name)]
+            or [i for i, column in columns if names.same_name(column.rpartition(".")[2], name)]
+            or [i for i, _ in columns if str(i) == name]
         )
-    return found[0]
+        if len(found) != 1:
+            problem = f"datamodule.{option}={name} matches {len(found) or 'none'} of the columns"
+            raise UnknownColumns(f"{table.name}: {problem}: {_columns(table)}", (), table.columns)
+        chosen += found
+    return chosen
 
 
 def _is_language(name: str) -> bool:
@@ -117,7 +155,11 @@ def _only(columns: Sequence[int]) -> int | None:
 def _named(
     table: Table, known: Collection[str], plainest: str, taken: Collection[int | None]
 ) -> int | None:
-    words = {i: names.words(name) for i, name in enumerate(table.columns) if i not in taken}
+    words = {
+        i: names.words(name)
+        for i, name in enumerate(table.columns)
+        if i not in taken and not (i in table.lists and "." in name)
+    }
     for found in (
         [i for i, parts in words.items() if parts == [plainest]],
         [i for i, parts in words.items() if len(parts) == 1 and parts[0] in known],
@@ -144,8 +186,65 @@ def _with_content(table: Table, taken: Collection[int | None]) -> list[int]:
     return [c for c in range(len(table.columns)) if c not in taken and not is_bookkeeping(c)]
 
 
+def _guessed_label(table: Table, columns: Sequence[int]) -> int | None:
+    """The one column that may hold classes, unless a list of one value may hold them too."""
+    singles = [c for c, rows in table.lists.items() if max(map(len, rows)) == 1]
+    repeating = [column for column in columns if _repeats(table.values(column))]
+    if len(repeating) > 1 or any(_varies(table, column) for column in singles):
+        return None
+    return _only(_label_like(table, repeating))
+
+
 def _repeats(values: Sequence[str]) -> bool:
     return len(values) < 20 or len(set(values)) < len(values)
+
+
+def _label_like(table: Table, columns: Sequence[int]) -> list[int]:
+    """The columns that may hold classes: their values repeat, vary, and are not measurements."""
+
+    def may_be_label(values: Sequence[str]) -> bool:
+        kinds = set(values)
+        if len(kinds) > 10 and any(map(names.is_fraction, kinds)):
+            return False
+        return _repeats(values)
+
+    found = [column for column in columns if may_be_label(table.values(column))]
+    varied = [c for c in found if len(table.head) < 20 or len(set(table.values(c))) > 1]
+    # A file that is sorted by class starts with one class only.
+    return varied or (found if len(found) == 1 and not table.lists else [])
+
+
+def _refuse_media(table: Table, first: Column, second: Column, *guessed: int | None) -> None:
+    """A list of audio or image files is not read as texts on a guess."""
+    for column in range(len(table.columns)) if first is None or second is None else ():
+        values = [value.lower() for value in table.values(column)]
+        for kind, suffixes in MEDIA.items():
+            is_media = values and all(value.endswith(suffixes) for value in values)
+            # An image's name beside texts and their classes does no harm.
+            if is_media and (column in guessed or (kind == "audio" and second is None)):
+                way = "datamodule=mixup reads it" if kind == "image" else "see docs/own-task.md"
+                raise UnknownColumns(
+                    f"{table.name} looks like a manifest of {kind} files, listed in "
+                    f"{table.describe(column)} ({way}). To read it as text, name both columns "
+                    f"among {_columns(table)}",
+                    header=table.columns,
+                )
+
+
+def _refuse_partial_input(table: Table, chosen: int, target: int, option: str) -> None:
+    """An input that is often blank beside a filled column of phrases may be only part of it."""
+    enough = (1 - MOST_BLANK) * len(table.head)
+    if len(table.values(chosen)) >= enough:
+        return
+    for other in _wordy(table, _with_content(table, [chosen, target])):
+        values = table.values(other)
+        if len(values) >= enough and fmean(len(value.split()) for value in values) >= 2:
+            both = [table.option(column) for column in sorted((other, chosen))]
+            raise Ambiguous(
+                f"{table.name}: {table.describe(chosen)} is often blank, and "
+                f"{table.describe(other)} holds text too. The columns are {_columns(table)}",
+                [{option: value} for value in (both, *both)],
+            )
 
 
 def _wordy(table: Table, columns: Sequence[int]) -> list[int]:
@@ -174,13 +273,32 @@ def _columns(table: Table) -> str:
     return listing(shown, 40)
 
 
-def _ambiguous(table: Table, what: str, *options: str) -> InputError:
+def _unknown(table: Table, what: str, **candidates: Sequence[int]) -> InputError:
+    """`candidates` are the plausible columns for each option."""
     if len(table.columns) == 1:
-        return InputError(
+        return UnknownColumns(
             f"{table.name} has one column, but {what} are needed; if it has more, "
-            "set datamodule.delimiter=, or state its format with datamodule.format="
+            "set datamodule.delimiter=, or state its format with datamodule.format=",
+            header=table.columns,
         )
-    settings = " and ".join(f"datamodule.{option}=" for option in options)
-    return InputError(
-        f"{table.name}: cannot tell {what} among the columns {_columns(table)}; set {settings}"
-    )
+    problem = f"{table.name}: cannot tell {what} among the columns {_columns(table)}"
+    if long := [table.describe(c) for c, rows in table.lists.items() if max(map(len, rows)) > 1]:
+        problem += f"; {listing(long)} hold lists, such as words with a tag each"
+    choices: list[Choice] = [
+        dict(zip(candidates, map(table.option, columns), strict=True))
+        for columns in islice(product(*candidates.values()), 100)
+        if len(set(columns)) == len(columns) and all(_varies(table, c) for c in columns)
+    ]
+    option, inputs = next(iter(candidates.items()))
+    only_input_is_open = len(inputs) > 1 and prod(map(len, candidates.values())) == len(inputs)
+    if choices and only_input_is_open and option != "label_column":  # its parts may be joined
+        choices.insert(0, {**choices[0], option: [table.option(c) for c in inputs]})
+    if not choices:
+        problem += "; set " + " and ".join(f"datamodule.{option}=" for option in candidates)
+    return UnknownColumns(problem, choices, table.columns)
+
+
+def _varies(table: Table, column: int) -> bool:
+    """False for a list column that cannot be a label: a constant, or one value a row."""
+    rows = table.lists.get(column, [])
+    return len(rows) < 20 or 1 < len(set(map(tuple, rows))) < len(rows)

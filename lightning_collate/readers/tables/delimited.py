@@ -51,7 +51,7 @@ def open_delimited(path: Path, options: ReadOptions) -> Table:
             columns[int(value) - 1] = key.replace("column", "id")
     start = len(matches) + numbered[titles][0]
 
-    def select(wanted: Sequence[int], notes: Notes) -> Rows:
+    def read(wanted: Sequence[int], notes: Notes) -> Rows:
         notes.tell(
             f"{path}: cells split at {dialect.delimiter!r}, quotes "
             f"{'enclose cells' if dialect.quoted else 'are text'}, "
@@ -79,7 +79,7 @@ def open_delimited(path: Path, options: ReadOptions) -> Table:
                 yield cells, where
 
     head = [(row + [""] * width)[:width] for row in rows[titles + has_header :]]
-    return Table("tsv" if dialect.delimiter == "\t" else "csv", str(path), columns, head, select)
+    return Table("tsv" if dialect.delimiter == "\t" else "csv", str(path), columns, head, read)
 
 
 def _sample(path: Path, encoding: str) -> list[str]:

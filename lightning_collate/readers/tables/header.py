@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_collate.readers.records import ReadOptions
+from lightning_collate.readers.records import Column, ReadOptions
 from lightning_collate.readers.tables import names
 
 TITLE_ROWS = 10
@@ -33,10 +33,15 @@ def find_start(rows: Sequence[Cells], options: ReadOptions) -> Start:
     first = next((i for i, row in enumerate(top) if len(row) > 1 or width == 1), 0)
     if options.header is False:
         return Start(first, False, width)
+    given: tuple[Column, ...] = (
+        options.text_column,
+        options.label_column,
+        options.source,
+        options.target,
+    )
+    given += (options.image_column, options.group_column, options.id_column)
     stated = [
-        column
-        for column in (options.text_column, options.label_column, options.source, options.target)
-        if isinstance(column, str) and not column.isdecimal()
+        c for each in given for c in names.as_list(each) if isinstance(c, str) and not c.isdecimal()
     ]
     full = next((i for i, row in enumerate(top) if len(row) >= width and _filled(row) > 1), first)
     for index, row in enumerate(top[: full + 1]):

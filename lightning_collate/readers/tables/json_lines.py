@@ -12,7 +12,12 @@ from lightning_collate.readers.lines import first_lines, placed_lines
 from lightning_collate.readers.records import Notes
 from lightning_collate.readers.tables.table import HEAD_ROWS, Table, flatten, record_table
 
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+
+class JsonNumber(str):
+    """A number as it was written, so that a label such as 1.10 keeps its spelling."""
+
+
+DECODER = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber, strict=False)
 
 
 def open_json_lines(path: Path, encoding: str) -> Table:

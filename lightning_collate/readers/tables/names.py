@@ -1,6 +1,7 @@
 """Column names that people commonly use."""
 
 import re
+from collections.abc import Sequence
 
 TEXT = {
     *("text", "texts", "sentence", "review", "message", "content", "body", "tweet", "comment"),
@@ -10,7 +11,7 @@ LABEL = {
     *("label", "labels", "class", "category", "target", "sentiment", "intent", "topic"),
     *("polarity", "emotion", "y"),
 }
-SOURCE = {"source", "src", "input", "original"}
+SOURCE = {"source", "src", "input", "original", "instruction"}
 TARGET = {"target", "tgt", "trg", "output", "translation", "reference"}
 BOOKKEEPING = {"id", "idx", "index", "guid", "unnamed", "attribution", "license", "licence"}
 # Each language's ISO 639 codes and English name.
@@ -23,7 +24,14 @@ _LANGUAGES = (
 )
 LANGUAGES = {name: group[:2] for group in _LANGUAGES.split(";") for name in group.split()}
 OTHER = {"name", "surname", "word", "title", "language", "answer", "front", "back"}
+OTHER |= {"image", "file", "filename", "file_name", "image_id", "path"}
+OTHER |= {"prompt", "completion", "response", "context", "solution"}
 KNOWN = TEXT | LABEL | SOURCE | TARGET | BOOKKEEPING | OTHER | set(LANGUAGES)
+
+
+def as_list(stated: str | int | Sequence[str | int] | None) -> list[str | int]:
+    """The columns that an option names."""
+    return [] if stated is None else [stated] if isinstance(stated, str | int) else list(stated)
 
 
 def words(name: str) -> list[str]:
@@ -40,6 +48,12 @@ def same_name(one: str, other: str) -> bool:
 
 def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?", cell))
+
+
+def is_fraction(cell: str) -> bool:
+    """Whether the cell is a number that is not whole, such as 2.5, 2,5 or .5."""
+    cell = re.sub(r"^([-+]?)\.", r"\g<1>0.", cell)
+    return is_number(cell) and not float(cell.replace(",", ".")).is_integer()
 
 
 def is_attribution(cell: str) -> bool:

@@ -1,19 +1,27 @@
-"""What every table format gives: named columns of text."""
+"""What every table format gives: named columns, and a way to read some of them."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.layout import listing
 from lightning_collate.readers.records import Notes
 
 HEAD_ROWS = 1000
 SURROGATE = re.compile("[\ud800-\udfff]")
-Rows = Iterator[tuple[list[str], str]]  # the cells of each row, and its place
+Rows = Iterator[tuple[list[Any], str]]  # the cells of each row, and its place
 Fields = dict[str, Any]
 # Given the keys that are wanted, yields each flattened record with its place.
 Records = Callable[[Sequence[str], Notes], Iterator[tuple[Fields, str]]]
+
+
+class Spread(list[Any]):
+    """One field's values in a list of records. `records` is that list."""
+
+    records: list[Fields]
 
 
 @dataclass
@@ -21,34 +29,115 @@ class Table:
     format: str
     name: str
     columns: list[str]  # "" where a column has no name
-    head: list[list[str]]  # the first rows, from which columns are inferred
-    select: Callable[[Sequence[int], Notes], Rows]  # reads those columns, stripped
-    classes: dict[str, list[str]] = field(default_factory=dict)  # the declared classes of a column
+    head: list[list[str]]  # the first rows, from which columns are inferred; lists are blank
+    cells: Callable[[Sequence[int], Notes], Rows]  # those columns of each row, as stored
+    classes: dict[str, list[str]] = field(default_factory=dict)  # a column's declared classes
+    lists: dict[int, list[list[str]]] = field(default_factory=dict)  # the head of list columns
+    binary: set[int] = field(default_factory=set)  # the columns that hold files, mostly as bytes
+
+    def select(self, wanted: Sequence[int], notes: Notes, as_stored: Collection[int] = ()) -> Rows:
+        """These columns of each row as stripped text, but for those wanted `as_stored`.
+
+        The other columns are reported as unused.
+        """
+        if unused := [self.describe(c) for c in range(len(self.columns)) if c not in wanted]:
+            notes.tell(f"{self.name}: not using {listing(unused, 40)}: no option selects them")
+        if self.format in ("csv", "tsv"):
+            return self.cells(wanted, notes)
+        names = [None if column in as_stored else self.columns[column] for column in wanted]
+        return (
+            (
+                [
+                    v if n is None else cell_text(v, n, where)
+                    for n, v in zip(names, row, strict=True)
+                ],
+                where,
+            )
+            for row, where in self.cells(wanted, notes)
+        )
 
     def describe(self, column: int) -> str:
         return repr(self.columns[column]) if self.columns[column] else f"column {column}"
+
+    def option(self, column: int) -> str | int:
+        """The value of an option that selects this column."""
+        name = self.columns[column]
+        return name if name and self.columns.count(name) == 1 else column
 
     def values(self, column: int) -> list[str]:
         return [row[column] for row in self.head if row[column]]
 
 
-def flatten(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Spread nested records, so that `translation` becomes `translation.en` and so on."""
-    flat = {}
+def record_table(
+    format: str,
+    name: str,
+    head: Sequence[Fields],
+    records: Records,
+    classes: Mapping[str, list[str]] | None = None,
+) -> Table:
+    """A table of typed records, as JSON, Parquet and Hugging Face hold them.
+
+    `head` is the first records, flattened. `classes` names the numbers of some columns.
+    """
+    if not head:
+        raise InputError(f"{name} holds no rows")
+    # The fullest record sets the order, which decides the direction of pairs.
+    columns = list(dict.fromkeys(key for record in (max(head, key=len), *head) for key in record))
+    declared, known = dict(classes or {}), set(columns)
+
+    def stored(record: Fields, key: str, where: str) -> Any:
+        value = record.get(key)
+        return _class_names(value, declared[key], where) if key in declared else value
+
+    def cells(wanted: Sequence[int], notes: Notes) -> Rows:
+        keys = [columns[i] for i in wanted]
+        for record, where in records(keys, notes):
+            if not known.issuperset(record):
+                for key in record.keys() - known:
+                    if record[key] not in (None, []):
+                        notes.tell(f"{name}: not using {key!r}: the first rows do not have it")
+            yield [stored(record, key, where) for key in keys], where
+
+    rows = [[stored(record, key, name) for key in columns] for record in head]
+    table = Table(format, name, columns, [list(map(_shown, r)) for r in rows], cells, declared)
+    for column, values in enumerate(zip(*rows, strict=True)):
+        if lists := [list(map(_shown, value)) for value in values if isinstance(value, list)]:
+            table.lists[column] = lists
+        if any(isinstance(value, bytes | Path) for value in values):
+            table.binary.add(column)
+    return table
+
+
+def flatten(record: Mapping[str, Any]) -> Fields:
+    """Spread nested records into keys such as `translation.en`. A list of records gives lists.
+
+    >>> flatten({"a": {"b": 1}, "marks": [{"by": "x", "tags": ["p"]}, {"by": "y"}]})
+    {'a.b': 1, 'marks.by': ['x', 'y'], 'marks.tags': ['p']}
+    """
+    flat: Fields = {}
     for key, value in record.items():
         if isinstance(value, dict):
             flat.update({f"{key}.{inner}": cell for inner, cell in flatten(value).items()})
+        elif isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
+            spread: dict[str, Spread] = {}
+            for inner, cell in (pair for item in value for pair in flatten(item).items()):
+                cells = spread.setdefault(f"{key}.{inner}", Spread())
+                cells.extend(cell if isinstance(cell, list) else [cell])
+                cells.records = value
+            flat.update(spread)
         else:
             flat[key] = value
     return flat
 
 
 def cell_text(value: Any, column: str, where: str) -> str:
-    """A typed cell as text; a missing value is blank."""
+    """A typed cell as text. A missing value is blank, and a list of one stands for its item."""
     if isinstance(value, str):
         if not value.isascii() and SURROGATE.search(value):
             raise InputError(f"{where}: a \\u escape gives half of a character")
         return value.strip()
+    if isinstance(value, list) and len(value) < 2:
+        return cell_text(value[0] if value else None, column, where)
     if isinstance(value, list | dict | bytes):
         raise InputError(
             f"{where}: {column!r} holds {type(value).__name__} data, not one text or label"
@@ -60,24 +149,17 @@ def cell_text(value: Any, column: str, where: str) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def record_table(format: str, name: str, head: Sequence[Fields], records: Records) -> Table:
-    """A table of typed records, as JSON, Parquet and Hugging Face hold them.
+def _shown(value: Any) -> str:
+    if isinstance(value, list | dict | bytes):
+        return ""
+    return value.strip() if isinstance(value, str) else cell_text(value, "", "")
 
-    `head` is the first records, flattened. Their keys become the columns.
-    """
-    if not head:
-        raise InputError(f"{name} holds no rows")
-    columns = list(dict.fromkeys(key for record in head for key in record))
 
-    def select(wanted: Sequence[int], notes: Notes) -> Rows:
-        keys = [columns[i] for i in wanted]
-        for record, where in records(keys, notes):
-            yield [cell_text(record.get(key), key, where) for key in keys], where
-
-    def head_cell(value: Any) -> str:
-        if isinstance(value, list | dict | bytes):
-            return ""
-        return value.strip() if isinstance(value, str) else cell_text(value, "", "")
-
-    cells = [[head_cell(record.get(column)) for column in columns] for record in head]
-    return Table(format, name, columns, cells, select)
+def _class_names(value: Any, names: list[str], where: str) -> Any:
+    if isinstance(value, list):
+        return [_class_names(each, names, where) for each in value]
+    if not isinstance(value, int):
+        return value
+    if value >= len(names):
+        raise InputError(f"{where}: the label is {value}, but {len(names)} classes are declared")
+    return None if value < 0 else names[value]  # -1 stands for a withheld label

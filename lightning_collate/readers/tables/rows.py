@@ -1,0 +1,131 @@
+"""Read a table's chosen columns: inputs, labels, and each row's group and id."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from lightning_collate.errors import InputError
+from lightning_collate.readers.choices import Ambiguous, UnknownColumns
+from lightning_collate.readers.records import Columns, Label, Notes, ReadOptions, placed
+from lightning_collate.readers.tables.columns import id_column, stated_columns
+from lightning_collate.readers.tables.table import Rows, Table, cell_text
+
+ROLES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
+PART_SEPARATOR = "\n\n"  # between the cells of an input that has several columns
+FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+
+
+def read_rows(
+    table: Table, roles: dict[str, int], options: ReadOptions, notes: Notes, *, ids: bool = False
+) -> Rows:
+    """A value for each of `roles`, which maps an option to its column, and the row's place.
+
+    An option that lists several columns gives their joined texts, or the labels that they flag.
+    The place holds the row's group and, with `ids`, its id.
+    """
+    parts = {role: _columns_of(table, role, column, options) for role, column in roles.items()}
+    told = (
+        f"{ROLES.get(r, r)} from {' and '.join(map(table.describe, c))}" for r, c in parts.items()
+    )
+    notes.tell(f"{table.name}: {', '.join(told)}")
+    group, identifier = [], id_column(table, options) if ids else None
+    if ids and identifier is None and roles.get("image_column") not in table.binary:
+        identifier = roles.get("image_column")  # an image's file name is its id
+    with suppress(UnknownColumns):  # only the rows that we split need a group
+        group = stated_columns(table, options.group_column, "group_column")
+    wanted = [c for columns in parts.values() for c in columns]
+    if len(set(wanted)) < len(wanted):
+        raise InputError(f"{table.name}: one column cannot be both the input and the answer")
+    wanted += group + ([] if identifier is None else [identifier])
+    label = parts.get("label_column", [])
+    as_stored = table.binary | {column for column in label if column in table.lists}
+    if len(wanted) == len(roles) and not (options.multi_label or as_stored):
+        return table.select(wanted, notes)
+    readers = [
+        _label_reader(table, columns, options) if role == "label_column" else _joined
+        for role, columns in parts.items()
+    ]
+
+    def rows() -> Rows:
+        for cells, where in table.select(wanted, notes, as_stored):
+            rest = iter(cells)
+            values = [
+                read([next(rest) for _ in columns], where)
+                for read, columns in zip(readers, parts.values(), strict=True)
+            ]
+            its_group = next(rest) if group else None
+            its_id = None if identifier is None else (table.columns[identifier], next(rest))
+            yield values, placed(where, id=its_id, group=its_group)
+
+    return rows()
+
+
+def chosen(table: Table, input: int, target: int) -> Columns:
+    return Columns(table.columns, table.columns[input], table.columns[target])
+
+
+def declared_classes(table: Table, label: int, options: ReadOptions) -> list[str]:
+    """The classes that the table itself states for its label column or columns."""
+    columns = _columns_of(table, "label_column", label, options)
+    if len(columns) > 1:
+        return [str(table.option(column)) for column in columns]
+    return [] if options.label_separator else table.classes.get(table.columns[label], [])
+
+
+def _columns_of(table: Table, role: str, column: int, options: ReadOptions) -> list[int]:
+    stated = getattr(options, role)
+    is_list = stated is not None and not isinstance(stated, str | int)
+    return stated_columns(table, stated, role) if is_list else [column]
+
+
+def _joined(cells: list[Any], where: str) -> Any:
+    return cells[0] if len(cells) == 1 else PART_SEPARATOR.join(filter(None, cells))
+
+
+def _label_reader(
+    table: Table, columns: list[int], options: ReadOptions
+) -> Callable[[list[Any], str], Label]:
+    name, head = table.columns[columns[0]], table.lists.get(columns[0], [])
+    # [0, 1, 0] flags classes, while [0, 1] beside [2] lists them.
+    is_flags = len({len(row) for row in head}) == 1 and all(c in FLAGS for r in head for c in r)
+    is_flags = is_flags and any(len(set(row)) < len(row) for row in head)
+
+    def read(cells: list[Any], where: str) -> Label:
+        if len(columns) > 1:
+            labels = list(_flagged(cells, declared_names, where))
+        elif isinstance(cells[0], list):
+            labels = [cell_text(cell, name, where) for cell in cells[0]]
+            if is_flags:
+                labels = list(_flagged(labels, list(map(str, range(len(labels)))), where))
+        else:
+            labels = _split(cell_text(cells[0], name, where), options.multi_label)
+        labels = list(dict.fromkeys(filter(None, labels)))
+        if options.multi_label:
+            return tuple(labels)
+        if len(labels) > 1:
+            problem = f"{where}: {name!r} holds list data, or several labels for one input"
+            raise Ambiguous(problem, [{"multi_label": True}])
+        return "".join(labels)
+
+    declared_names = [str(table.option(column)) for column in columns]
+    return read
+
+
+def _flagged(cells: Sequence[str], names: Sequence[str], where: str) -> Iterator[str]:
+    for cell, name in zip(cells, names, strict=True):
+        if cell and cell.lower() not in FLAGS:
+            raise InputError(f"{where}: the label {name!r} must be 0 or 1, not {cell[:40]!r}")
+        if FLAGS.get(cell.lower()):
+            yield name
+
+
+def _split(cell: str, multi_label: bool | str) -> list[str]:
+    """`a,b`, `a;b`, `a|b` or `['a', 'b']`, unless `multi_label` is itself the separator."""
+    if isinstance(multi_label, str):
+        return [part.strip() for part in cell.split(multi_label)]
+    if multi_label and cell.startswith("[") and cell.endswith("]"):
+        return [
+            "".join(part) for part in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""", cell[1:-1])
+        ]
+    return [part.strip() for part in re.split("[,;|]", cell)] if multi_label else [cell]
