@@ -6,6 +6,11 @@ defaults:
 
 _target_: lightning_collate.MixUpDataModule
 
+image_column: null  # of a table that lists or holds the images
+label_column: null
+multi_label: false  # true, or the separator between a cell's labels
+delimiter: null
+header: null
 torchvision_dataset: null  # read where path is null, as in CIFAR10
 torchvision_arguments: {}
 skip_corrupt: false

@@ -9,6 +9,7 @@ _target_: lightning_collate.RNNDataModule
 text_column: null
 label_column: null
 label_separator: null
+multi_label: false  # true, or the separator between a cell's labels
 delimiter: null
 header: null
 tokenizer: words  # chars, words, bpe, a tokenizer.json or a hub name

@@ -1,7 +1,7 @@
 # The keys of every TaskDataModule. A task's config extends this one, and sets the target.
 _target_: ???
 
-path: null  # a file, folder, archive or URL; null for a generated sample
+path: null  # a file, folder, archive, URL, glob or list; null for a generated sample
 val_path: null
 test_path: null
 member: null  # a path inside the archive
@@ -12,6 +12,11 @@ cache_dir: null
 val_fraction: null  # held out where the data has no such split; null is 0.1
 test_fraction: null
 split_seed: 0
+group_column: null  # its rows stay on one side of a split
+folds: null  # cross-validation; null is 5 if fold is set
+fold: null  # the validation fold, from 0
+id_column: null  # of mode=predict's input; its answers keep it
+data_checks: stop  # warn goes on with data whose scores would mean nothing
 
 batch_size: null  # null is the task's own, unless max_tokens is set
 max_tokens: null

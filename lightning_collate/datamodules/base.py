@@ -73,6 +73,8 @@ class CollateDataModule(DatasetsBySplit):
         split_seed: Alone decides the splits that we make.
         val_fraction: The share of `train` to hold out, if there is no `val`.
         test_fraction: The same for `test`.
+        folds: Cross-validate with this many stratified folds; 5 if only `fold` is set.
+        fold: Which of them, from 0, is the validation split.
         num_workers: Worker processes, which persist between epochs.
         pin_memory: By default, on under CUDA.
         multiprocessing_context: `fork`, `spawn` or `forkserver`.

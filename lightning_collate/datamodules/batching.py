@@ -16,6 +16,9 @@ from lightning_collate.datamodules.subclassing import SubclassableDataModule
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.plan.batch_plan import DEFAULT_RANDOMNESS
 from lightning_collate.options import with_options
+from lightning_collate.storage.folds import Fold
+
+DEFAULT_FOLDS = 5
 
 
 @with_options
@@ -40,6 +43,8 @@ class BatchingOptions(SubclassableDataModule):
     split_seed: int = 0
     val_fraction: float | None = None
     test_fraction: float | None = None
+    folds: int | None = None
+    fold: int | None = None
     num_workers: int = 0
     pin_memory: bool | None = None
     multiprocessing_context: str | None = None
@@ -50,6 +55,12 @@ class BatchingOptions(SubclassableDataModule):
         fractions = [self.val_fraction or 0, self.test_fraction or 0]
         if not all(isinstance(f, Real) and f >= 0 for f in fractions) or sum(fractions) >= 1:
             raise InputError("val_fraction and test_fraction must be 0 or more, and sum to under 1")
+        require_count(2, folds=self.folds)
+        require_count(0, fold=self.fold)
+        if self._fold and self._fold.number >= self._fold.of:
+            raise InputError(f"fold counts from 0, and must be below folds={self._fold.of}")
+        if self._fold and self.val_fraction is not None:
+            raise InputError("a fold is the validation split: leave val_fraction unset")
         context = self.multiprocessing_context
         if context not in (None, *multiprocessing.get_all_start_methods()):
             raise InputError(f"there is no multiprocessing_context {context!r}")
@@ -72,6 +83,12 @@ class BatchingOptions(SubclassableDataModule):
         if rows is not None and self.batch_size is None:
             raise InputError("these batches are cut by max_tokens: tune that, not batch_size")
         self._batch_size = rows
+
+    @property
+    def _fold(self) -> Fold | None:
+        if self.folds is None and self.fold is None:
+            return None
+        return Fold(self.fold or 0, self.folds or DEFAULT_FOLDS)
 
     def _plan_options(self, split: str, sizes: Any) -> dict[str, Any]:
         if np.ndim(sizes) == 0 and (self.pad_multiple != 1 or self.pad_widths is not None):

@@ -13,7 +13,7 @@ from lightning_collate.datamodules.subclassing import is_users, users_classes
 from lightning_collate.errors import InputError
 from lightning_collate.loading.loader import require_indexable
 from lightning_collate.storage.fingerprint import input_keys
-from lightning_collate.storage.splits import split_rows
+from lightning_collate.storage.folds import Fold, hold_out
 
 SPLITS = ("train", "val", "test", "predict")
 ATTRIBUTES = {f"{split}_dataset": split for split in SPLITS}
@@ -27,6 +27,7 @@ class DatasetsBySplit(BatchingOptions):
     """Datasets come from `load_datasets`, which by default reads `self.train_dataset` and so on."""
 
     train_dataset = val_dataset = test_dataset = predict_dataset = None
+    _prepared: Any = None  # a task's data, whose splits are made before it is cached
 
     def __attrs_post_init__(self) -> None:
         self._has_run_setup = False
@@ -66,8 +67,11 @@ class DatasetsBySplit(BatchingOptions):
             if name not in SPLITS:
                 raise InputError(f"load_datasets gave the split {name!r}; use {', '.join(SPLITS)}")
             require_indexable(dataset)
-        if fractions := self._fractions_to_make(datasets, default=0):
-            return datasets | self._hold_out(datasets["train"], fractions)
+        fold = self._fold if self._prepared is None and "train" in datasets else None
+        if fold and "val" in datasets:
+            raise InputError("a fold is the validation split: give no validation Dataset")
+        if (fractions := self._fractions_to_make(datasets, default=0)) or fold:
+            return datasets | self._hold_out(datasets["train"], fractions, fold)
         return datasets
 
     def dataset_of(self, split: str) -> Any:
@@ -127,9 +131,11 @@ class DatasetsBySplit(BatchingOptions):
                 if isinstance(value, cached_property):
                     vars(self).pop(name, None)
 
-    def _hold_out(self, whole: Any, fractions: dict[str, float]) -> dict[str, Any]:
+    def _hold_out(
+        self, whole: Any, fractions: dict[str, float], fold: Fold | None
+    ) -> dict[str, Any]:
         labels = self.sample_labels(whole, "train")
-        rows = split_rows(input_keys(whole), labels, fractions, self.split_seed)
+        rows = hold_out(input_keys(whole), labels, fractions, self.split_seed, fold=fold)
         return {name: HeldOutPart(whole, found.tolist()) for name, found in rows.items()}
 
     def _unwrapped(self, split: str) -> Any:

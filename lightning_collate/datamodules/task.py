@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from lightning_collate.core.collator import Collator
+from lightning_collate.datamodules.classes import flagged_classes
 from lightning_collate.datamodules.splits import SPLITS
 from lightning_collate.datamodules.task_sources import TaskSources
 from lightning_collate.loading.identity import UNSHOWN
@@ -28,7 +29,8 @@ class TaskDataModule(TaskSources):
     of `CollateDataModule` too.
 
     Args:
-        path: A file, folder, archive or URL. It is fetched and unpacked before `read_records`.
+        path: A file, folder, archive or URL; a glob; or a list of those. Each is fetched and
+            unpacked before `read_records`.
         val_path: The validation data, where `path` has none or another.
         test_path: The same for the test data.
         train_dataset: In place of paths. Pairs that start with a text or a `Path` are encoded like
@@ -38,6 +40,9 @@ class TaskDataModule(TaskSources):
         format: The format's name, where it is not recognised.
         encoding: That of text files.
         cache_dir: By default `LIGHTNING_COLLATE_CACHE`, else your user cache folder.
+        group_column: Rows with one value here stay on one side of the splits that we make.
+        id_column: The column of a prediction's input that the answers keep, if not one like `id`.
+        data_checks: `warn` goes on with data whose scores would mean nothing; `stop` refuses it.
 
     Raises:
         InputError: For data that cannot be read. The message names the place.
@@ -103,6 +108,8 @@ class TaskDataModule(TaskSources):
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         """The schema of labelled ready Datasets that are used as they are."""
+        if self.read_options.multi_label:
+            return flagged_classes(datasets)
         found = [self.labels_of(split) for split in datasets]
         largest = max((max(labels) for labels in found if labels is not None), default=-1)
         return {"classes": [str(n) for n in range(largest + 1)]}
@@ -110,6 +117,8 @@ class TaskDataModule(TaskSources):
     def decode_predictions(self, predictions: Sequence[Any]) -> list[Any]:
         """What `predict_step` gave for each sample -> JSON values. By default, class names."""
         arrays = [np.asarray(prediction) for prediction in predictions]
+        if self.read_options.multi_label:  # a yes or no for each class
+            return [[self.classes[n] for n in np.flatnonzero(array)] for array in arrays]
         if not self.classes or any(a.size and a.dtype.kind not in "iu" for a in arrays):
             return [array.tolist() for array in arrays]
         names = np.array(self.classes, object)

@@ -1,34 +1,44 @@
 """Where a task's records come from, and the key under which they are cached."""
 
 import inspect
-import logging
 import marshal
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from attrs import field
-from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.datamodules.splits import SPLITS
 from lightning_collate.datamodules.subclassing import is_users, users_classes
+from lightning_collate.datamodules.task_findings import (
+    refuse_meaningless,
+    report,
+    with_unused_files,
+)
 from lightning_collate.errors import InputError
 from lightning_collate.loading.loader import require_indexable
 from lightning_collate.options import with_options
-from lightning_collate.readers.fetch import fetch
+from lightning_collate.readers.choices import PATH_OPTIONS, Choice
+from lightning_collate.readers.joining import (
+    UNLABELLED,
+    amended,
+    leaving,
+    merged,
+    open_alike,
+    telling,
+)
 from lightning_collate.readers.layout import walk
+from lightning_collate.readers.locations import is_location, locate, open_paths
 from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
 from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import records_digest, settings_digest
-from lightning_collate.storage.prepare import Encoder, prepare
+from lightning_collate.storage.prepare import Encoder, Splitting, prepare
 from lightning_collate.storage.prepared import PreparedData, Schema
-
-log = logging.getLogger(__name__)
 
 HELD_OUT_FRACTION = 0.1
 SAMPLE_VERSION = 1  # raise it when a generated sample changes, so that it is written anew
@@ -51,12 +61,18 @@ class TaskSources(CollateDataModule):
     format: str | None = None
     encoding: str = "utf-8"
     cache_dir: str | Path | None = None
+    group_column: str | int | None = None
+    id_column: str | int | None = None
+    data_checks: Literal["stop", "warn"] = "stop"
 
     def __attrs_post_init__(self) -> None:
         self._prepared: PreparedData | None = None
         self._fixed_schema: Schema | None = None
         self._only: tuple[str, Any] | None = None
         self._is_generated = False
+        self._roots: list[Path] = []
+        if self.data_checks not in ("stop", "warn"):
+            raise InputError(f"data_checks must be stop or warn, not {self.data_checks!r}")
         if self._given() and not (self.path is self.val_path is self.test_path is None):
             raise InputError("give paths or ready Datasets, not both")
         super().__attrs_post_init__()
@@ -137,33 +153,42 @@ class TaskSources(CollateDataModule):
             # A subclass that sets its training data has made its own splits.
             return {}, self._cached(encoder, ready, 0 if "train" in assigned else HELD_OUT_FRACTION)
         if "train" in ready or self.path is None:
+            if self.group_column is not None:
+                raise InputError("group_column needs data with columns, not a Dataset of tensors")
             return ready, None
         return ready, self._cached(encoder, {}, HELD_OUT_FRACTION)
 
     def _cached(self, encoder: Encoder, ready: dict[str, Any], share: float) -> PreparedData:
+        self._roots = []
         parts = self._sources(ready)
-        source = parts[0]
-        for part in parts[1:]:
-            classes = list(dict.fromkeys(source.classes + part.classes))
-            ids = part.category_ids | source.category_ids
-            splits = source.splits | part.splits
-            source = replace(source, splits=splits, classes=classes, category_ids=ids)
-        settings: dict[str, Any] = {"split_seed": self.split_seed, "schema": self._fixed_schema}
+        source, schema = merged(parts), self._fixed_schema
+        lone = None if self._only or ready or len(source.splits) > 1 else next(iter(source.splits))
+        # A folder with only test files is unsplit data, unless a model of other data is tested.
+        if lone not in (None, "train") and (schema is None or "lone_split" in schema):
+            source = replace(source, splits={"train": source.splits[str(lone)]})
+            source = telling(
+                source, [f"the data has only a {lone} split, so it is read as unsplit"]
+            )
+        fractions = partial(self._fractions_to_make, default=share)
+        splitting = Splitting(fractions, self.split_seed, self._fold, self.group_column)
         key = [
             next(kind.__name__ for kind in type(self).__mro__ if not users_classes(kind)),
             settings_digest(self.cache_key()),
-            [settings, self.val_fraction, self.test_fraction, share],
+            [schema, splitting[1:], self.val_fraction, self.test_fraction, share],
             [[part.format, list(part.splits), part.classes] for part in parts],
-            [str(at) for at in (self.path, self.val_path, self.test_path) if _is_location(at)],
-            [part.version or self._content_of(part) for part in parts],
+            [str(at) for at in (self.path, self.val_path, self.test_path) if is_location(at)],
+            list(map(str, self._roots)),
+            [part.version or self._content_of(part) for part in parts if part.splits],
         ]
-        splitting: Any = settings | {
-            "fractions_for": partial(self._fractions_to_make, default=share)
-        }
-        build = partial(prepare, encoder=encoder, source=source, **splitting)
+        build = partial(prepare, encoder=encoder, source=source, splitting=splitting, schema=schema)
         store, facts = cache.open_or_build(self._cache, key, build)
-        _report(facts["notes"], self._is_generated and type(self).__name__)
-        return PreparedData(store, **facts)
+        if lone and lone not in source.splits:
+            facts["schema"] |= {"lone_split": lone}
+        data = with_unused_files(PreparedData(store, **facts), source, self._roots)
+        if self.data_checks == "stop":
+            refuse_meaningless(data)
+        report(data, type(self).__name__ if self._is_generated else None)
+        return data
 
     def _content_of(self, source: Source[Any]) -> str:
         files = source.files
@@ -173,14 +198,38 @@ class TaskSources(CollateDataModule):
         if self._only:
             return [self._as_split(*self._only)]
         extra = {"val": self.val_path, "test": self.test_path} | ready
-        parts = [self._as_split(split, data) for split, data in extra.items() if data is not None]
-        if "train" in ready or (ready and self.path is None):
-            return parts
-        return [self._open(self._main_data(has_other_splits=bool(parts))), *parts]
+        extra = {split: data for split, data in extra.items() if data is not None}
+        parts = (
+            [] if "train" in ready or (ready and self.path is None) else [self._main(list(extra))]
+        )
+        for split, data in sorted(extra.items(), key=lambda item: item[0] != "train"):
+            first = next(iter(parts), None)
+            part = open_alike(partial(self._as_split, split, data), first, split)
+            if part is None:
+                paths = locate(data, self._cache) if is_location(data) else [Path(split)]
+                part = leaving(Source("unlabelled", [], {}), paths, UNLABELLED)
+            elif first and split in first.splits:
+                part = telling(
+                    part, [f"the {split} split that path holds is replaced, and not read"]
+                )
+            parts.append(part)
+        return parts
+
+    def _main(self, taken: list[str]) -> Source[Any]:
+        if not is_location(self.path):
+            return self._open(self._main_data(has_other_splits=bool(taken)))
+
+        def amend(choice: Choice) -> Choice:
+            # The offered paths lie inside the archive's unpacked copy.
+            unset = {name: None for name in ("member", "checksum") if getattr(self, name)}
+            stated = [PATH_OPTIONS.get(split) for split in taken]
+            return {k: v for k, v in choice.items() if k not in stated} | unset
+
+        paths = locate(self.path, self._cache, checksum=self.checksum, member=self.member)
+        self._roots += paths
+        return amended(partial(open_paths, open_one=self._open, taken=taken), paths, amend)
 
     def _main_data(self, has_other_splits: bool) -> Any:
-        if _is_location(self.path):
-            return fetch(self.path, self._cache, checksum=self.checksum, member=self.member)
         if self.path is not None:
             return self.path
         if has_other_splits:
@@ -192,16 +241,31 @@ class TaskSources(CollateDataModule):
         return cache.written_once(folder, self.write_sample)
 
     def _as_split(self, split: str, data: Any) -> Source[Any]:
-        given = fetch(data, self._cache) if _is_location(data) else data
         if self._only and split == "predict":
-            return Source("inputs", [], {split: lambda notes: iter(self.read_inputs(given, notes))})
-        if not (_is_location(data) or hasattr(data, "column_names")):
+            return Source("inputs", [], {split: partial(self._inputs, data)})
+        if hasattr(data, "column_names"):
+            source = self._open(data)
+        elif is_location(data):
+            paths = locate(data, self._cache)
+            self._roots += paths
+            source = amended(
+                partial(open_paths, open_one=self._open, taken=SPLITS),
+                paths,
+                lambda choice: {f"{split}_path": choice["path"]},
+            )
+        else:
             return Source("Dataset", [], {split: lambda _: _records_in(data, split)})
-        source = self._open(given)
         if split not in source.splits and len(source.splits) > 1:
             raise InputError(f"{data} holds {list(source.splits)}, and none of them is {split}")
         read = source.splits.get(split) or next(iter(source.splits.values()))
-        return replace(source, splits={split: read})
+        others = [f"{data}: only its {split} split is read"] * (len(source.splits) > 1)
+        return telling(replace(source, splits={split: read}), others)
+
+    def _inputs(self, data: Any, notes: Notes) -> Iterator[Record]:
+        # A list of texts is inputs, whatever they spell. A list of `Path`s is files.
+        is_files = not isinstance(data, list) or all(isinstance(item, Path) for item in data)
+        for given in locate(data, self._cache) if is_files and is_location(data) else [data]:
+            yield from self.read_inputs(given, notes)
 
     def _open(self, data: Any) -> Source[Any]:
         if isinstance(source := self.read_records(data, Notes()), Source):
@@ -210,7 +274,7 @@ class TaskSources(CollateDataModule):
         return Source("records", files, {"train": partial(self.read_records, data)})  # type: ignore[dict-item]
 
 
-def _is_location(data: Any) -> bool:
+def _is_text_or_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
@@ -218,7 +282,9 @@ def _needs_encoding(dataset: Any) -> bool:
     if hasattr(dataset, "column_names"):  # Hugging Face's
         return True
     first = dataset[0] if hasattr(dataset, "__len__") and len(dataset) else None
-    return isinstance(first, Record) or (isinstance(first, tuple | list) and _is_location(first[0]))
+    return isinstance(first, Record) or (
+        isinstance(first, tuple | list) and _is_text_or_path(first[0])
+    )
 
 
 def _records_in(dataset: Any, split: str) -> Iterator[Record]:
@@ -228,7 +294,7 @@ def _records_in(dataset: Any, split: str) -> Iterator[Record]:
         if isinstance(sample, Record):
             yield sample._replace(where=sample.where or where)
             continue
-        if len(sample) != 2 or not _is_location(sample[0]):
+        if len(sample) != 2 or not _is_text_or_path(sample[0]):
             raise InputError(f"{where} is not a pair that starts with a text or a Path")
         if not str(sample[0]).strip():
             raise InputError(f"{where} has an empty text: remove it")
@@ -241,13 +307,3 @@ def _code_of(kind: type) -> Any:
         return inspect.getsource(inspect.getmodule(kind))  # type: ignore[arg-type]
     except (OSError, TypeError):  # a notebook has no source file
         return [marshal.dumps(f.__code__) for f in vars(kind).values() if inspect.isfunction(f)]
-
-
-@rank_zero_only
-def _report(notes: dict[str, Any], generated_for: Any) -> None:
-    if generated_for:
-        log.warning("Data: %s was given none, so it runs on a generated sample", generated_for)
-    for choice in notes["choices"]:
-        log.info("Data: %s", choice)
-    for reason, count in notes["dropped"].items():
-        log.warning("Data: dropped %d: %s (first at %s)", count, reason, notes["places"][reason][0])

@@ -1,6 +1,7 @@
 """What the two DataModules that tokenise have in common."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,11 +12,15 @@ from attrs import field
 from lightning_collate import InputError, Notes, Record, TaskDataModule
 from lightning_collate.loading.identity import digest
 from lightning_collate.options import with_options
+from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.unlabelled import read_texts
 from lightning_collate.storage.prepared import Schema
 from lightning_collate.storage.vocabulary import TextOptions, Vocabulary, load_vocabulary
 
 MOST_ROWS_TO_FIT = 500_000
+MOST_CHARACTERS = 1_000_000  # of a text: tokenising takes about 200 bytes of memory for each
+# Training BPE takes time by the square of a word's length.
+LONG_WORD = re.compile(r"(?<!\S)(\S{10000})\S+")
 
 
 @with_options
@@ -85,6 +90,18 @@ class TextDataModule(TaskDataModule):
     def _vocabulary(self) -> Vocabulary | None:
         stored = self.data_schema.get("tokenizer")
         return stored and Vocabulary(stored)
+
+    def _fitted(self, texts: Iterable[tuple[str, str]]) -> Schema:
+        """The schema of a tokenizer for these (text, where)."""
+        bounded = (self._bounded(text, where) for text, where in texts)
+        shortened = (LONG_WORD.sub(r"\1", t) if len(t) > 10_000 else t for t in bounded)
+        return {"tokenizer": self.text_options.fit(shortened)}
+
+    def _bounded(self, text: str, where: str) -> str:
+        if len(text) > MOST_CHARACTERS and self.max_length is None:
+            problem = f"{where}: a text has {len(text):,} characters, over {MOST_CHARACTERS:,}"
+            raise Ambiguous(f"{problem}; it can be cut", [{"max_length": 4096}])
+        return text[:MOST_CHARACTERS]
 
     def _tokenised(
         self, side: str, texts: list[str], schema: Schema, notes: Notes, **markers: bool

@@ -8,6 +8,7 @@ import numpy as np
 from lightning_collate.errors import InputError
 
 UNSHOWN = "#"  # marks a digest, which would mean nothing in a message
+EXTENDED = "+"  # in a digest, starts a part that older checkpoints lack
 
 
 def digest(array: np.ndarray | None) -> str | None:
@@ -16,13 +17,17 @@ def digest(array: np.ndarray | None) -> str | None:
     return UNSHOWN + hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:32]
 
 
+def _extends(now: Any, saved: Any) -> bool:
+    return str(saved).startswith(UNSHOWN) and str(now).startswith(f"{saved}{EXTENDED}")
+
+
 def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
     changes = [
         f"{name} changed"
         if UNSHOWN in (str(saved.get(name))[:1], str(now.get(name))[:1])
         else f"{name} changed from {saved.get(name)!r} to {now.get(name)!r}"
         for name in saved | now
-        if saved.get(name) != now.get(name)
+        if saved.get(name) != now.get(name) and not _extends(now.get(name), saved.get(name))
     ]
     if changes:
         raise InputError(

@@ -5,7 +5,7 @@ import hashlib
 import pickle
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_collate.core.recipes import Wrapped
+from lightning_collate.loading.identity import EXTENDED
 from lightning_collate.readers.records import Notes, Source
 from lightning_collate.storage.cache import file_digest
 
@@ -22,10 +23,19 @@ def fingerprint(dataset: Any) -> str | None:
     content = _content(dataset)
     if content is None:
         return None
-    digest = hashlib.blake2b(digest_size=16)
-    for part in _parts(content):
+    digest, objects = hashlib.blake2b(digest_size=16), hashlib.blake2b(digest_size=16)
+    untouched = objects.digest()
+
+    def add_object(value: Any) -> str:
+        objects.update(_object_bytes(value) or b"")
+        return ""
+
+    for part in _parts(content, add_object):
         digest.update(part)
-    return digest.hexdigest()
+    # Older checkpoints hold the first digest alone, which leaves out paths, images and objects.
+    return digest.hexdigest() + (
+        f"{EXTENDED}{objects.hexdigest()}" * (objects.digest() != untouched)
+    )
 
 
 def input_keys(dataset: Any) -> np.ndarray:
@@ -37,7 +47,8 @@ def input_keys(dataset: Any) -> np.ndarray:
     keys = []
     for index, sample in enumerate(dataset):
         comparable = isinstance(sample, tuple) and isinstance(sample[0], inputs)
-        keys.append(numbers.setdefault(fingerprint([sample[0]]) if comparable else index, index))
+        key = _input_digest(sample[0]) if comparable else None
+        keys.append(numbers.setdefault(index if key is None else key, index))
     return np.array(keys)
 
 
@@ -75,6 +86,32 @@ def records_digest(source: Source[Any]) -> str:
 def settings_digest(settings: Any) -> str:
     """An object that is not plain data counts by its `repr`."""
     return hashlib.blake2b(b"".join(_parts(settings, ascii)), digest_size=16).hexdigest()
+
+
+def _input_digest(value: Any) -> bytes | None:
+    """`None` if it holds an object that cannot be compared: it then counts as unique."""
+    objects: list[bytes | None] = []
+
+    def add_object(found: Any) -> str:
+        objects.append(_object_bytes(found))
+        return ""
+
+    plain = b"".join(_parts(value, add_object))
+    if None in objects:
+        return None
+    return hashlib.blake2b(b"".join([plain, *filter(None, objects)]), digest_size=16).digest()
+
+
+def _object_bytes(value: Any) -> bytes | None:
+    """The content of a value that `_parts` does not know, or `None` if that cannot be told."""
+    if value is None:
+        return b""
+    if isinstance(value, PurePath):
+        return ascii(str(value)).encode()
+    if hasattr(value, "getexif"):  # a PIL image; one from a file is not decoded for this
+        name = getattr(value, "filename", "")
+        return ascii((name, value.mode, value.size)).encode() + (b"" if name else value.tobytes())
+    return _input_digest(value.tolist()) if isinstance(value, np.ndarray) else None
 
 
 def _content(dataset: Any) -> Any:

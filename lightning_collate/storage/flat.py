@@ -156,3 +156,25 @@ class FlatDataset(StoredSplit):
         if self.store.is_ragged(field):
             return self.store.ragged(field).gather(rows)
         return self.store.array(field).take(rows, axis=0)
+
+
+class FlaggedDataset(FlatDataset):
+    """For samples with any number of classes: `labels` is a float32 0 or 1 for each class."""
+
+    draws_nothing = True
+
+    def __init__(self, store: Store, split: str, classes: int, *fields: str) -> None:
+        super().__init__(store, split, *fields)
+        self.classes = classes
+
+    def _gather(self, field: str, rows: np.ndarray) -> Chained | np.ndarray:
+        if field == "labels":
+            return label_flags(self.store, rows, self.classes)
+        return super()._gather(field, rows)
+
+
+def label_flags(store: Store, rows: np.ndarray, classes: int) -> np.ndarray:
+    """float32 `(len(rows), classes)`, 1 where a row has the class."""
+    labels, flags = store.ragged("labels").gather(rows), np.zeros((len(rows), classes), np.float32)
+    flags[np.arange(len(rows)).repeat(labels.lengths), labels.values] = 1
+    return flags

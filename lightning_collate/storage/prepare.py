@@ -4,23 +4,24 @@ import hashlib
 import json
 import tempfile
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from tqdm import tqdm
 
 from lightning_collate.core.errors import naming_samples
 from lightning_collate.errors import InputError
+from lightning_collate.readers.layout import listing
 from lightning_collate.readers.records import Notes, Record, Source
-from lightning_collate.storage.fingerprint import content_bytes, input_key
+from lightning_collate.storage.checks import Checks
 from lightning_collate.storage.flat import StoreWriter
+from lightning_collate.storage.folds import Fold, hold_out
+from lightning_collate.storage.intake import Intake, set_aside_unlabelled, take_in
 from lightning_collate.storage.labels import LabelCollector, RecordLabels, strata
 from lightning_collate.storage.prepared import Schema
-from lightning_collate.storage.splits import split_rows
 from lightning_collate.storage.spool import Spool
 
 CHUNK_ROWS = 1024
@@ -39,23 +40,35 @@ class Encoder(Protocol):
     ) -> Mapping[str, Any]: ...
 
 
+class Splitting(NamedTuple):
+    """How to make the splits that the data lacks."""
+
+    fractions_for: Callable[[Collection[str]], dict[str, float]]  # given the splits that it has
+    seed: int
+    fold: Fold | None = None
+    group_column: str | int | None = None
+
+
 def prepare(
     writer: StoreWriter,
     encoder: Encoder,
     source: Source[Any],
-    *,
-    fractions_for: Callable[[Collection[str]], dict[str, float]],
-    split_seed: int,
+    splitting: Splitting,
     schema: Schema | None,
 ) -> dict[str, Any]:
     """Fill `writer`, and return the other fields of `PreparedData`. A given `schema` is kept."""
-    notes, labels = Notes(), LabelCollector(schema)
+    notes, labels = Notes(), LabelCollector(schema, source.classes)
     with tempfile.TemporaryFile(dir=writer.folder) as file:
         records = Spool(file, array("q", [0]))
-        rows, digest = _read(writer, encoder, source, records, labels, notes)
-        classes = labels.write(writer, source.classes)
-        if "train" in rows and (fractions := fractions_for(rows)):
-            rows |= _held_out(writer, rows["train"], fractions, split_seed, notes)
+        read = _progress(source.records(notes), "Reading")
+        intake = take_in(read, encoder.record_labels, records, labels)
+        set_aside_unlabelled(intake.rows, source, records, labels, notes)
+        writer.append("keys", intake.keys)
+        classes = labels.write(writer)
+        _require_groups(intake, splitting, source, records)
+        rows = intake.rows | _held_out(writer, intake, splitting, notes)
+        checks = Checks(writer.written(), rows, intake.rows, classes, intake.groups, records)
+        findings = [] if "predict" in rows and len(rows) == 1 else checks.findings(notes)
         if schema is None:
             if "train" not in rows:
                 raise InputError(f"there is no training data, only {' and '.join(rows)}")
@@ -69,13 +82,14 @@ def prepare(
         fields = _encode(writer, encoder, records, is_training, schema, notes)
     for split, found in rows.items():
         writer.append(f"rows.{split}", found)
-    content = digest + rows.get("train", np.zeros(0)).tobytes()
+    content = intake.training_digest + rows.get("train", np.zeros(0)).tobytes()
     return {
         "splits": list(rows),
         "schema": schema,
         "fields": fields + ["labels"] * (bool(classes) and "target" not in fields),
         "format": source.format,
         "notes": notes.as_json(),
+        "findings": findings,
         "training_digest": hashlib.blake2b(content, digest_size=16).hexdigest(),
     }
 
@@ -85,44 +99,45 @@ def spread(items: Any, most: int) -> Any:
     return items[:: -(-len(items) // most)]
 
 
-def _read(
-    writer: StoreWriter,
-    encoder: Encoder,
-    source: Source[Any],
-    records: Spool,
-    labels: LabelCollector,
-    notes: Notes,
-) -> tuple[dict[str, np.ndarray], bytes]:
-    """Each split's rows, and a digest of the training records."""
-    rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
-    keys, digest = bytearray(), hashlib.blake2b(digest_size=16)
-    for row, (split, record) in enumerate(_progress(source.records(notes), "Reading")):
-        records.append(record)
-        rows[split].append(row)
-        keys += (key := input_key(record.input))
-        if split == "train":
-            digest.update(key + content_bytes(record.target))
-        if split == "predict":
-            labels.add_unknown()
-        else:
-            labels.add(encoder.record_labels(record), record.where)
-    for split in source.splits.keys() - rows.keys():
-        if split != "train" or not rows:  # the records of a lone `train` may all name other splits
-            reasons = "".join(f"; {n} dropped: {reason}" for reason, n in notes.dropped.items())
-            raise InputError(f"the {split} data has no usable sample{reasons}")
-    writer.append("keys", np.frombuffer(keys, "<u8"))
-    return {split: np.asarray(found) for split, found in rows.items()}, digest.digest()
+def _require_groups(
+    intake: Intake, splitting: Splitting, source: Source[Any], records: Spool
+) -> None:
+    if "train" not in intake.rows or (intake.groups is None and splitting.group_column is None):
+        return
+    if intake.groups is None:
+        known = f"the columns are {listing(source.columns.header, 40)}" if source.columns else ""
+        raise InputError(
+            f"datamodule.group_column={splitting.group_column} is not in the data: "
+            + (known or "it must be a table's column, an .npz array, or a field of COCO's images")
+        )
+    pooled = ["train", "val"] if splitting.fold and "val" in intake.rows else ["train"]
+    rows = np.concatenate([intake.rows[split] for split in pooled])
+    if len(blank := rows[intake.groups[rows] == 0]):
+        raise InputError(f"{records[blank[0]].where} has no group; {len(blank)} row(s) lack one")
 
 
 def _held_out(
-    writer: StoreWriter, given: np.ndarray, fractions: dict[str, float], seed: int, notes: Notes
+    writer: StoreWriter, intake: Intake, splitting: Splitting, notes: Notes
 ) -> dict[str, np.ndarray]:
-    store = writer.written()
-    classes = strata(store)
-    classes = None if classes is None else classes[given]
-    parts = split_rows(store.array("keys")[given], classes, fractions, seed)
+    fractions, fold = splitting.fractions_for(intake.rows), splitting.fold
+    if "train" not in intake.rows or not (fractions or fold):
+        return {}
+    given = intake.rows["train"]
+    if fold and "val" in intake.rows:
+        given = np.concatenate([given, intake.rows["val"]])
+        notes.tell("the data's own validation split joins the training data, which is then folded")
+    classes, groups = (
+        None if column is None else column[given]
+        for column in (strata(writer.written()), intake.groups)
+    )
+    parts = hold_out(
+        intake.keys[given], classes, fractions, splitting.seed, groups=groups, fold=fold
+    )
     made = " and ".join(name for name in parts if name != "train") or "nothing"
-    notes.tell(f"held out {made} from the training data, with split_seed={seed}")
+    how = ", by group" * (groups is not None) + (
+        f", as fold {fold.number} of {fold.of}" if fold else ""
+    )
+    notes.tell(f"held out {made} from the training data{how}, with split_seed={splitting.seed}")
     return {name: given[part] for name, part in parts.items()}
 
 
@@ -135,6 +150,7 @@ def _encode(
     notes: Notes,
 ) -> list[str]:
     """Write the task's columns, and return the names of the numeric ones."""
+    keeps_ids = getattr(records[0].where, "id", None) is not None
     waiting, start, names = _progress(records, "Encoding"), 0, None
     while chunk := list(islice(waiting, CHUNK_ROWS)):
         columns = encoder.encode_records(chunk, schema, notes)
@@ -152,6 +168,8 @@ def _encode(
         # Training rows are the bulk of the data, and no report names them.
         shown = zip(places, is_training[start : start + len(chunk)], strict=True)
         writer.append_texts("where", ["" if hidden else place for place, hidden in shown])
+        if keeps_ids:  # the input's id column, which the answers keep
+            writer.append_texts("where.id", [json.dumps(getattr(p, "id", None)) for p in places])
         start += len(chunk)
     return [name for name, column in columns.items() if not isinstance(column[0], str)]
 

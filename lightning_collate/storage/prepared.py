@@ -21,7 +21,9 @@ class PreparedData:
         schema: `classes`, and what `fit_schema` returned.
         fields: The numeric columns that make a sample, in order.
         format: How the files were read.
-        notes: `choices` that reading made, `dropped` counts by reason, and their `places`.
+        notes: `choices` that reading made, `dropped` counts by reason, their `places`, and the
+            `unused` files by reason.
+        findings: What the checks found: a text, and whether it makes the scores meaningless.
         training_digest: Changes when the training samples do.
 
     >>> from lightning_collate import RNNDataModule
@@ -38,6 +40,12 @@ class PreparedData:
     format: str
     notes: dict[str, Any]
     training_digest: str
+    findings: Sequence[tuple[str, bool]] = ()
+
+    @property
+    def warnings(self) -> list[str]:
+        """The findings' texts, as the run's one warning and `metrics.json` give them."""
+        return [text for text, _ in self.findings]
 
     def rows(self, split: str) -> np.ndarray:
         """The store's row for each sample of a split."""

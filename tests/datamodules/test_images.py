@@ -118,6 +118,9 @@ def test_a_users_class_cannot_be_the_background():
 @pytest.mark.parametrize("on_device", [False, True])
 def test_boxes_stay_float32_under_half_precision(coco, on_device):
     class Probe(lc.Detector):
+        def setup(self, stage):  # the Detector itself would switch to mixed precision
+            pass
+
         def validation_step(self, batch):
             self.batch = batch
 

@@ -13,13 +13,22 @@ from lightning_collate import InputError, MixupCollator, collate
 from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.loading.seeding import globals_restored
+from lightning_collate.storage.flat import Store, label_flags
 
 LONGEST_UNSTATED_SIDE = 128
 
 
 class StoredClassifiedImages(StoredImages):
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __init__(self, store: Store, split: str, channels: int, classes: int) -> None:
+        super().__init__(store, split, channels)
+        self.classes = classes
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int | Tensor]:
         row = self.rows[index]
+        if self.store.is_ragged("labels"):
+            return self.image(row), torch.from_numpy(
+                label_flags(self.store, row[None], self.classes)[0]
+            )
         return self.image(row), int(self.store.array("labels")[row])
 
 
@@ -77,7 +86,7 @@ class ImageCollator:
 
     def stack(self, samples: Sequence[Any]) -> tuple[Tensor, Tensor]:
         images, labels = collate(samples)
-        return images, labels.long()
+        return images, labels.float() if labels[0].numel() > 1 else labels.long()
 
     def finish(self, batch: tuple[Tensor, Tensor]) -> Any:
         images = self.normalize(batch[0])

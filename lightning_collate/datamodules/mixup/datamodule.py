@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Subset
 
 from lightning_collate import InputError, MixupCollator, Notes, PreparedData, Record, Source
+from lightning_collate.datamodules.classes import class_labels, ready_labels
 from lightning_collate.datamodules.images import stored
 from lightning_collate.datamodules.images.base import ImageDataModule, Transforms, as_image
 from lightning_collate.datamodules.images.samples import write_shapes
@@ -23,7 +24,9 @@ from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.options import with_options
 from lightning_collate.readers.classified_images import open_images
+from lightning_collate.readers.records import Column
 from lightning_collate.readers.torchvision_sets import open_torchvision
+from lightning_collate.storage.labels import RecordLabels
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import Schema
 
@@ -46,6 +49,12 @@ class MixUpDataModule(ImageDataModule):
         eval_transforms: The same outside training.
         skip_corrupt: Drop and count the images that do not decode.
         normalize_on_device: Keep images uint8 until they are on the device, and mix there.
+        image_column: Of a table that lists or holds the images: its name or number.
+        label_column: Its name or number, or a list of columns that each flag a class.
+        multi_label: A sample has any number of labels, and its target is a float32 0 or 1 for each
+            class. A text is the separator between the labels in a cell.
+        delimiter: Of a table, where it is not recognised.
+        header: Whether a table has one, where that is not recognised.
         torchvision_dataset: A class in `torchvision.datasets`, read if `path` is unset.
         torchvision_arguments: For that class's constructor.
         image_size: A side, or `[height, width]`. By default what `train_transforms` give, else the
@@ -68,6 +77,11 @@ class MixUpDataModule(ImageDataModule):
 
     default_batch_size = 64
 
+    image_column: str | int | None = None
+    label_column: Column = None
+    multi_label: bool | str = False
+    delimiter: str | None = None
+    header: bool | None = None
     torchvision_dataset: str | None = None
     torchvision_arguments: Mapping[str, Any] | None = None
     eval_transforms: Transforms = None
@@ -104,7 +118,8 @@ class MixUpDataModule(ImageDataModule):
 
     @property
     def data_info(self) -> dict[str, Any]:
-        return {"num_classes": self.num_classes, "in_channels": self.data_schema["channels"]}
+        info = {"num_classes": self.num_classes, "in_channels": self.data_schema["channels"]}
+        return info | ({"multi_label": True} if self.multi_label else {})
 
     @cached_property
     def data_schema(self) -> Schema:
@@ -130,8 +145,8 @@ class MixUpDataModule(ImageDataModule):
         arguments = {name: value for name, value in path.arguments.items() if name != "download"}
         return replace(source, version=ascii([path.name, arguments]))
 
-    def record_labels(self, record: Record) -> str:
-        return str(record.target)
+    def record_labels(self, record: Record) -> RecordLabels:
+        return class_labels(record, self.multi_label)
 
     def fit_schema(self, records: Sequence[Record]) -> Schema:
         channels = max(stored.array_of(record).shape[2] for record in records)
@@ -142,7 +157,8 @@ class MixUpDataModule(ImageDataModule):
         return stored.image_columns(records)
 
     def make_dataset(self, data: PreparedData, split: str) -> batches.StoredClassifiedImages:
-        return batches.StoredClassifiedImages(data.store, split, data.schema["channels"])
+        channels, classes = data.schema["channels"], len(data.schema["classes"])
+        return batches.StoredClassifiedImages(data.store, split, channels, classes)
 
     def wrap_dataset(self, dataset: Any, split: str) -> batches.TransformedImages:
         transform = self.train_transform if split == "train" else self.eval_transform
@@ -166,7 +182,7 @@ class MixUpDataModule(ImageDataModule):
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
         labels = super().sample_labels(dataset, split)
-        return read_each(dataset, lambda sample: int(sample[1])) if labels is None else labels
+        return ready_labels(dataset, self.multi_label) if labels is None else labels
 
     draw_samples = draw_mixed_images
 
@@ -184,6 +200,7 @@ class MixUpDataModule(ImageDataModule):
         if split != "train":
             return batches.ImageCollator(normalizer, None)
         mixing = {name: getattr(self, name) for name in (*MIXING, "label_smoothing")}
+        mixing["multi_label"] = bool(self.multi_label)
         classes = self.num_classes if self.soft_labels else None
         return batches.ImageCollator(normalizer, MixupCollator(**mixing, num_classes=classes))
 

@@ -30,4 +30,7 @@ def _shares(targets: Any, row: int) -> list[tuple[int, float]]:
         return list(zip(labels.tolist(), shares.tolist(), strict=True))
     y, partner, lam = targets
     share = lam if isinstance(lam, float) else float(lam[row])
+    if y.ndim == 2:  # several labels: each has the share of the images that show it
+        mixed = share * y[row] + (1 - share) * partner[row]
+        return [(n, float(mixed[n])) for n in mixed.nonzero()[:4, 0].tolist()]
     return [(int(y[row]), share), (int(partner[row]), 1 - share)]

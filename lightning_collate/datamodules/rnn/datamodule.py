@@ -8,16 +8,19 @@ import torch
 
 from lightning_collate import InputError, Notes, Record, Source, pad_and_pack
 from lightning_collate.core.batches import PackedBatch
+from lightning_collate.datamodules.classes import class_labels, ready_labels
 from lightning_collate.datamodules.rnn.sample import write_requests
 from lightning_collate.datamodules.rnn.series import as_series, fit_series, standardised
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
 from lightning_collate.options import with_options
+from lightning_collate.readers.records import Column
 from lightning_collate.readers.sequences import open_sequences
 from lightning_collate.readers.unlabelled import read_series
-from lightning_collate.storage.flat import FlatDataset
+from lightning_collate.storage.flat import FlaggedDataset, FlatDataset
+from lightning_collate.storage.labels import RecordLabels
 from lightning_collate.storage.prepare import spread
-from lightning_collate.storage.prepared import Schema
+from lightning_collate.storage.prepared import PreparedData, Schema
 
 
 @with_options
@@ -35,9 +38,11 @@ class RNNDataModule(TextDataModule):
         max_length: Longer rows are cut at their end, and counted.
         delimiter: Of a table, where it is not recognised.
         header: Whether a table has one, where that is not recognised.
-        text_column: Its name or number.
-        label_column: Its name or number.
+        text_column: Its name or number, or a list of columns to join.
+        label_column: Its name or number, or a list of columns that each flag a class.
         label_separator: Keep the part of each label before this.
+        multi_label: A sample has any number of labels, and its target is a float32 0 or 1 for each
+            class. A text is the separator between the labels in a cell.
 
     Raises:
         InputError: For data that cannot be read, or an empty sequence.
@@ -52,16 +57,18 @@ class RNNDataModule(TextDataModule):
     default_tokenizer = "words"
     default_vocab_size = 30_000
 
-    text_column: str | int | None = None
-    label_column: str | int | None = None
+    text_column: Column = None
+    label_column: Column = None
     label_separator: str | None = None
+    multi_label: bool | str = False
 
     @property
     def data_info(self) -> dict[str, Any]:
         schema = self.data_schema
         features = len(schema["mean"]) if "mean" in schema else schema.get("feature_size")
         sizes = {"vocab_size": self.vocab_size, "feature_size": features}
-        return {"num_classes": self.num_classes} | sizes
+        several = {"multi_label": True} if self.multi_label else {}
+        return {"num_classes": self.num_classes} | sizes | several
 
     def write_sample(self, folder: Path) -> Path:
         return write_requests(folder)
@@ -78,19 +85,24 @@ class RNNDataModule(TextDataModule):
             series = (as_series(values, f"input {n}") for n, values in enumerate(inputs))
         return (Record(values, "", where) for values, where in series)
 
-    def record_labels(self, record: Record) -> str:
-        return str(record.target)
+    def record_labels(self, record: Record) -> RecordLabels:
+        return class_labels(record, self.multi_label)
 
     def fit_schema(self, records: Sequence[Record]) -> Schema:
         if not isinstance(records[0].input, str):
             return fit_series(records)
-        texts = (record.input for record in spread(records, MOST_ROWS_TO_FIT))
-        return {"tokenizer": self.text_options.fit(texts)}
+        return self._fitted((r.input, r.where) for r in spread(records, MOST_ROWS_TO_FIT))
 
     def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
         if isinstance(records[0].input, str):
-            return self._tokenised("input", [record.input for record in records], schema, notes)
+            texts = [self._bounded(record.input, record.where) for record in records]
+            return self._tokenised("input", texts, schema, notes)
         return {"input": [standardised(r, schema, self.max_length, notes) for r in records]}
+
+    def make_dataset(self, data: PreparedData, split: str) -> Any:
+        if self.multi_label:
+            return FlaggedDataset(data.store, split, len(data.schema["classes"]), *data.fields)
+        return super().make_dataset(data, split)
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         first = torch.as_tensor(next(iter(datasets.values()))[0][0])
@@ -112,7 +124,7 @@ class RNNDataModule(TextDataModule):
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
         stored = super().sample_labels(dataset, split)
-        return read_each(dataset, lambda sample: int(sample[1])) if stored is None else stored
+        return ready_labels(dataset, self.multi_label) if stored is None else stored
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int

@@ -15,6 +15,7 @@ from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
 from lightning_collate.options import with_options
 from lightning_collate.readers.pairs import open_pairs
+from lightning_collate.readers.records import Column
 from lightning_collate.storage.flat import FlatDataset
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import Schema
@@ -36,7 +37,7 @@ class Seq2SeqDataModule(TextDataModule):
         max_length: Longer rows are cut at their end, and counted. SOS and EOS stay.
         delimiter: Of a table, where it is not recognised.
         header: Whether a table has one, where that is not recognised.
-        source: A column's name or number, or the suffix of a parallel file.
+        source: A column's name or number, a list of them, or the suffix of a parallel file.
         target: The same for the other side.
 
     Raises:
@@ -52,8 +53,8 @@ class Seq2SeqDataModule(TextDataModule):
     default_tokenizer = "bpe"
     default_vocab_size = 8000
 
-    source: str | int | None = None
-    target: str | int | None = None
+    source: Column = None
+    target: Column = None
 
     @property
     def pad_id(self) -> int:
@@ -91,11 +92,11 @@ class Seq2SeqDataModule(TextDataModule):
         return None
 
     def fit_schema(self, records: Sequence[Record]) -> Schema:
-        texts = (str(text) for record in spread(records, MOST_ROWS_TO_FIT) for text in record[:2])
-        return {"tokenizer": self.text_options.fit(texts)}
+        some = spread(records, MOST_ROWS_TO_FIT)
+        return self._fitted((str(text), record.where) for record in some for text in record[:2])
 
     def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
-        sources, targets = [r.input for r in records], [str(r.target) for r in records]
+        sources, targets = ([self._bounded(str(r[n]), r.where) for r in records] for n in (0, 1))
         columns = self._tokenised("input", sources, schema, notes, sos=True, eos=True)
         return columns | self._tokenised("target", targets, schema, notes, eos=True)
 

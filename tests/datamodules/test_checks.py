@@ -1,0 +1,136 @@
+"""What would make a score meaningless stops a run, and other doubts make one warning."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from readers.cases import sizes, table, text, warned, ways_out
+from readers.reading import one_file, write
+
+from lightning_collate import CollateDataModule, RNNDataModule, Seq2SeqDataModule, keep
+from lightning_collate.errors import InputError
+from lightning_collate.loading.identity import refuse_changes
+
+TRAIN = table(range(100))
+
+
+def labelled(numbers, label):
+    return table(numbers, row=lambda n: f"{text(n)},{label(n)}")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"test.csv": table(range(80, 110))}, r"20 of the test inputs \(66.7%\).*test.csv:\d+ and"),
+        ({"dev.csv": table(range(20)).upper()}, "of the val inputs"),
+        ({"test.csv": labelled(range(100, 130), lambda n: "ab"[n % 2])}, "training lacks: a, b"),
+        ({"test.csv": labelled(range(100, 130), lambda n: 0)}, "may be a placeholder"),
+        ({"train.csv": labelled(range(100), "item{}".format)}, "100 classes in 100"),
+        ({"train.csv": labelled(range(100), lambda n: n % 30 + 0.5)}, "regression"),
+    ],
+)
+def test_meaningless_scores_stop_every_start_unless_allowed(tmp_path, files, message):
+    write(tmp_path, {"train.csv": TRAIN} | files)
+    for _ in range(2):
+        [allowed] = ways_out(RNNDataModule, message, path=tmp_path)
+        assert allowed.data_checks == "warn" and warned(allowed)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"test.csv": table(range(98, 130))}, "2 of the test inputs"),
+        (dict.fromkeys(["dev.csv", "test.csv"], table(range(100, 130))), "in the val split too"),
+        ({"train.csv": table([*range(50)] * 2)}, "50 of the 100 train rows repeat"),
+        ({"test.csv": table(range(100, 130)) + "odd one,2\n"}, "training lacks: 2"),
+        ({"test.csv": labelled(range(100, 130), lambda n: 1)}, "all 30 test labels are '1'"),
+        ({"train.csv": TRAIN + "no label,\n" * 150}, "60% of the 250 rows were dropped"),
+        (
+            {
+                "train.csv": labelled(
+                    range(99), lambda n: ["a", "b", "c", "a|b", "b|c", "a|c"][n % 6]
+                )
+            },
+            "multi_",
+        ),
+    ],
+)
+def test_doubts_make_one_warning_also_from_the_cache(tmp_path, caplog, monkeypatch, files, message):
+    write(tmp_path, {"train.csv": TRAIN} | files)
+    for _ in range(2):
+        caplog.clear()
+        RNNDataModule(tmp_path).prepare_data()
+        [warning] = [line for line in caplog.messages if "trust a score" in line]
+        assert message in warning
+        monkeypatch.setattr("lightning_collate.storage.prepare.Checks", None)
+
+
+@pytest.mark.parametrize("label", [lambda n: n % 2, lambda n: (-1, 1)[n % 2]])
+def test_sound_data_gives_no_warning(tmp_path, caplog, label):
+    files = {"train.csv": labelled(range(100), label), "test.csv": labelled(range(100, 130), label)}
+    assert RNNDataModule(write(tmp_path, files)).num_classes == 2 and not caplog.records
+
+
+def test_single_withheld_labels_are_dropped_and_counted(tmp_path):
+    write(tmp_path, {"train.csv": TRAIN, "test.csv": table(range(100, 130)) + "unsure,-1\n"})
+    data = RNNDataModule(tmp_path)
+    assert (data.classes, sizes(data)["test"]) == (["0", "1"], 30)
+    assert data.prepared_data.notes["places"] == {"withheld label": [f"{tmp_path}/test.csv:32"]}
+
+
+def test_an_unlabelled_test_path_is_not_scored(tmp_path):
+    write(tmp_path, {"a.csv": TRAIN, "b.csv": labelled(range(100, 130), lambda n: -1)})
+    data = RNNDataModule(tmp_path / "a.csv", test_path=tmp_path / "b.csv")
+    assert "unlabelled" in warned(data) and sum(sizes(data).values()) == 100
+    with pytest.raises(InputError, match="unlabelled.*mode=predict"):
+        data.use_schema(data.data_schema)
+
+
+def test_ready_pairs_are_checked_too():
+    rows = [(text(n), text(n).upper()) for n in range(30)]
+    with pytest.raises(InputError, match="in the train split too"):
+        Seq2SeqDataModule(train_dataset=rows, test_dataset=rows[:15]).prepare_data()
+
+
+def test_official_splits_with_a_little_overlap_only_warn(real_data):
+    assert "of the test inputs (2.2%)" in warned(RNNDataModule(real_data / "trec"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: keep(Path(f"{n}.wav")),
+        lambda n: keep(Image.new("L", (2, 2), n)),
+        lambda n: np.array([f"word {n}", None], object),
+    ],
+)
+def test_inputs_that_are_objects_are_told_apart(make):
+    def build(start):
+        rows = [(make(n), n % 2) for n in range(start, start + 100)]
+        return CollateDataModule.from_datasets(rows, val_fraction=0.2)
+
+    assert sizes(build(0)) == {"train": 80, "val": 20}
+    now = build(0).data_identity()
+    refuse_changes(build(0).data_identity(), now)
+    refuse_changes({name: digest.partition("+")[0] for name, digest in now.items()}, now)
+    with pytest.raises(InputError, match="training data changed"):
+        refuse_changes(build(2).data_identity(), now)
+
+
+def test_inputs_that_cannot_be_compared_count_as_different():
+    rows = [(keep(object()), n % 2) for n in range(100)]
+    assert sizes(CollateDataModule.from_datasets(rows, val_fraction=0.2))["val"] == 20
+
+
+def test_a_huge_text_is_refused_at_its_line_or_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_collate.datamodules.text.MOST_CHARACTERS", 20_000)
+    path = one_file(tmp_path, "a.csv", table(range(20), "source,target") + "ab" * 50_000 + ",x\n")
+    [cut] = ways_out(Seq2SeqDataModule, "a.csv:22: a text has 100,000 characters", path=path)
+    assert sum(sizes(cut).values()) == 21
+
+
+def test_the_generated_sample_opens_in_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    expected = sizes(RNNDataModule(cache_dir=tmp_path))
+    monkeypatch.setattr("lightning_collate.storage.cache.building", None)  # every write uses it
+    assert sizes(RNNDataModule(cache_dir=tmp_path)) == expected

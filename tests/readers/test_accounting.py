@@ -1,0 +1,283 @@
+"""Every file and column is used or reported, and a refusal's advice works."""
+
+import json
+import zipfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from readers.cases import advice, sizes, table, text, total, warned, ways_out
+from readers.reading import one_file, read, rows, write
+
+from lightning_collate import DetectionDataModule, RNNDataModule, Seq2SeqDataModule
+from lightning_collate.errors import InputError
+from lightning_collate.readers.choices import offer
+from lightning_collate.readers.pairs import open_pairs
+from lightning_collate.readers.sequences import open_sequences
+
+FOLDS = {f"train_fold_{k}.csv": table(n for n in range(60) if n % 3 != k - 1) for k in (1, 2, 3)}
+FOLDS |= {f"test_fold_{k}.csv": table(range(k - 1, 60, 3)) for k in (1, 2, 3)}
+
+
+def parquet(path, numbers, label=lambda n: n % 2, metadata=None, **columns):
+    data = {"sentence": list(map(text, numbers)), "label": list(map(label, numbers))} | columns
+    pq.write_table(pa.table(data, metadata=metadata), path)
+
+
+@given(st.text(" a1/\\\"'$,{}[]=*é", min_size=1))
+def test_an_offered_value_survives_the_shell_and_hydra(value):
+    assert advice(offer([{"path": value, "source": [value, 0]}])) == [
+        {"path": value, "source": [value, 0]}
+    ]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_folds_are_refused_and_each_can_be_chosen(tmp_path, packed):
+    options = {"path": write(tmp_path / "my folds", FOLDS)}
+    if packed:
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+            for name, content in FOLDS.items():
+                archive.writestr(f"data/{name}", content)
+        options = {"path": tmp_path / "a.zip", "member": "data"}
+    found = ways_out(RNNDataModule, "train_fold_1.csv, train_fold_2.csv.* folds", **options)
+    assert [sizes(each) for each in found] == [{"train": 36, "val": 4, "test": 20}] * 3
+    assert not any(map(warned, found))
+
+
+@pytest.mark.parametrize("name", ["train_{}.csv", "train/part{}.csv", "train_{}/a.csv"])
+def test_nested_subsets_are_refused(tmp_path, name):
+    files = {name.format(n): table(range(n)) for n in (20, 40, 60)}
+    write(
+        tmp_path, files | {"test.csv" if "/" not in name else "test/a.csv": table(range(90, 100))}
+    )
+    found = ways_out(RNNDataModule, "not shards", path=tmp_path)
+    assert [(total(each), sizes(each)["test"]) for each in found] == [(30, 10), (50, 10), (70, 10)]
+
+
+@pytest.mark.parametrize(
+    ("name", "doubt"),
+    [
+        ("train-0000{0}-of-00004-{0}e1f{0}a3b9c.parquet", ""),
+        ("part-{0}.parquet", ""),
+        ("train-{0}-of-8.parquet", "only 4 of 8 shards"),
+        ("train_20{0}5.parquet", "not numbered like shards"),
+    ],
+)
+def test_shards_are_joined(tmp_path, name, doubt):
+    for k in range(4):
+        file = name.format(k).replace("0e1f0", "abcde").replace("1e1f1", "12345")
+        parquet(tmp_path / file, range(10 * k, 10 * k + 10))
+    datamodule = RNNDataModule(tmp_path)
+    assert total(datamodule) == 40
+    assert doubt in warned(datamodule) and bool(doubt) == bool(warned(datamodule))
+
+
+def test_shards_of_repetitive_data_are_not_taken_for_folds(tmp_path):
+    draws = np.random.default_rng(0).integers(0, 40, (2, 100))
+    write(tmp_path, {f"train_{k}.csv": table(draws[k]) for k in range(2)})
+    assert len(rows(open_sequences, tmp_path)) == 200
+
+
+def test_rivals_for_training_are_refused_unless_one_is_plain(tmp_path):
+    write(tmp_path, {"train_a.csv": table(range(20)), "train_bb.csv": table(range(20, 50))})
+    assert list(map(total, ways_out(RNNDataModule, "cannot tell", path=tmp_path))) == [20, 30, 50]
+    write(tmp_path, {"train.csv": table(range(40))})
+    datamodule = RNNDataModule(tmp_path)
+    others = [total(RNNDataModule(**choice)) for choice in advice(warned(datamodule))]
+    assert (total(datamodule), others) == (40, [20, 30])
+
+
+def test_every_file_is_used_or_listed_also_when_it_comes_later(tmp_path, caplog):
+    write(tmp_path, {"w/train.csv": table(range(30)), "README.md": "", "w/.old": ""})
+    assert not warned(RNNDataModule(tmp_path))
+    write(tmp_path, {"w/more.xlsx": "", "w/extra/a/b.bin": ""})
+    unused = RNNDataModule(tmp_path).prepared_data.notes["unused"]
+    listed = {path.removeprefix(f"{tmp_path}/") for paths in unused.values() for path in paths}
+    assert listed == {"README.md", "w/.old", "w/more.xlsx", "w/extra"}
+    [warning] = caplog.records
+    assert "more.xlsx" in warning.getMessage() and "README" not in warning.getMessage()
+
+
+def test_unused_columns_are_listed(tmp_path):
+    records = [{"text": text(n), "label": n % 2, "by": "x"} for n in range(1001)]
+    records[-1]["late"] = 1
+    _, notes = read(open_sequences, one_file(tmp_path, "a.json", json.dumps(records)))
+    assert "not using 'by'" in str(notes.choices) and "not using 'late'" in str(notes.choices)
+
+
+def test_globs_and_lists_say_exactly_what_is_read(tmp_path):
+    write(tmp_path, FOLDS | {"a[1].csv": table(range(100, 120))})
+    assert sizes(RNNDataModule(f"{tmp_path}/*_2.csv")) == {"train": 36, "val": 4, "test": 20}
+    assert total(RNNDataModule(f"{tmp_path}/test_*.csv")) == 60
+    listed = RNNDataModule([tmp_path / "a[1].csv"], test_path=f"{tmp_path}/test_fold_[12].csv")
+    assert sizes(listed) == {"train": 18, "val": 2, "test": 40}
+    for path in ([tmp_path / "a[1].csv", tmp_path / "gone.csv"], f"{tmp_path}/gone*"):
+        with pytest.raises(InputError, match="gone.* does not exist"):
+            RNNDataModule(path).prepare_data()
+
+
+def test_a_glob_reads_parallel_files_once_and_test_path_keeps_the_direction(tmp_path):
+    write(tmp_path, {"a.en": "one\ntwo\n", "a.fr": "un\ndeux\n", "b.csv": "fr,en\ntrois,three\n"})
+    data = Seq2SeqDataModule(f"{tmp_path}/a.*", test_path=tmp_path / "b.csv", val_fraction=0)
+    assert sizes(data) == {"train": 2, "test": 1} and data.references("test", [0]) == ["trois"]
+
+
+@pytest.mark.parametrize("names", [None, ["bad", "good"]])
+def test_withheld_labels_are_no_class(tmp_path, names):
+    features = {"label": {"names": names, "_type": "ClassLabel"}}
+    metadata = names and {"huggingface": json.dumps({"info": {"features": features}})}
+    parquet(tmp_path / "train.parquet", range(40), metadata=metadata)
+    parquet(tmp_path / "validation.parquet", range(40, 50), metadata=metadata)
+    parquet(tmp_path / "test.parquet", range(50, 60), lambda n: -1, metadata)
+    datamodule = RNNDataModule(tmp_path, test_fraction=0)
+    assert (datamodule.classes, total(datamodule)) == (names or ["0", "1"], 50)
+    assert advice(warned(datamodule)) == [{"mode": "predict", "input": f"{tmp_path}/test.parquet"}]
+    again = RNNDataModule(tmp_path, test_fraction=0)
+    again.use_schema(datamodule.data_schema)
+    assert sizes(again) == sizes(datamodule)
+
+
+@pytest.mark.parametrize("options", [{}, {"text_column": "text", "label_column": "target"}])
+@pytest.mark.parametrize("extra", ["tag", "tag,town"])
+def test_a_test_table_without_labels_is_offered_for_prediction(tmp_path, options, extra):
+    def row(n):
+        return f"{n},{','.join([f'k{n % 3}'] * len(extra.split(',')))},{text(n)}"
+
+    files = {
+        "train.csv": table(range(60), f"id,{extra},text,target", lambda n: f"{row(n)},{n % 2}"),
+        "test.csv": table(range(60, 90), f"id,{extra},text", row),
+        "sample_submission.csv": table(range(60, 90), "id,target", "{},0".format),
+    }
+    datamodule = RNNDataModule(write(tmp_path, files), **options)
+    assert (total(datamodule), datamodule.classes) == (60, ["0", "1"])
+    assert advice(warned(datamodule)) == [{"mode": "predict", "input": f"{tmp_path}/test.csv"}]
+
+
+@pytest.mark.parametrize("first", ["instruction", "request"])
+def test_an_input_in_two_columns(tmp_path, first):
+    records = [
+        {first: f"Describe shelf {n}.", "input": f"n = {n}" * (n % 2), "output": text(n)}
+        for n in range(40)
+    ]
+    path = one_file(tmp_path, "a.json", json.dumps(records))
+    found = ways_out(Seq2SeqDataModule, f"'{first}', 'input', 'output'", path=path)
+    assert list(map(total, found)) == [40, 40, 20]
+    sources = [source for source, _ in rows(open_pairs, path, source=found[0].source)]
+    assert sources[:2] == ["Describe shelf 0.", "Describe shelf 1.\n\nn = 1"]
+
+
+def test_an_incomplete_first_record_does_not_turn_the_pairs(tmp_path):
+    path = one_file(tmp_path, "a.jsonl", '{"fr": "Non"}\n{"en": "Yes", "fr": "Oui"}\n')
+    assert rows(open_pairs, path) == [("Yes", "Oui")]
+
+
+@pytest.mark.parametrize(
+    ("name", "gap"), [("a.tsv", "\t"), ("train.txt", " NN "), ("a.conll", " ")]
+)
+def test_tagged_words_are_not_read_as_texts(tmp_path, name, gap):
+    content = "".join(f"Mara{n}{gap}PER\nsings{n}{gap}O\nnow{n}{gap}O\n\n" for n in range(9))
+    write(tmp_path, {name: content})
+    [words] = ways_out(RNNDataModule, "looks like CoNLL", path=tmp_path)
+    assert words.classes == ["O", "PER"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (lambda n: {"audio": f"{n}.wav", "duration": n % 3, "text": text(n)}, "manifest of audio"),
+        (lambda n: {"image": f"{n}.jpg", "label": n % 2}, "manifest of image"),
+        (lambda n: {"tokens": ["a", str(n)], "tags": [0, 1]}, "hold lists"),
+        (lambda n: {"text": text(n), "label": n / 7}, "real numbers"),
+    ],
+)
+def test_data_for_another_task_is_named(tmp_path, record, message):
+    path = one_file(tmp_path, "a.json", json.dumps(list(map(record, range(40)))))
+    with pytest.raises(InputError, match=message):
+        RNNDataModule(path).prepare_data()
+
+
+@pytest.mark.parametrize(
+    ("texts", "labels"),
+    [("{}_text.txt", "{}_labels.txt"), ("{}.txt", "{}.labels"), ("{}/x.txt", "{}/y.txt")],
+)
+def test_labels_in_a_file_of_their_own(tmp_path, texts, labels):
+    for split, numbers in (("train", range(6)), ("val", range(6, 10))):
+        files = {texts: table(numbers, "", text), labels: table(numbers, "", lambda n: str(n % 2))}
+        write(tmp_path, {name.format(split): content for name, content in files.items()})
+    splits, _ = read(open_sequences, tmp_path)
+    assert [r[:2] for r in splits["val"]] == [(text(n), str(n % 2)) for n in range(6, 10)]
+    assert len(rows(open_sequences, tmp_path / texts.format("train"))) == 6
+
+
+@pytest.mark.parametrize(
+    "content", ["1\t.5\t-1.5\t2.5\n2\t1e-1\t3.5\tNaN\n", ".5,-1.5,2.5,1.0\n.1,3.5,,2.0\n"]
+)
+def test_a_series_a_row(tmp_path, content):
+    found = rows(open_sequences, one_file(tmp_path, "Waves_TRAIN.tsv", content))
+    assert [(values.shape, label) for values, label in found] == [((3, 1), "1"), ((2, 1), "2")]
+
+
+def test_a_label_inside_a_list(tmp_path):
+    def record(n):
+        result = [{"type": "choices", "value": {"choices": [("bad", "good")[n % 2]]}}]
+        notes = [{"id": n, "result": result}]
+        return {"id": n, "data": {"text": text(n)}, "annotations": notes, "updated_by": n % 3}
+
+    path = one_file(tmp_path, "export.json", json.dumps(list(map(record, range(40)))))
+    found, _ = ways_out(RNNDataModule, "cannot tell", path=path)
+    assert (found.classes, total(found)) == (["bad", "good"], 40)
+
+
+def test_eval_is_the_validation_split_unless_there_is_another(tmp_path):
+    write(tmp_path, {"a_training.csv": table(range(40)), "a_eval.csv": table(range(40, 50))})
+    assert sizes(RNNDataModule(tmp_path))["val"] == 10
+    write(tmp_path, {"a_validation.csv": table(range(50, 56))})
+    assert sizes(RNNDataModule(tmp_path))["val"] == 6
+
+
+def test_a_lone_split_is_unsplit_data_in_training_and_in_testing(tmp_path):
+    write(tmp_path, dict.fromkeys(["test_2020.aa", "test_2020.bb"], table(range(40), "", text)))
+    trained, tested = Seq2SeqDataModule(tmp_path), Seq2SeqDataModule(tmp_path)
+    tested.use_schema(trained.data_schema)
+    assert sizes(trained) == sizes(tested) == {"train": 32, "val": 4, "test": 4}
+
+
+def test_an_unused_parquet_column_is_never_converted(tmp_path):
+    times = pa.array([1, 2], pa.timestamp("ns"))
+    far = pa.array([2**62] * 2, pa.timestamp("ms"))
+    parquet(tmp_path / "a.parquet", range(2), at=times, far=far)
+    assert rows(open_sequences, tmp_path) == [(text(0), "0"), (text(1), "1")]
+
+
+def yolo(root, settings, size=8):
+    files = {"data.yaml": "train: train/images\nval: valid/images\n" + settings}
+    for n, split in enumerate(["train", "train", "valid"]):
+        files |= {
+            f"{split}/images/{n}.png": (size + n, 8),
+            f"{split}/labels/{n}.txt": "1 .5 .5 .5 .5",
+        }
+    return write(root, files)
+
+
+def test_yolo_files_are_read_as_ultralytics_reads_them(tmp_path):
+    other = yolo(tmp_path / "other", "", size=20)
+    here = yolo(tmp_path / "here", f"path: {other}\nnc: 2")
+    write(here, {"old.yaml": "names: [a, b]"})
+    data = DetectionDataModule(here, test_fraction=0)
+    assert (sizes(data), data.classes) == ({"train": 2, "val": 1}, ["class_0", "class_1"])
+    assert data.datasets["val"][0][0].shape[2] == 22 and "old.yaml" in warned(data)
+    (here / "data.yaml").rename(here / "new.yaml")
+    assert len(ways_out(DetectionDataModule, "each describe", path=here)) == 2
+
+
+@pytest.mark.parametrize("listed", ["valid/gone", "gone.txt"])
+def test_missing_yolo_images_are_an_error_that_can_be_skipped(tmp_path, listed):
+    write(yolo(tmp_path, ""), {"gone.txt": "valid/images/2.png\nvalid/images/7.png"})
+    write(tmp_path, {"data.yaml": f"train: train/images\nval: {listed}\nnc: 2"})
+    with pytest.raises(InputError, match="skip_corrupt=true"):
+        DetectionDataModule(tmp_path).prepare_data()
+    data = DetectionDataModule(tmp_path, skip_corrupt=True).prepared_data
+    assert data.notes["dropped"]["corrupt or missing file"] == 1
