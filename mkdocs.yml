@@ -44,6 +44,7 @@ nav:
       - command-line.md
       - tasks.md
       - formats.md
+      - scores.md
       - input-limits.md
       - checkpoints.md
   - Your own data and tasks:

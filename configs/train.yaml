@@ -16,6 +16,7 @@ output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S}}  # und
 seed: 0
 ckpt_path: null  # to continue, test or predict from; `last` continues output_dir's run, if any
 input: null  # what mode=predict reads
+probabilities: false  # mode=predict gives each class's too
 required_data: null  # what an experiment needs at datamodule.path, in place of the generated sample
 trust_checkpoint: false  # let a checkpoint's config import and call anything
 

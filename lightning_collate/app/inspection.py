@@ -20,6 +20,8 @@ MOST_PLACES_SHOWN = 3
 
 def inspect_data(config: Config) -> None:
     datamodule = build_datamodule(config["datamodule"])
+    if hasattr(datamodule, "data_checks"):  # this mode is for looking at doubtful data
+        datamodule.data_checks = "warn"
     datamodule.prepare_data()
     datamodule.setup()
     facts = _sample_facts(datamodule) | _reading_facts(datamodule) | datamodule.data_facts()
@@ -58,7 +60,9 @@ def _reading_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     shared = {f"{a}/{b}": len(np.intersect1d(keys[a], keys[b])) for a, b in combinations(keys, 2)}
     read = {"format": data.format, "choices": data.notes["choices"]}
     dropped = {"dropped": data.notes["dropped"], "dropped_at": data.notes["places"]}
-    return read | dropped | {"shared_inputs": shared}
+    stopping = [text for text, stops in data.findings if stops]
+    found = {"unused": data.notes["unused"], "warnings": data.warnings, "stops_training": stopping}
+    return read | found | dropped | {"shared_inputs": shared}
 
 
 def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
@@ -108,7 +112,10 @@ def _summary(facts: dict[str, Any]) -> list[str]:
         places = ", ".join(facts["dropped_at"][reason][:MOST_PLACES_SHOWN])
         lines.append(f"Dropped {count}: {reason} ({places}{', ...' * (count > MOST_PLACES_SHOWN)})")
     if not facts["dropped"]:
-        lines.append("Dropped: nothing")
+        lines.append("Dropped: no rows" if facts.get("unused") else "Dropped: nothing")
+    for reason, paths in facts.get("unused", {}).items():
+        lines.append(f"Unused: {len(paths)} file(s) or folder(s), such as {paths[0]}: {reason}")
+    lines += [f"Stops training: {text}" for text in facts.get("stops_training", ())]
     if "padding" in facts:
         largest = ", ".join(f"{name} {value}" for name, value in facts["largest_batch"].items())
         lines += [

@@ -16,7 +16,7 @@ from lightning_collate.app.messages import printable
 def draw_curves(epochs: list[dict[str, float]], path: Path) -> None:
     keys = sorted({key for scores in epochs for key in scores} - {"step"})
     names = list(dict.fromkeys(key.rpartition("/")[2] for key in keys))
-    with _figure(path, 4 * max(1, len(names)), 3.2) as figure:
+    with figure_at(path, 4 * max(1, len(names)), 3.2) as figure:
         for number, name in enumerate(names, start=1):
             axes = figure.add_subplot(1, len(names), number, title=name, xlabel="step")
             for key in (key for key in keys if key.rpartition("/")[2] == name):
@@ -27,12 +27,12 @@ def draw_curves(epochs: list[dict[str, float]], path: Path) -> None:
 
 
 def draw_data(datamodule: Any, path: Path) -> None:
-    with _figure(path, 12, 7) as figure:
+    with figure_at(path, 12, 7) as figure:
         datamodule.draw_samples(figure)
 
 
 @contextmanager
-def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
+def figure_at(path: Path, width: float, height: float) -> Iterator[Figure]:
     # Labels are the user's text: `$a^$` is not a formula, and a script may lack its glyphs.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

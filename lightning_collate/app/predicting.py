@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from lightning.pytorch import Trainer
 
 from lightning_collate.app.building import Config, build_trainer
 from lightning_collate.app.quiet import quiet_frameworks
+from lightning_collate.app.spreadsheets import write_csv
 from lightning_collate.app.stored_run import KEY, changes_in, read_checkpoint, rebuild
 from lightning_collate.errors import InputError
 from lightning_collate.training.predictions import GatherPredictions
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # They describe the training files, and say nothing of the new ones.
 FILE_OPTIONS = ("format", "encoding", "delimiter", "header", "checksum", "skip_corrupt")
+OWN_KEYS = ("index", "input", "prediction", "probabilities")
 
 
 def predict(
@@ -29,15 +32,17 @@ def predict(
     *,
     accelerator: str = "auto",
     trust_checkpoint: bool = False,
+    probabilities: bool = False,
     **datamodule_options: Any,
 ) -> list[Any]:
     """Labels, sentences or boxes for `inputs`, in order, from a checkpoint of the command line.
 
     Args:
         ckpt_path: A checkpoint that `lightning-collate` or `train.py` wrote.
-        inputs: A path; or a list of texts, `(T, C)` series, images or image paths.
+        inputs: A path or glob; or a list of texts, `(T, C)` series, images or image paths.
         accelerator: As for Lightning's Trainer.
         trust_checkpoint: Let the stored config import and call anything.
+        probabilities: Give dicts of the `prediction` and each class's `probabilities`.
         **datamodule_options: Replace the stored options of the checkpoint's DataModule.
 
     Raises:
@@ -55,21 +60,43 @@ def predict(
         "input": inputs if isinstance(inputs, str | Path) else list(inputs),
         "trainer": trainer | {"enable_model_summary": False},
         "trust_checkpoint": trust_checkpoint,
+        "probabilities": probabilities,
     }
     if config["input"] == []:
         return []
     with quiet_frameworks():
         _, lines = _predict(config, {"datamodule": datamodule_options})
+    if probabilities:
+        return [{key: line[key] for key in ("prediction", "probabilities")} for line in lines]
     return [line["prediction"] for line in lines]
 
 
 def write_predictions(config: Config) -> None:
+    inputs = config["input"]
+    if isinstance(inputs, list) and all(os.path.exists(str(item)) for item in inputs):
+        config = config | {"input": [Path(str(item)) for item in inputs]}
     trainer, lines = _predict(config, changes_in(config))
     if trainer.is_global_zero:
         path = Path(config["output_dir"]) / "predictions.jsonl"
         with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-        log.info("Wrote %d prediction(s) to %s", len(lines), path)
+        _write_table(lines, path.with_suffix(".csv"))
+        log.info("Wrote %d prediction(s) to %s, and as CSV", len(lines), path)
+
+
+def _write_table(lines: list[dict[str, Any]], path: Path) -> None:
+    def cell(value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+    keys = [k for k in dict.fromkeys(k for line in lines for k in line) if k != "probabilities"]
+    classes: dict[str, float] = next(
+        filter(None, (line.get("probabilities") for line in lines)), {}
+    )
+    rows = (
+        [cell(line.get(key)) for key in keys] + [*(line.get("probabilities") or {}).values()]
+        for line in lines
+    )
+    write_csv(path, keys + [f"p({name})" for name in classes], rows)
 
 
 def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[dict[str, Any]]]:
@@ -85,6 +112,10 @@ def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[
     for option in FILE_OPTIONS if is_task else ():
         stored["config"]["datamodule"].pop(option, None)
     datamodule, model = rebuild(checkpoint, changes, config)
+    if wants_probabilities := config.get("probabilities", False):
+        if not (is_task and hasattr(model, "predicts_probabilities")):
+            raise InputError(f"probabilities=true needs a classifier, not a {type(model).__name__}")
+        model.predicts_probabilities = True
     gather = GatherPredictions()
     trainer = build_trainer(config, [gather, ExitOnSigterm()])
     warnings.filterwarnings("ignore", ".*get a filler batch")
@@ -95,20 +126,31 @@ def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[
             given = inputs if isinstance(inputs, list) else str(inputs)
             datamodule.use_schema(stored["schema"], inputs=given)
         trainer.predict(model, datamodule=datamodule, return_predictions=False)
-        return trainer, _lines(datamodule, gather.predictions)
+        return trainer, _lines(datamodule, gather.predictions, wants_probabilities)
 
 
-def _lines(datamodule: Any, predictions: list[Any]) -> list[dict[str, Any]]:
+def _lines(
+    datamodule: Any, predictions: list[Any], with_probabilities: bool
+) -> list[dict[str, Any]]:
     if datamodule.data_schema is None:
         return [{"index": n, "prediction": _plain(found)} for n, found in enumerate(predictions)]
     indices = range(len(predictions))
     places = datamodule.texts_of("where", "predict", indices)
     texts = datamodule.texts_of("input.text", "predict", indices) or [None] * len(indices)
-    answers = datamodule.decode_predictions(predictions)
-    return [
-        {"index": n, "input": places[n], "prediction": None if texts[n] == "" else _plain(answer)}
-        for n, answer in enumerate(answers)
-    ]
+    ids = datamodule.texts_of("where.id", "predict", indices) or ["null"] * len(indices)
+    labels = [found[0] for found in predictions] if with_probabilities else predictions
+    lines = []
+    for n, answer in enumerate(datamodule.decode_predictions(labels)):
+        line = {"index": n, "input": places[n]}
+        if identifier := json.loads(ids[n]):
+            column, value = identifier
+            line["id" if column in ("", *OWN_KEYS) else column] = value
+        answered = {"prediction": _plain(answer)}
+        if with_probabilities:
+            shares = (round(share, 6) for share in predictions[n][1].tolist())
+            answered["probabilities"] = dict(zip(datamodule.classes, shares, strict=False))
+        lines.append(line | (dict.fromkeys(answered) if texts[n] == "" else answered))
+    return lines
 
 
 def _plain(value: Any) -> Any:

@@ -16,8 +16,12 @@ EXAMPLES = 4
 CONFIDENT = 0.5
 
 
-def report_metrics(metrics: dict[str, float], output_dir: Path) -> None:
-    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+def report_metrics(metrics: dict[str, float], output_dir: Path, warnings: list[str]) -> None:
+    """`warnings` are about the data. Whoever reads the scores must see them too."""
+    finite: dict[str, Any] = {
+        name: value if math.isfinite(value) else None for name, value in metrics.items()
+    }
+    finite |= {"warnings": warnings} if warnings else {}
     (output_dir / "metrics.json").write_text(json.dumps(finite, indent=2) + "\n")
     by_name: dict[str, dict[str, float]] = {}
     for key, value in metrics.items():
@@ -26,6 +30,11 @@ def report_metrics(metrics: dict[str, float], output_dir: Path) -> None:
     splits = list(dict.fromkeys(split for values in by_name.values() for split in values))
     rows = [[name, *(values.get(s, "") for s in splits)] for name, values in by_name.items()]
     say("", *table([["", *splits], *rows]), "")
+    if warnings:
+        say(
+            f"These scores come with {len(warnings)} warning(s) about the data: see metrics.json",
+            "",
+        )
 
 
 def report_examples(trainer: Trainer, model: Any, datamodule: Any) -> None:

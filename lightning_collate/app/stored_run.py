@@ -29,8 +29,8 @@ class StoreRun(Callback):
         stored = copy.deepcopy({key: config[key] for key in ("datamodule", "model", "seed")})
         for option in PATH_OPTIONS:
             location = stored["datamodule"].get(option)
-            if isinstance(location, str) and "://" not in location:
-                stored["datamodule"][option] = str(Path(location).expanduser().absolute())
+            if location is not None:
+                stored["datamodule"][option] = _absolute(location)
         schema = datamodule.data_schema
         self.stored = {
             "format_version": CHECKPOINT_FORMAT,
@@ -109,8 +109,9 @@ def forbid_stored_downloads(stored: Config, typed: Config) -> None:
     options = stored | typed
     cache_dir = Path(typed.get("cache_dir") or default_cache_dir()).expanduser()
     for option in ("test_path",) if options.get("test_path") else PATH_OPTIONS:
-        location = str(options.get(option))
-        if option not in typed and needs_download(location, cache_dir):
+        location = options.get(option)
+        items = location if isinstance(location, list) else [location]
+        if option not in typed and any(needs_download(str(item), cache_dir) for item in items):
             raise InputError(
                 f"the checkpoint names {location}: to fetch it, set datamodule.{option}="
             )
@@ -127,6 +128,13 @@ def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
     except RuntimeError as error:
         first = " ".join(str(error).split()[:40])
         raise InputError(f"the checkpoint is of another model or other data: {first}") from error
+
+
+def _absolute(location: Any) -> Any:
+    if isinstance(location, list):
+        return list(map(_absolute, location))
+    is_local = isinstance(location, str) and "://" not in location
+    return str(Path(location).expanduser().absolute()) if is_local else location
 
 
 def _is_plain(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_collate.app.fold_summary import summarise_folds
 from lightning_collate.app.messages import say, table
 
 SCORE_FILE = ".hydra/score.json"
@@ -35,7 +36,7 @@ class SweepTable(Callback):
             own = " ".join(override for override in job["overrides"] if override not in common)
             score = "none" if job["score"] is None else job["score"]
             rows.append([job["name"], job["task"], job["monitor"], score, own])
-        lines = table(rows)
+        lines = table(rows) + summarise_folds(folder, jobs)
         (folder / "sweep.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
         say("", *lines)
 

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_collate.app import stored_run
 from lightning_collate.app.building import Config, build_datamodule, build_model, build_trainer
+from lightning_collate.app.class_report import report_classes
 from lightning_collate.app.cluster import note_job
 from lightning_collate.app.continuing import checkpoint_to_continue, require_same_run, set_aside
 from lightning_collate.app.pictures import draw_curves
@@ -107,7 +108,11 @@ def _evaluate(trainer: Trainer, model: Any, datamodule: Any, output_dir: Path) -
             for scores in evaluate(model, datamodule=datamodule, verbose=False):
                 metrics |= scores
     if trainer.is_global_zero:
-        report_metrics(metrics, output_dir)
+        data = datamodule.prepared_data
+        report_metrics(metrics, output_dir, data.warnings if data else [])
+        report_classes(
+            model.class_results if isinstance(model, ReferenceModel) else {}, datamodule, output_dir
+        )
     if datamodule.data_schema is not None and isinstance(model, ReferenceModel):
         if "test" not in datamodule.datasets:
             log.info("There is no test split: datamodule.test_path= or test_fraction= gives one.")

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from lightning_collate.core.mixup_loss import mixup_loss
+from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError
+from lightning_collate.models.class_results import ClassResults, classified
 from lightning_collate.options import SuggestsOptions
 
 LR, WEIGHT_DECAY, WARMUP_STEPS = 1e-3, 0.01, 50  # every model's defaults in Python
@@ -61,6 +64,7 @@ class ReferenceModel(SuggestsOptions, LightningModule):
         self.lr, self.weight_decay = lr, weight_decay
         self.warmup_steps, self.decay_epochs = warmup_steps, decay_epochs
         self.train_loss = WeightedMean()
+        self.class_results: dict[str, ClassResults] = {}  # of each split's last scoring
 
     def configure_optimizers(self) -> Any:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -123,33 +127,61 @@ class ReferenceModel(SuggestsOptions, LightningModule):
 
 
 class Classifier(ReferenceModel):
-    """Trains with cross-entropy, and scores loss and accuracy. `forward` must give logits."""
+    """Trains with cross-entropy, and scores loss and accuracy. `forward` must give logits.
 
-    def __init__(self, label_smoothing: float, *optimizer: Any) -> None:
+    With `multi_label` each class is a yes or no of its own, and F1 is scored too.
+    """
+
+    predicts_probabilities = False  # then `predict_step` gives (classes, probabilities)
+
+    def __init__(self, label_smoothing: float, multi_label: bool, *optimizer: Any) -> None:
         super().__init__(*optimizer)
         require_number(at_most=1, label_smoothing=label_smoothing)
-        self.label_smoothing = label_smoothing
+        self.label_smoothing, self.multi_label = label_smoothing, multi_label
+        self.monitor = "val/micro_f1" if multi_label else self.monitor
         self.loss = WeightedMean()
         self.accuracy = WeightedMean()
+        self._answers: list[tuple[Tensor, ...]] = []
 
     def training_step(self, batch: Any) -> Tensor:
         inputs, targets = batch
         logits = self(inputs)
-        loss = mixup_loss(logits, targets, label_smoothing=self.label_smoothing)
+        options: Any = {"label_smoothing": self.label_smoothing, "multi_label": self.multi_label}
+        loss = mixup_loss(logits, targets, **options)
         self.log_training_loss(loss, len(logits))
         return loss
 
     def evaluate(self, batch: Any, indices: list[int]) -> None:
         inputs, labels = batch
         logits = self(inputs).float()
-        self.loss.update(mixup_loss(logits, labels), len(labels))
-        self.accuracy.update(logits.argmax(dim=1) == labels)
+        losses = mixup_loss(logits, labels, multi_label=self.multi_label, reduction="none")
+        expected, predicted = (
+            labels > 0.5 if self.multi_label else labels.long(),
+            self._decided(logits),
+        )
+        self.loss.update(losses)
+        self.accuracy.update((expected == predicted).reshape(len(losses), -1).all(dim=1))
+        self._answers.append((torch.tensor(indices), expected, predicted, losses))
 
     def scores(self, split: str) -> dict[str, Any]:
-        return {"loss": self.loss, "accuracy": self.accuracy}
+        scores: dict[str, Any] = {"loss": self.loss, "accuracy": self.accuracy}
+        own = [torch.cat(column).cpu().numpy() for column in zip(*self._answers, strict=True)]
+        self._answers = []
+        if shares := from_all_ranks([(self.global_rank, own)] if own else []):
+            results = classified(*map(np.concatenate, zip(*shares, strict=True)))
+            self.class_results[split] = results
+            if self.multi_label:
+                scores |= {name: results.averages()[name] for name in ("micro_f1", "macro_f1")}
+        return scores
 
-    def predict_step(self, batch: Any) -> Tensor:
-        return self(batch[0]).argmax(dim=1)
+    def predict_step(self, batch: Any) -> Any:
+        logits = self(batch[0]).float()
+        if not self.predicts_probabilities:
+            return self._decided(logits)
+        return self._decided(logits), logits.sigmoid() if self.multi_label else logits.softmax(1)
+
+    def _decided(self, logits: Tensor) -> Tensor:
+        return logits > 0 if self.multi_label else logits.argmax(dim=1)
 
 
 def widened(values: Tensor) -> Tensor:

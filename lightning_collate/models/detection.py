@@ -4,6 +4,7 @@ import warnings
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 from lightning.pytorch.plugins import MixedPrecision
@@ -16,12 +17,10 @@ from torchvision.ops import MultiScaleRoIAlign
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base
+from lightning_collate.models.box_results import IGNORED_AREA, detected
 from lightning_collate.models.images import convolution, load_pretrained, refuse_weights
 
 SMALL_SHORT_SIDE = 240
-# COCO's evaluation ignores an object past its largest area, and what matches it: that is how
-# Pascal VOC treats a difficult one.
-IGNORED_AREA = 1e12
 
 
 class Detector(base.ReferenceModel):
@@ -119,15 +118,24 @@ class Detector(base.ReferenceModel):
             if "difficult" in target:
                 difficult = torch.as_tensor(target["difficult"], device=self.device)
                 truth["area"] = target["area"].masked_fill(difficult.bool(), IGNORED_AREA)
-            self._results.append((index, (_on_cpu(found), _on_cpu(truth))))
+            self._results.append((index, (index, _on_cpu(found), _on_cpu(truth))))
 
     def scores(self, split: str) -> dict[str, Any]:
         # The metric's own sync aborts the process when ranks hold different numbers of images.
-        found, truths = zip(*from_all_ranks(self._results), strict=True)
+        images = from_all_ranks(self._results)
+        _, found, truths = zip(*images, strict=True)
         self._results = []
-        metric = MeanAveragePrecision(backend="faster_coco_eval", sync_on_compute=False)
+        metric = MeanAveragePrecision(
+            backend="faster_coco_eval",
+            sync_on_compute=False,
+            extended_summary=True,
+            # COCO's own grids. On torchmetrics' float32 ones, a recall of 0.1 falls short of 0.1.
+            iou_thresholds=np.linspace(0.5, 0.95, 10).tolist(),
+            rec_thresholds=np.linspace(0, 1, 101).tolist(),
+        )
         metric.update(list(found), list(truths))
         scores = metric.compute()
+        self.class_results[split] = detected(images, scores)
         return {"map": scores["map"].item(), "map_50": scores["map_50"].item()}
 
 

@@ -26,6 +26,7 @@ class ImageClassifier(base.Classifier):
         width: The channels of `small_cnn`'s first layer.
         dropout: The dropout rate before the last layer. A torchvision network also keeps its own.
         label_smoothing: The share of each training target that is spread over all classes.
+        multi_label: Targets are a 0 or 1 for each class. The DataModule's `data_info` supplies it.
         lr: AdamW's highest learning rate. The default is 0.001; the config's is 0.002.
         weight_decay: AdamW's weight decay, for all parameters but biases and norms.
         warmup_steps: Steps until the rate reaches `lr`. The default is 50; the config's is 10.
@@ -50,12 +51,13 @@ class ImageClassifier(base.Classifier):
         width: int = WIDTH,
         dropout: float = 0.1,
         label_smoothing: float = 0.0,
+        multi_label: bool = False,
         lr: float = base.LR,
         weight_decay: float = base.WEIGHT_DECAY,
         warmup_steps: int = base.WARMUP_STEPS,
         decay_epochs: float | None = None,
     ) -> None:
-        super().__init__(label_smoothing, lr, weight_decay, warmup_steps, decay_epochs)
+        super().__init__(label_smoothing, multi_label, lr, weight_decay, warmup_steps, decay_epochs)
         require_count(width=width)
         base.require_number(at_most=1, dropout=dropout)
         self.needs_colour = architecture != "small_cnn"

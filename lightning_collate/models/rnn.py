@@ -27,6 +27,7 @@ class RNNClassifier(base.Classifier):
         bidirectional: Whether each sequence is also read backwards.
         dropout: The dropout rate of the inputs, between layers, and of the pooled states.
         label_smoothing: The share of each training target that is spread over all classes.
+        multi_label: Targets are a 0 or 1 for each class. The DataModule's `data_info` supplies it.
         lr: AdamW's highest learning rate. The default is 0.001; the config's is 0.003.
         weight_decay: AdamW's weight decay, for all parameters but biases and norms.
         warmup_steps: Steps until the rate reaches `lr`. The default is 50; the config's is 20.
@@ -56,12 +57,13 @@ class RNNClassifier(base.Classifier):
         bidirectional: bool = True,
         dropout: float = 0.2,
         label_smoothing: float = 0.0,
+        multi_label: bool = False,
         lr: float = base.LR,
         weight_decay: float = base.WEIGHT_DECAY,
         warmup_steps: int = base.WARMUP_STEPS,
         decay_epochs: float | None = None,
     ) -> None:
-        super().__init__(label_smoothing, lr, weight_decay, warmup_steps, decay_epochs)
+        super().__init__(label_smoothing, multi_label, lr, weight_decay, warmup_steps, decay_epochs)
         require_count(embedding_size=embedding_size, hidden_size=hidden_size, layers=layers)
         base.require_number(at_most=1, dropout=dropout)
         if not vocab_size and not feature_size:
