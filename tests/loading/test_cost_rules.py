@@ -104,6 +104,16 @@ def test_row_mates_are_new_each_epoch(lengths):
     assert len(first & second) < 0.1 * len(first)
 
 
+def test_much_data_keeps_its_rows_of_sizes_and_still_gets_new_mates(monkeypatch):
+    monkeypatch.setattr("lightning_collate.loading.plan.row_epochs.MANY_SAMPLES", 100)
+    lengths = np.append(LENGTHS % 20 + 5, 99)
+    plan, again = (BatchPlan(lengths, batch_size=1, row_length=64) for _ in range(2))
+    first, second = ([tuple(s.indices) for s in plan.steps(Position(e))] for e in (0, 1))
+    assert second == [tuple(step.indices) for step in again.steps(Position(1))]
+    assert sorted(sum(second, ())) == list(range(len(lengths))) and plan.padding() < 0.01
+    assert len(set(first) & set(second)) < 0.01 * len(first)
+
+
 def test_ungrouped_evaluation_keeps_the_input_order_in_rows():
     plan = BatchPlan([3, 3, 3, 3, 3, 9, 1], batch_size=2, row_length=6, training=False, group=False)
     assert list(plan) == [[0, 1, 2, 3], [4], [5], [6]]

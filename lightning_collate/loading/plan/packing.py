@@ -20,32 +20,52 @@ TRIES_TO_BALANCE = 3  # draws to choose from, to fill several sides at one pace
 SIZES_TO_SCAN = 64  # how far to look for a size that fits on every side
 
 
-def packed_order(widths: np.ndarray, row_length: np.ndarray, random: Generator) -> np.ndarray:
-    """An order of the `(sides, N)` samples, row after row. None may be longer than a row."""
-    # The side that needs the most rows goes first, and is filled first.
-    sides = np.argsort(-widths.sum(axis=1) / row_length, kind="stable")
-    bits = int(row_length.max()).bit_length() + 2
-    codes = _as_codes(widths[sides], bits)
-    mixed = shuffled(len(codes), random)
-    sizes, counts = np.unique(codes, return_counts=True)
-    by_size = mixed[_stable_order(sizes.searchsorted(codes)[mixed])]
+class Packing:
+    """Rows for the `(sides, N)` samples, none of which may be longer than a row."""
 
-    in_stock = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
-    stock = _Stock(in_stock, row_length[sides].tolist(), bits, random)
-    capacity = int(_as_codes(row_length[sides, None], bits)[0])
-    slots: list[int] = []
-    row_sizes: list[int] = []
-    while stock.sizes:
-        row, copies = stock.take_rows(capacity)
-        slots += row * copies
-        row_sizes += [len(row)] * copies
+    def __init__(self, widths: np.ndarray, row_length: np.ndarray) -> None:
+        # The side that needs the most rows goes first, and is filled first.
+        sides = np.argsort(-widths.sum(axis=1) / row_length, kind="stable")
+        self.row_length, self.bits = row_length[sides], int(row_length.max()).bit_length() + 2
+        codes = _as_codes(widths[sides], self.bits)
+        self.sizes, self.counts = np.unique(codes, return_counts=True)
+        self.ranks = self._ranks(codes)
+        self._rows: tuple[np.ndarray, np.ndarray] | None = None
 
-    # The samples of each size go to that size's slots at random, and then the rows are shuffled.
-    order = np.empty_like(by_size)
-    order[_stable_order(sizes.searchsorted(np.array(slots, sizes.dtype)))] = by_size
-    sequence = shuffled(len(row_sizes), random)
-    ends, in_row = np.cumsum(row_sizes)[sequence], np.array(row_sizes)[sequence]
-    return order[np.arange(len(order)) + np.repeat(ends - in_row.cumsum(), in_row)]
+    def settle(self, random: Generator) -> None:
+        """Fix the sizes that make up each row, which `order` otherwise chooses anew."""
+        self._rows = self._make_rows(random)
+
+    def order(self, random: Generator) -> np.ndarray:
+        """The samples, row after row.
+
+        The samples of a size go to that size's slots at random, and the rows are shuffled.
+        """
+        mixed = shuffled(len(self.ranks), random)
+        slots, row_sizes = self._rows or self._make_rows(random)
+        order = np.empty_like(mixed)
+        order[slots] = mixed[np.argsort(self.ranks[mixed], kind="stable")]
+        sequence = shuffled(len(row_sizes), random)
+        ends, in_row = row_sizes.cumsum()[sequence], row_sizes[sequence]
+        return order[np.arange(len(order)) + np.repeat(ends - in_row.cumsum(), in_row)]
+
+    def _make_rows(self, random: Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The slots, sorted by their size; and the number of slots in each row."""
+        counts = dict(zip(self.sizes.tolist(), self.counts.tolist(), strict=True))
+        stock = _Stock(counts, self.row_length.tolist(), self.bits, random)
+        capacity = int(_as_codes(self.row_length[:, None], self.bits)[0])
+        slots: list[int] = []
+        row_sizes: list[int] = []
+        while stock.sizes:
+            row, copies = stock.take_rows(capacity)
+            slots += row * copies
+            row_sizes += [len(row)] * copies
+        ranks = self._ranks(np.array(slots, self.sizes.dtype))
+        return np.argsort(ranks, kind="stable"), np.array(row_sizes)
+
+    def _ranks(self, codes: np.ndarray) -> np.ndarray:
+        """In the smallest dtype, which NumPy sorts in linear time."""
+        return self.sizes.searchsorted(codes).astype(np.min_scalar_type(len(self.sizes)))
 
 
 class _Stock:
@@ -141,7 +161,3 @@ def _as_codes(widths: np.ndarray, bits: int) -> np.ndarray:
     for side in widths[1:]:
         codes = codes << bits | side.astype(codes.dtype)
     return codes
-
-
-def _stable_order(ranks: np.ndarray) -> np.ndarray:
-    return np.argsort(ranks.astype(np.min_scalar_type(ranks.max())), kind="stable")  # a radix sort

@@ -11,8 +11,11 @@ from lightning_collate.loading.plan.cost import RowCost, sample_counts
 from lightning_collate.loading.plan.cut import as_spans
 from lightning_collate.loading.plan.epochs import EpochBatcher
 from lightning_collate.loading.plan.order import shuffled
-from lightning_collate.loading.plan.packing import packed_order
+from lightning_collate.loading.plan.packing import Packing
 from lightning_collate.loading.seeding import keyed_random
+
+# With this many samples, and so many of each size, shuffling equal sizes gives new row mates.
+MANY_SAMPLES, MANY_OF_A_SIZE = 200_000, 32
 
 
 class RowBatcher(EpochBatcher):
@@ -48,13 +51,26 @@ class RowBatcher(EpochBatcher):
         # Packed epochs differ by far less than those that are filled in a random order.
         return min(most + most // (1000 if self.group else 200), len(self.kept))
 
+    @cached_property
+    def _lasting(self) -> Packing | None:
+        """Rows of sizes that serve every epoch, where making them anew would only cost time."""
+        if len(self.kept) < MANY_SAMPLES or self.cumulative_weights is not None:
+            return None
+        widths = self.widths.take(self.kept, axis=1)
+        packing = Packing(widths[:, ~self.cost.oversized(widths)], self.cost.row_length)
+        if np.median(packing.counts[packing.ranks]) < MANY_OF_A_SIZE:
+            return None
+        packing.settle(keyed_random("lasting rows"))
+        return packing
+
     def _order_and_cut(self, samples: np.ndarray, random: Generator) -> Batches:
         """The oversized samples come last."""
         widths = self.widths.take(samples, axis=1)
         alone = self.cost.oversized(widths)
         sharing = samples[~alone]
         if self.group and len(sharing):
-            order = packed_order(widths[:, ~alone], self.cost.row_length, random)
+            packing = self._lasting or Packing(widths[:, ~alone], self.cost.row_length)
+            order = packing.order(random)
         else:
             order = shuffled(len(sharing), random)
         return self._cut(np.append(sharing[order], samples[alone]))
