@@ -14,7 +14,6 @@ from lightning_collate.errors import InputError, did_you_mean
 Column = str | int | Callable[[Any], Any]
 Option = Literal["sizes", "labels", "weights", "loss_counts"]
 IGNORED_LABEL = -100  # as in `cross_entropy`
-ARROW_ROWS = 50_000
 
 
 def read_values(dataset: Any, column: Column | Sequence[Column], option: Option) -> np.ndarray:
@@ -79,24 +78,25 @@ def _is_arrow_column(dataset: Any, column: str | int, option: Option) -> bool:
 
 
 def _through_arrow(dataset: Any, name: str, option: Option) -> np.ndarray:
-    import pyarrow.compute as pc
+    stored = dataset.data.column(name)
+    # The rows of a shuffled, filtered or split table. The public way to apply them copies the
+    # column row by row, which takes a hundred times as long.
+    chosen = dataset._indices  # noqa: SLF001
+    rows = np.arange(len(dataset)) if chosen is None else chosen.column(0).to_numpy()
+    is_valid = stored.is_valid().to_numpy()
+    if not is_valid[rows].all():
+        raise InputError(f"{option}={name!r}: sample {is_valid[rows].argmin()} has no value")
+    values = np.concatenate([_chunk_values(c.drop_null(), name, option) for c in stored.chunks])
+    return values[(is_valid.cumsum() - 1)[rows]]
 
-    parts: list[np.ndarray] = []
-    for table in dataset.with_format("arrow").select_columns(name).iter(ARROW_ROWS):
-        values = table[name].combine_chunks()
-        if values.null_count:
-            row = sum(map(len, parts)) + pc.index(values.is_null(), True).as_py()
-            raise InputError(f"{option}={name!r}: sample {row} has no value")
-        if not hasattr(values, "flatten"):
-            parts.append(values.to_numpy(zero_copy_only=False))
-            continue
-        if option not in ("sizes", "loss_counts") or not hasattr(values, "value_lengths"):
-            raise InputError(
-                f"{option}={name!r} holds {values.type}; give a function of the sample"
-            )
-        counts = values.value_lengths().to_numpy()
-        if option == "loss_counts":
-            counted = values.flatten().to_numpy(zero_copy_only=False) != IGNORED_LABEL
-            counts = np.diff(np.append(0, counted.cumsum())[np.append(0, counts.cumsum())])
-        parts.append(counts)
-    return np.concatenate(parts)
+
+def _chunk_values(chunk: Any, name: str, option: Option) -> np.ndarray:
+    if not hasattr(chunk, "flatten"):
+        return chunk.to_numpy(zero_copy_only=False)
+    if option not in ("sizes", "loss_counts") or not hasattr(chunk, "value_lengths"):
+        raise InputError(f"{option}={name!r} holds {chunk.type}; give a function of the sample")
+    lengths = chunk.value_lengths().to_numpy()
+    if option == "sizes":
+        return lengths
+    ignored = np.flatnonzero(chunk.flatten().to_numpy(zero_copy_only=False) == IGNORED_LABEL)
+    return lengths - np.diff(ignored.searchsorted(np.append(0, lengths.cumsum())))

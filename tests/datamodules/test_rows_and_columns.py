@@ -139,5 +139,7 @@ def test_a_hugging_face_column_is_read_through_arrow(monkeypatch):
     cut = table.with_transform(lambda batch: {"ids": [ids[:2] for ids in batch["ids"]]})
     assert read_values(cut, "ids", "sizes").max() == 2
     assert read_values(cut, "w", "weights").max() == 19.5
+    with_gap = datasets.Dataset.from_dict({"ids": [[1], None, [1, 2]]})
+    assert read_values(with_gap.select([2, 0]), "ids", "sizes").tolist() == [2, 1]
     with pytest.raises(lc.InputError, match="sample 1 has no value"):
-        read_values(datasets.Dataset.from_dict({"ids": [[1], None]}), "ids", "sizes")
+        read_values(with_gap, "ids", "sizes")
