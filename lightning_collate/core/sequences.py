@@ -206,6 +206,11 @@ def _widened(column: Chained) -> Flat:
 
 
 def _pad_ids(rows: Any, padding: Padding, field: Field) -> Tensor:
+    return padding.pad_flat(token_ids(rows, field), field)
+
+
+def token_ids(rows: Any, field: Field) -> Flat:
+    """Rows of whole numbers, end to end as int64."""
     flat = _widened(rows) if isinstance(rows, Chained) else chain_rows(rows, field)
     if flat.values.dtype != np.int64:
         values = to_torch(flat.values)
@@ -216,4 +221,4 @@ def _pad_ids(rows: Any, padding: Padding, field: Field) -> Tensor:
                 "Use collate with pad() for features."
             )
         flat = Flat(prefer_numpy(values.long()), flat.lengths)
-    return padding.pad_flat(flat, field)
+    return flat

@@ -1,8 +1,9 @@
 """Text to token ids and back, on the `tokenizers` library."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -56,18 +57,54 @@ class Vocabulary:
         *,
         sos: bool = False,
         eos: bool = False,
+        own: bool = False,
         max_length: int | None = None,
     ) -> tuple[Chained, int]:
-        """int32 ids, and how many texts were cut. `max_length` counts SOS and EOS, which stay."""
-        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        before, after = [self.sos_id] * sos, [self.eos_id] * eos
-        room = max_length and max_length - sos - eos
+        """int32 ids, and how many texts were cut. `max_length` counts special tokens, which stay.
+
+        `own` adds the tokenizer's own special tokens, and `eos` then only what those lack.
+        """
+        before, after = self.own_special_tokens if own else ([], [])
+        before = [self.sos_id] * sos + before
+        after = after + [self.eos_id] * (eos and self.eos_id not in after)
+        room = max_length and max(1, max_length - len(before) - len(after))
+        ids = self._text_ids(texts)
         # A normaliser can leave nothing of a text, and an empty row cannot be packed.
-        rows = [before + encoding.ids[:room] + after or [self.unk_id] for encoding in encodings]
-        cut = sum(len(encoding) > room for encoding in encodings) if room else 0
+        rows = [before + row[:room] + after or [self.unk_id] for row in ids]
+        cut = sum(len(row) > room for row in ids) if room else 0
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         values = np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum())
         return Chained(values, lengths), cut
+
+    @cached_property
+    def own_special_tokens(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer itself puts before a text, and after it."""
+        encoding = self.tokenizer.encode("a")
+        text = [place for place, number in enumerate(encoding.sequence_ids) if number is not None]
+        return (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else ([], [])
+
+    def _text_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Unigram and word models have their markers as pieces, and would find them in a text."""
+        markers = {self.pad_id, self.sos_id, self.eos_id}
+        rows = [e.ids for e in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        for number, row in enumerate(rows):
+            if not markers.isdisjoint(row):
+                rows[number] = self._splitting.encode(texts[number], add_special_tokens=False).ids
+        return rows
+
+    @cached_property
+    def _splitting(self) -> Tokenizer:
+        """The tokenizer, with a word boundary after the first character of each marker."""
+        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+        tokenizer.encode_special_tokens = True
+        names = [str(tokenizer.id_to_token(n)) for n in (self.pad_id, self.sos_id, self.eos_id)]
+        starts = "|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names)
+        steps = [
+            tokenizer.pre_tokenizer,
+            pre_tokenizers.Split(Regex(starts), "merged_with_previous"),
+        ]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
+        return tokenizer
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         markers = (self.pad_id, self.sos_id, self.eos_id)

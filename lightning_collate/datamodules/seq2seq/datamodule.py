@@ -5,11 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate import Notes, Record, Source, pad_batch
 from lightning_collate.core.batches import Seq2SeqBatch
+from lightning_collate.core.pair_rows import pairs_in_rows
+from lightning_collate.core.rows import RowLength, for_each_side
 from lightning_collate.datamodules.seq2seq.sample import write_translations
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
@@ -19,15 +22,19 @@ from lightning_collate.readers.records import Column
 from lightning_collate.storage.flat import FlatDataset
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import Schema
+from lightning_collate.storage.vocabulary import load_vocabulary
+
+OWN_TOKENS = "own_special_tokens"
 
 
 @with_options
 class Seq2SeqDataModule(TextDataModule):
     """Translation: batches of `((X, Y), Y)`, int64 `(B, T)` each, 64 by default.
 
-    One vocabulary serves both sides. X has SOS and EOS; Y has EOS only. Ready Datasets hold two
-    texts, or two rows of ids that are used as they are: PAD is then 0, SOS 1 and EOS 2. It takes
-    the options of `TaskDataModule` and `CollateDataModule` too.
+    One vocabulary serves both sides. X has SOS and EOS; Y has EOS only. With a pretrained tokenizer
+    that adds special tokens, both have those instead. Ready Datasets hold two texts, or two rows
+    of ids that are used as they are: PAD is then 0, SOS 1 and EOS 2. It takes the options of
+    `TaskDataModule` and `CollateDataModule` too.
 
     Args:
         tokenizer: `bpe` (the default), `words`, `chars`, a `tokenizer.json` or a hub name.
@@ -39,6 +46,11 @@ class Seq2SeqDataModule(TextDataModule):
         header: Whether a table has one, where that is not recognised.
         source: A column's name or number, a list of them, or the suffix of a parallel file.
         target: The same for the other side.
+        row_length: Training pairs share rows of this length: one number, or `(source, target)`.
+            A training batch is then a NamedTuple of `source`, `source_positions`,
+            `source_segments`, the same for `target`, and `decoder_input`. Other splits are padded.
+        token_mean: Count each pair's target tokens in `batch_info.loss_scale`, which `Translator`
+            then applies. By default on with `row_length`, and else off.
 
     Raises:
         InputError: For data that cannot be read. The message names the place.
@@ -55,6 +67,7 @@ class Seq2SeqDataModule(TextDataModule):
 
     source: Column = None
     target: Column = None
+    token_mean: bool | None = None
 
     @property
     def pad_id(self) -> int:
@@ -93,12 +106,34 @@ class Seq2SeqDataModule(TextDataModule):
 
     def fit_schema(self, records: Sequence[Record]) -> Schema:
         some = spread(records, MOST_ROWS_TO_FIT)
-        return self._fitted((str(text), record.where) for record in some for text in record[:2])
+        schema = self._fitted((str(text), record.where) for record in some for text in record[:2])
+        has_own = any(load_vocabulary(schema["tokenizer"]).own_special_tokens)
+        return schema | ({OWN_TOKENS: True} if has_own else {})
 
     def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
         sources, targets = ([self._bounded(str(r[n]), r.where) for r in records] for n in (0, 1))
-        columns = self._tokenised("input", sources, schema, notes, sos=True, eos=True)
-        return columns | self._tokenised("target", targets, schema, notes, eos=True)
+        own = OWN_TOKENS in schema
+        markers = {"own": True} if own else {"sos": True, "eos": True}
+        columns = self._tokenised("input", sources, schema, notes, **markers)
+        return columns | self._tokenised("target", targets, schema, notes, eos=True, own=own)
+
+    def cache_key(self) -> dict[str, Any]:
+        return super().cache_key() | {OWN_TOKENS: True}  # older entries were made without them
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {OWN_TOKENS: self._has_own_tokens}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # A model that was trained on our SOS and EOS must go on getting those.
+        if not state_dict.get(OWN_TOKENS) and self._has_own_tokens:
+            schema = {key: value for key, value in self.data_schema.items() if key != OWN_TOKENS}
+            self._forget_data()
+            self._fixed_schema = schema
+        super().load_state_dict(state_dict)
+
+    @property
+    def _has_own_tokens(self) -> bool:
+        return self.prepared_data is not None and OWN_TOKENS in self.data_schema
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         def largest(pair: Any) -> int:
@@ -113,7 +148,16 @@ class Seq2SeqDataModule(TextDataModule):
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         return self._written(0, split, [index])[0], self.references(split, [index])[0]
 
+    def row_length_of(self, split: str) -> RowLength | None:
+        return self.row_length if split == "train" else None  # decoding needs a row for each pair
+
+    def sample_loss_counts(self, dataset: Any, split: str) -> Any:
+        is_on = self.row_length is not None if self.token_mean is None else self.token_mean
+        return np.asarray(self.sample_sizes(dataset, split))[:, 1] if is_on else None
+
     def make_collator(self, split: str) -> Callable[[Any], Any]:
+        if (length := self.row_length_of(split)) is not None:
+            return partial(pairs_in_rows, row_length=length, pad_id=self.pad_id, sos_id=self.sos_id)
         rounding = {"multiple": self.pad_multiple, "widths": self.pad_widths}
         return partial(pad_batch, pad_id=self.pad_id, **rounding)  # type: ignore[arg-type]
 
@@ -127,6 +171,14 @@ class Seq2SeqDataModule(TextDataModule):
     ) -> Any:
         move = partial(move_data_to_device, device=device)
         return batch.moved(move) if isinstance(batch, Seq2SeqBatch) else move(batch)
+
+    def _plan_options(self, split: str, sizes: Any) -> dict[str, Any]:
+        options = super()._plan_options(split, sizes)
+        if self.row_length is None or split == "train" or self.batch_size is None:
+            return options
+        # `batch_size` counts shared rows: padded batches get as many cells as those have.
+        cells = self.batch_size * int(for_each_side(self.row_length, 2).sum())
+        return options | {"batch_size": None, "max_tokens": min(cells, self.max_tokens or cells)}
 
     def _written(self, side: int, split: str, indices: list[int]) -> list[str]:
         stored = self.texts_of(("input.text", "target.text")[side], split, indices)
