@@ -6,52 +6,24 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lightning_collate as lc
 from benchmarks.data import TATOEBA, find, pairs_name
 from benchmarks.timing import Row, compare, markdown_table
+from benchmarks.translators import MODELS
 
 BATCH_SIZE = 128
 BATCHES = 12
-
-
-class PlainTransformer(nn.Module):
-    """As most people write one, in `Translator`'s size: padded positions get logits too."""
-
-    def __init__(self, vocab_size: int, size: int = 128) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocab_size, size), nn.Embedding(512, size)
-        self.network = nn.Transformer(size, 4, 2, 2, 3 * size, batch_first=True)
-        self.output = nn.Linear(size, vocab_size)
-
-    def loss(self, batch: Any) -> Tensor:
-        (source, target), labels = batch
-        x, y = (
-            self.tokens(side) + self.positions.weight[: side.shape[1]]
-            for side in (source, F.pad(target[:, :-1], (1, 0), value=1))
-        )
-        hidden = self.network(
-            x,
-            y,
-            tgt_mask=nn.Transformer.generate_square_subsequent_mask(y.shape[1]),
-            src_key_padding_mask=source == 0,
-            memory_key_padding_mask=source == 0,
-        )
-        return F.cross_entropy(self.output(hidden).flatten(0, 1), labels.flatten(), ignore_index=0)
+SHAPE = {"hidden_size": 128, "layers": 2, "heads": 4, "dropout": 0.1}  # `Translator`'s own
 
 
 def rows() -> list[Row]:
     path = find(TATOEBA)
     datamodule = lc.Seq2SeqDataModule(path, batch_size=BATCH_SIZE)
     torch.manual_seed(0)
-    translator = lc.Translator(**datamodule.data_info)
-    plain = PlainTransformer(datamodule.vocab_size)
-    trainings = {
-        "`Translator`": _trainer(translator, lambda batch: translator._token_loss(batch, 0.0)[0]),
-        "`nn.Transformer`": _trainer(plain, plain.loss),
-    }
+    models = {name: kind(datamodule.vocab_size, **SHAPE) for name, kind in MODELS.items()}
+    trainings = {f"`{name}`": _trainer(model, model.loss) for name, model in models.items()}
     return [
         row._replace(work=f"training {name} on {pairs_name(path)}, 1,000 real tokens")
         for name, train in trainings.items()

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from sacrebleu import BLEU, CHRF
 from torch import Tensor, nn
 
+from lightning_collate.core.pair_rows import Seq2SeqRows
 from lightning_collate.core.ranks import from_all_ranks
-from lightning_collate.errors import require_count
+from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base
 from lightning_collate.models.attention_gru import AttentionGRU
 from lightning_collate.models.decoding import beam_search
@@ -20,9 +21,9 @@ HEADS = 4
 class Translator(base.ReferenceModel):
     """Translates token ids with a Transformer or an attention GRU, and scores BLEU and chrF.
 
-    It trains on batches `((source (B, S), target (B, T)), target)`. The source, the target and the
-    output layer share one embedding. `Seq2SeqDataModule.data_info` supplies the first four
-    arguments.
+    It trains on batches `((source (B, S), target (B, T)), target)`, or the Transformer on
+    the shared rows of `Seq2SeqDataModule(row_length=...)`. The source, the target and the output
+    layer share one embedding. `Seq2SeqDataModule.data_info` supplies the first four arguments.
 
     Args:
         vocab_size: The number of token ids.
@@ -114,7 +115,7 @@ class Translator(base.ReferenceModel):
         )
 
     def training_step(self, batch: Any) -> Tensor:
-        loss, tokens = self._token_loss(batch, self.label_smoothing)
+        loss, tokens = self.token_loss(batch, self.label_smoothing)
         self.log_training_loss(loss, tokens)
         return loss
 
@@ -122,7 +123,7 @@ class Translator(base.ReferenceModel):
         return self.translate(batch[0][0])
 
     def evaluate(self, batch: Any, indices: list[int]) -> None:
-        self.loss.update(*self._token_loss(batch, 0.0))
+        self.loss.update(*self.token_loss(batch, 0.0))
         outputs = self.translate(batch[0][0], 1 if self.trainer.state.fn == "fit" else None)
         self._outputs += [(i, (i, ids)) for i, ids in zip(indices, outputs, strict=True)]
 
@@ -138,11 +139,34 @@ class Translator(base.ReferenceModel):
             "chrf": CHRF().corpus_score(texts, [references]).score,
         }
 
-    def _token_loss(self, batch: Any, smoothing: float) -> tuple[Tensor, int]:
-        (source, target), labels = batch
-        labels = labels[labels != self.pad_id]
-        logits = self(source, target).float()
-        return F.cross_entropy(logits, labels, label_smoothing=smoothing), len(labels)
+    def token_loss(self, batch: Any, smoothing: float = 0.0) -> tuple[Tensor, int]:
+        """The mean loss over the target tokens of padded pairs or shared rows, and their count."""
+        if isinstance(batch, Seq2SeqRows):
+            logits, labels = self._in_rows(batch)
+        else:
+            (source, target), labels = batch
+            if self._start_with_sos(target):
+                target, labels = target[:, 1:], labels[:, 1:]
+            logits, labels = self(source, target), labels[labels != self.pad_id]
+        return F.cross_entropy(logits.float(), labels, label_smoothing=smoothing), len(labels)
+
+    def _in_rows(self, rows: Seq2SeqRows) -> tuple[Tensor, Tensor]:
+        """The logits and labels of the real target tokens."""
+        if not isinstance(self.network, Transformer):
+            raise InputError("a GRU cannot share rows: unset row_length, or use the transformer")
+        if self._start_with_sos(rows.target):
+            positions = rows.target_positions
+            segments = rows.target_segments.masked_fill(positions == 0, -1)
+            rows = rows._replace(target_segments=segments, target_positions=(positions - 1).relu())
+        real = rows.target_segments >= 0
+        hidden = self.network.in_rows(
+            self._embed(rows.source), self._embed(rows.decoder_input), rows
+        )
+        return F.linear(hidden[real], self.embedding.weight), rows.target[real]
+
+    def _start_with_sos(self, targets: Tensor) -> bool:
+        """As BERT's and BART's do. The decoder is given its SOS, and must not learn to write it."""
+        return self.sos_id != self.eos_id and bool((targets[:, 0] == self.sos_id).all())
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.embedding(tokens) * 2 * self.embedding.embedding_dim**0.5)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_collate.core.pair_rows import Seq2SeqRows
+from lightning_collate.core.rows import segment_mask
 from lightning_collate.errors import InputError
 
 
@@ -26,7 +28,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         query = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
         key, value = memory.permute(2, 0, 3, 1, 4)
-        mask = None if mask is None else mask[:, None, None]
+        if mask is not None and mask.ndim == 2:  # of the keys alone
+            mask = mask[:, None, None]
         attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
         return self.output(attended.transpose(1, 2).flatten(2))
 
@@ -49,13 +52,15 @@ class Layer(nn.Module):
         return x + self.dropout(self.feed_forward(self.norms[1](x)))
 
     def decode(
-        self, x: Tensor, past: Tensor, source: Tensor, mask: Tensor
+        self, x: Tensor, past: Tensor, source: Tensor, mask: Tensor, own_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """A whole target if `past` is empty, else one more token."""
         normed = self.norms[0](x)
         seen = self.own.remember(normed)
         seen = torch.cat([past, seen], dim=1) if past.shape[1] else seen
-        x = x + self.dropout(self.own(normed, seen, causal=x.shape[1] > 1))
+        x = x + self.dropout(
+            self.own(normed, seen, own_mask, causal=own_mask is None and x.shape[1] > 1)
+        )
         x = x + self.dropout(self.cross(self.norms[1](x), source, mask))
         return x + self.dropout(self.feed_forward(self.norms[2](x))), seen
 
@@ -73,7 +78,7 @@ class Transformer(nn.Module):
 
     def encode(self, source: Tensor, mask: Tensor) -> list[Tensor]:
         """The state: the mask, then for each layer the source's memory and the target's."""
-        x = _with_positions(source, start=0)
+        x = source + _waves(source)
         for layer in self.encoder:
             x = layer.encode(x, mask)  # type: ignore[operator]
         x = self.encoder_norm(x)
@@ -83,16 +88,29 @@ class Transformer(nn.Module):
     def decode(self, target: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         layers = len(self.decoder)
         mask, memories, pasts = state[0], state[1 : 1 + layers], state[1 + layers :]
-        x = _with_positions(target, start=pasts[0].shape[1])
+        x = target + _waves(target, start=pasts[0].shape[1])
         for n, layer in enumerate(self.decoder):
             x, pasts[n] = layer.decode(x, pasts[n], memories[n], mask)  # type: ignore[operator]
         return self.decoder_norm(x), [mask, *memories, *pasts]
 
+    def in_rows(self, source: Tensor, target: Tensor, rows: Seq2SeqRows) -> Tensor:
+        """The decoder's output for the embedded `rows`: each pair's is as if it ran alone."""
+        sources, targets = rows.source_segments, rows.target_segments
+        x, mask = source + _waves(source)[rows.source_positions], segment_mask(sources)
+        for layer in self.encoder:
+            x = layer.encode(x, mask)  # type: ignore[operator]
+        x, y = self.encoder_norm(x), target + _waves(target)[rows.target_positions]
+        masks = segment_mask(targets, sources), segment_mask(targets, causal=True)
+        for layer in self.decoder:
+            y, _ = layer.decode(y, y[:, :0], layer.cross.remember(x), *masks)  # type: ignore[operator, union-attr]
+        return self.decoder_norm(y)
 
-def _with_positions(x: Tensor, start: int) -> Tensor:
+
+def _waves(x: Tensor, start: int = 0) -> Tensor:
+    """The encodings `(T, size)` of the positions of `x`."""
     _, length, size = x.shape
     # Not in the default dtype, which `bf16-true` changes: there, positions 256 and 257 are equal.
     steps = torch.arange(0, size, 2, device=x.device, dtype=torch.float32)
     rates = torch.exp(steps * (-math.log(1000) / size))
     angles = torch.arange(start, start + length, device=x.device)[:, None] * rates
-    return x + torch.cat([angles.sin(), angles.cos()], dim=1).to(x.dtype)
+    return torch.cat([angles.sin(), angles.cos()], dim=1).to(x.dtype)
