@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 TATOEBA = "tatoeba_eng_fra/fra-eng.zip"
-SURNAMES = "surnames/names"
+GSM8K = "gsm8k/train.jsonl"
 
 
 def find(name: str) -> Path | None:
