@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint docs bench bench-quality bench-scale
+.PHONY: train test lint docs bench bench-quality bench-rows bench-scale
 
 train: .venv/installed
 	$(BIN)/python train.py datamodule=seq2seq
@@ -23,6 +23,9 @@ bench: .venv/installed-dev
 
 bench-quality: .venv/installed-dev
 	$(BIN)/python -m benchmarks.time_to_quality
+
+bench-rows: .venv/installed-dev
+	$(BIN)/python -m benchmarks.rows
 
 bench-scale: .venv/installed-dev
 	$(BIN)/python -m benchmarks.scale

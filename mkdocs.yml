@@ -49,6 +49,7 @@ nav:
       - checkpoints.md
   - Your own data and tasks:
       - datamodules.md
+      - rows.md
       - own-task.md
       - guarantees.md
   - Figures:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import lightning_collate as lc
 from benchmarks.data import TATOEBA, find, pairs_name
 from benchmarks.timing import Row, compare, markdown_table
-from benchmarks.translators import MODELS
+from benchmarks.translators import OurTranslator, PlainTransformer
 
 BATCH_SIZE = 128
 BATCHES = 12
@@ -22,7 +22,10 @@ def rows() -> list[Row]:
     path = find(TATOEBA)
     datamodule = lc.Seq2SeqDataModule(path, batch_size=BATCH_SIZE)
     torch.manual_seed(0)
-    models = {name: kind(datamodule.vocab_size, **SHAPE) for name, kind in MODELS.items()}
+    models: dict[str, Any] = {
+        "Translator": OurTranslator(datamodule.vocab_size, **SHAPE),
+        "nn.Transformer": PlainTransformer(datamodule.vocab_size, **SHAPE, norm_first=False),
+    }
     trainings = {f"`{name}`": _trainer(model, model.loss) for name, model in models.items()}
     return [
         row._replace(work=f"training {name} on {pairs_name(path)}, 1,000 real tokens")

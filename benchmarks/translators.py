@@ -14,12 +14,20 @@ PAD, SOS = 0, 1
 class PlainTransformer(nn.Module):
     """`nn.Transformer` as most people use it: padded positions get logits too."""
 
-    def __init__(self, vocab_size: int, hidden_size: int, layers: int, heads: int, dropout: float):
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        layers: int,
+        heads: int,
+        dropout: float,
+        norm_first: bool = True,
+    ) -> None:
         super().__init__()
         size, self.heads = hidden_size, heads
         self.tokens, self.positions = nn.Embedding(vocab_size, size), nn.Embedding(512, size)
         self.network = nn.Transformer(
-            size, heads, layers, layers, 3 * size, dropout, batch_first=True, norm_first=True
+            size, heads, layers, layers, 3 * size, dropout, batch_first=True, norm_first=norm_first
         )
         self.output = nn.Linear(size, vocab_size)
 
