@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
-from lightning_collate.readers.choices import Ambiguous
+from lightning_collate.readers.choices import PATH_OPTIONS, Ambiguous, offer
 from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.faults import skippable
 from lightning_collate.readers.hugging_face import open_dataset
@@ -56,8 +56,16 @@ def _open_folder(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
     # A folder called `train` may be a class. It is a split only if it holds labels of its own.
     splits = [inner for inner in named if _has_classes(inner) or _tables(inner, options)]
     if len(splits) > 1 or (splits and sum(inner not in named for inner in filled) < 2):
-        source = open_by_split(splits, lambda inner: _open_split(inner, options))
-        return leaving(source, [f for f in named if f in filled and f not in splits], UNLABELLED)
+        every = layout.with_eval_twins(splits, [inner for inner in filled if _has_classes(inner)])
+        source = open_by_split(every, lambda inner: _open_split(inner, options))
+        for inner in (inner for inner in named if inner in filled and inner not in splits):
+            split = str(layout.split_of(inner.name))
+            listed = [f for f in files if _may_be_table(f) and layout.split_of(f.name) == split]
+            reason = (
+                f"to read it by its table, set {offer([{PATH_OPTIONS[split]: f} for f in listed])}"
+            )
+            source = leaving(source, [inner, *listed], reason if listed else UNLABELLED)
+        return source
     if tables := _tables(folder, options):
         classes = [inner for inner in filled if inner not in named]
         if len(classes) < 2 or options.label_column is not None or options.format:
@@ -82,7 +90,17 @@ def _open_folder(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
             f"{folder} holds no class folders, no table of images and no .npz file; put each "
             "class's images in a folder named after it, or list them in a labels.csv"
         )
+    if not options.format and all(map(_is_data_set, filled)):
+        problem = (
+            f"{folder}: {layout.listing(filled)} may be classes, or each a data set with splits"
+        )
+        raise Ambiguous(problem, [*({"path": f} for f in filled), {"format": "class_folders"}])
     return _open_classes(files, folders, options)
+
+
+def _is_data_set(folder: Path) -> bool:
+    training = [f for f in layout.entries(folder)[1] if layout.split_of(f.name) == "train"]
+    return any(len(layout.entries(inner)[1]) > 1 for inner in training)
 
 
 def _open_split(folder: Path, options: ReadOptions) -> Source[LabelledImage]:

@@ -1,6 +1,7 @@
 """Images that a table lists by file name or id, or holds as bytes."""
 
 import io
+import re
 from collections.abc import Iterator
 from itertools import tee
 from pathlib import Path, PurePosixPath
@@ -14,7 +15,7 @@ from lightning_collate.readers.images import check_images, decode, is_image
 from lightning_collate.readers.labelled_texts import keep_complete
 from lightning_collate.readers.layout import listing
 from lightning_collate.readers.records import LabelledImage, Notes, ReadOptions, Source
-from lightning_collate.readers.tables.columns import label_beside, stated_column
+from lightning_collate.readers.tables.columns import label_beside, named_label, stated_column
 from lightning_collate.readers.tables.rows import chosen, declared_classes, read_rows
 from lightning_collate.readers.tables.table import Table
 
@@ -75,7 +76,10 @@ def refuse_other_labels(table: Table, index: ImageIndex, options: ReadOptions) -
         file = index.find(row[image or 0], Path(table.name), prefer="train")
         if file and row[label]:
             labels.setdefault(file.relative_to(index.root).parts[0], set()).add(row[label])
-    if any(len(found) > 1 for found in labels.values()):
+    # Any other column beside real class folders is only metadata.
+    are_parts = len({re.sub(r"\d+", "", name) for name in labels}) == 1 and min(labels)[0].isalpha()
+    is_label = are_parts or named_label(table, [image or 0]) == label
+    if is_label and any(len(found) > 1 for found in labels.values()):
         raise Ambiguous(
             f"{table.name}: the classes may be {table.describe(label)}, or the folders beside it",
             [{"format": "class_folders"}, {"label_column": table.option(label)}],

@@ -37,6 +37,18 @@ def open_by_split(
     """
     grouping = shards.group_by_split(paths, split_of)
     unused = dict.fromkeys(paths, "its name states no split")
+    for path in [p for p in grouping.chosen.get("val", ())[:1] if not split_of(p)]:
+        try:  # something called `eval` need not be data
+            open_one(path)
+        except InputError as fault:
+            unused[path] = f"it is no validation split ({fault})"
+            del grouping.chosen["val"]
+    if "train" in grouping.chosen and shards.are_named_folds(grouping.chosen):
+        folds = grouping.chosen["train"]
+        raise Ambiguous(
+            f"{folds[0].parent}: {layout.listing(folds)} are folds, not shards of one split",
+            [grouping.choice("train", [fold]) for fold in folds],
+        )
     for split, chosen in grouping.chosen.items():
         rivals = grouping.rivals[split]
         if split == "train" and not shards.is_plain_choice(chosen, rivals):
@@ -118,7 +130,8 @@ def open_alike(
     try:
         part = open_part()
     except UnknownColumns as error:
-        if theirs and split != "train" and _lacks_labels(error.header, theirs):
+        lacks = _lacks_labels(error.header, theirs) if theirs else len(error.header) == 1
+        if first and split != "train" and lacks:
             return None
         raise
     ours = part.columns

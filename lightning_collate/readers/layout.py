@@ -76,9 +76,27 @@ def split_of(name: str) -> str | None:
         return "test"
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
     found = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
-    if not found and {"eval", "evaluation"} & {word.lower() for word in words}:
-        return "val"
     return found.pop() if len(found) == 1 else None
+
+
+def eval_twins(training: Iterable[Path], others: Iterable[Path]) -> list[Path]:
+    """The paths that are named like training data, but with `eval` in place of `train`.
+
+    The word alone is too common to state a split: `eval_results.json`, a class `evaluation`.
+    """
+
+    def pattern(path: Path, word: str) -> str | None:
+        name, count = re.subn(word, "*", re.sub(r"\d+(-[0-9a-f]{6,})?", "", str(path).lower()))
+        return re.sub(r"train(ing|set)?|eval(uation)?", "*", name) if count else None
+
+    known = {pattern(path, "train(ing|set)?") for path in training} - {None}
+    return [path for path in others if pattern(path, "eval(uation)?") in known]
+
+
+def with_eval_twins(splits: list[Path], folders: Sequence[Path]) -> list[Path]:
+    """Split folders, and the `eval` folder beside a `train` one."""
+    training = [folder for folder in splits if split_of(folder.name) == "train"]
+    return splits + eval_twins(training, (f for f in folders if not split_of(f.name)))
 
 
 def split_of_path(path: Path, root: Path) -> str | None:

@@ -44,8 +44,11 @@ def _listed_splits(paths: Sequence[Path], taken: Sequence[str]) -> dict[str, lis
     """Listed paths by the split that their names state. All are used: the rest are training."""
     root = Path(os.path.commonpath(paths))
     groups: dict[str, list[Path]] = {split: [] for split in layout.SPLITS}
-    for path in paths:
-        split = layout.split_of_path(path, root)
+    named = {path: layout.split_of_path(path, root) for path in paths}
+    if "val" not in named.values():
+        unnamed = (path for path, split in named.items() if split is None)
+        named |= dict.fromkeys(layout.eval_twins(paths, unnamed), "val")
+    for path, split in named.items():
         groups[split if split and split not in taken else "train"].append(path)
     if not groups["train"]:
         return {"train": list(paths)}

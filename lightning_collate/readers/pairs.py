@@ -65,9 +65,10 @@ def _open_folder(folder: Path, options: ReadOptions) -> Source[Pair]:
         lone = [f for f in files if f not in paired and source in plain(f).name.split(".")[-2:]]
         return leaving(opened, [f for f in lone if f not in paired.values()], UNLABELLED)
     if splits := [inner for inner in folders if layout.split_of(inner.name)]:
+        splits = layout.with_eval_twins(splits, folders)
         return open_by_split(splits, lambda inner: _open_folder(inner, options))
     found = [f for f in files if suffix_of(f) in TABLE_SUFFIXES or is_plain_text(f)]
-    found += [f for f in files if layout.split_of(suffix_of(f))]
+    found += [f for f in files if layout.split_of(suffix_of(f)) or suffix_of(f) == ".eval"]
     if not any(layout.split_of(file.name) for file in found):
         found = [file for file in found if suffix_of(file) in TABLE_SUFFIXES] or found
     if not found or options.format == "parallel":

@@ -13,38 +13,19 @@ from lightning_collate.readers.records import Columns, Notes, Pair, ReadOptions,
 from lightning_collate.readers.tables import TABLE_SUFFIXES, names
 
 Corpora = dict[Path, dict[str, Path]]  # the name that files share -> side -> file
-TEXT_SIDES = {"text", "texts", "sentences", "x"}
-LABEL_SIDES = {"label", "labels", "y"}
 
 
 def find_corpora(files: Sequence[Path], options: ReadOptions) -> Corpora:
     """Group the files whose names differ only in the word that tells the side."""
     stated = {side for side in _stated_sides(options) if side}
-    return _by_side(files, stated | names.SOURCE | names.TARGET | set(names.LANGUAGES))
+    texts = [file for file in files if suffix_of(file) not in TABLE_SUFFIXES]
+    return by_side(texts, stated | names.SOURCE | names.TARGET | set(names.LANGUAGES))
 
 
-def find_label_files(files: Sequence[Path]) -> dict[Path, Path]:
-    """Each file of texts -> the file with a label for each line, as `train_labels.txt`."""
-    found = {}
-    for sides in _by_side(files, TEXT_SIDES | LABEL_SIDES).values():
-        texts, labels = (
-            [sides[s] for s in sides if s in kind] for kind in (TEXT_SIDES, LABEL_SIDES)
-        )
-        if len(texts) == len(labels) == 1:
-            found[texts[0]] = labels[0]
-    for file in files:  # `train.txt` with `train_labels.txt` or `train.labels`
-        stem = plain(file).stem
-        beside = re.compile(rf"{re.escape(stem)}[._-]labels?(\.txt)?(\.gz)?", re.IGNORECASE)
-        if suffix_of(file) == ".txt" and layout.split_of(stem) and file not in found.values():
-            found.update((file, other) for other in files if beside.fullmatch(other.name))
-    return found
-
-
-def _by_side(files: Sequence[Path], known: set[str]) -> Corpora:
+def by_side(files: Sequence[Path], known: set[str]) -> Corpora:
+    """Group the files whose names differ only in one of the `known` words, or in a language."""
     corpora: Corpora = {}
     for file in files:
-        if suffix_of(file) in TABLE_SUFFIXES:
-            continue
         name = plain(file).name
         parts = [*re.finditer(r"[^.]+", name), *re.finditer(r"[^._-]+", name)]
         sides = [part for part in parts if part[0].lower() in known]

@@ -1,6 +1,5 @@
 """Recognise labelled texts or numeric series."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,16 +11,15 @@ from lightning_collate.readers.choices import Ambiguous, UnknownColumns
 from lightning_collate.readers.class_texts import is_plain_text, open_class_files, open_text_folders
 from lightning_collate.readers.hugging_face import open_dataset
 from lightning_collate.readers.joining import leaving, open_by_split
+from lightning_collate.readers.label_files import label_files, open_with_labels
 from lightning_collate.readers.label_first import open_label_first, recognise_label_first
-from lightning_collate.readers.labelled_texts import keep_complete, open_text_table
-from lightning_collate.readers.lines import first_lines, most_lines, suffix_of
+from lightning_collate.readers.labelled_texts import open_text_table
+from lightning_collate.readers.lines import most_lines, suffix_of
 from lightning_collate.readers.npz import open_npz
 from lightning_collate.readers.npz_rows import series_rows
-from lightning_collate.readers.parallel import aligned_lines, find_label_files
 from lightning_collate.readers.records import (
     LabelledSeries,
     LabelledText,
-    Notes,
     ReadOptions,
     Source,
 )
@@ -44,33 +42,9 @@ def open_sequences(
     options = replace(options, format=layout.stated_format(options, FORMATS))
     if data.is_dir():
         return _open_folder(layout.unwrap(data), options)
-    is_typed = options.format or suffix_of(data) in SUFFIXES
-    for texts, labels in (
-        {} if is_typed else _label_files(layout.data_entries(data.parent)[0], options).items()
-    ):
-        if data in (texts, labels):
-            return _open_with_labels(texts, labels, options)
+    for texts, labels in label_files(layout.data_entries(data.parent)[0], options, data).items():
+        return open_with_labels(texts, labels, options)
     return _open_file(data, options)
-
-
-def _open_with_labels(texts: Path, labels: Path, options: ReadOptions) -> Source[LabelledText]:
-    def read(notes: Notes) -> Iterator[LabelledText]:
-        notes.tell(f"text from {texts}, labels from {labels}")
-        rows = aligned_lines(texts, labels, options.encoding)
-        return keep_complete(rows, options.label_separator, notes)
-
-    return Source("label_file", [texts, labels], {"train": read})
-
-
-def _label_files(files: list[Path], options: ReadOptions) -> dict[Path, Path]:
-    """Texts -> their labels. A list of class names, or labels with their texts, is not that."""
-
-    def repeats(labels: Path) -> bool:
-        lines = first_lines(labels, options.encoding, 1000)
-        return len(set(lines)) < len(lines) or all(map(str.isdecimal, lines))
-
-    found = {} if options.format else find_label_files(files)
-    return {texts: labels for texts, labels in found.items() if repeats(labels)}
 
 
 def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
@@ -94,7 +68,8 @@ def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
     if len(table.columns) == 1 and kind is None:
         raise UnknownColumns(
             f"{path}: found no labels; set datamodule.delimiter= for a table, or datamodule."
-            "format=label_first if each line starts with its label, or give a folder of classes",
+            "format=label_first if each line starts with its label, or format=class_files if "
+            "each file of a folder is a class",
             header=table.columns,
         )
     return open_text_table(table, [path], options)
@@ -106,9 +81,10 @@ def _open_folder(folder: Path, options: ReadOptions, is_split: bool = False) -> 
     # A folder called `train` may be a class. It is one if it holds only documents.
     splits = [f for f in folders if layout.split_of(f.name) and not _holds_documents(f, folders)]
     if splits and not is_split:
+        splits = layout.with_eval_twins(splits, folders)
         return open_by_split(splits, lambda f: _open_folder(f, options, True))
-    if sides := _label_files(files, options):
-        return open_by_split(list(sides), lambda f: _open_with_labels(f, sides[f], options))
+    if sides := label_files(files, options):
+        return open_by_split(list(sides), lambda f: open_with_labels(f, sides[f], options))
     labelled = _labelled_files(files, options)
     classes = [f for f in folders if f.name != "unsup" and any(map(is_plain_text, layout.walk(f)))]
     if labelled and (len(classes) < 2 or any(layout.split_of(file.name) for file in labelled)):
@@ -151,13 +127,14 @@ def _labelled_files(files: list[Path], options: ReadOptions) -> list[Path]:
     texts = [f for f in files if is_plain_text(f) or layout.split_of(suffix_of(f))]
     texts += [file for file in files if suffix_of(file) in (".label", ".ft", ".conll", ".conllu")]
     named = [file for file in texts if layout.split_of(file.name)]
+    twins = layout.eval_twins(named, texts)
     if any(layout.split_of(file.name) for file in typed) or (typed and len(texts) < 2):
         return typed
     if len(named) > 1 and len(texts) - len(named) < 2:
-        return named
-    return [file for file in named or texts if _has_labels(file, options)] or (
-        typed if len(texts) <= len(typed) else []
-    )
+        return list(dict.fromkeys(named + twins))
+    return [
+        file for file in dict.fromkeys(named + twins) or texts if _has_labels(file, options)
+    ] or (typed if len(texts) <= len(typed) else [])
 
 
 def _has_labels(file: Path, options: ReadOptions) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_collate.readers.choices import PATH_OPTIONS, Choice
-from lightning_collate.readers.layout import SPLIT_WORDS, SPLITS, listing
+from lightning_collate.readers.layout import SPLIT_WORDS, SPLITS, eval_twins, listing
 from lightning_collate.readers.tables.names import words
 
 COUNTED = re.compile(r"\d+[-_]of[-_](\d+)(?:[-_][0-9a-f]{6,})?")  # 00003-of-00008-<hash>
@@ -41,12 +41,16 @@ def group_by_split(paths: Sequence[Path], split_of: Callable[[Path], str | None]
         pattern = re.sub(r"\d+", "0", COUNTED.sub("0-of-0", str(path)))
         key = (pattern, *COUNTED.findall(path.name))
         found.setdefault(split_of(path), {}).setdefault(key, []).append(path)
+    if "train" in found and "val" not in found:
+        training = [group[0] for group in found["train"].values()]
+        twins = {k: g for k, g in found.get(None, {}).items() if eval_twins(training, g[:1])}
+        found |= {"val": twins} if twins else {}
     if "train" not in found and None in found:
         found["train"] = found.pop(None)
     grouping = Grouping()
     for split in filter(found.__contains__, SPLITS):
         sets = found[split]
-        order = sorted(sets, key=lambda key: (_is_eval(sets[key][0]), len(key[0]), key))
+        order = sorted(sets, key=lambda key: (len(key[0]), key))
         grouping.chosen[split], *grouping.rivals[split] = (sets[key] for key in order)
     return grouping
 
@@ -59,6 +63,12 @@ def is_plain_choice(chosen: Sequence[Path], rivals: Sequence[Sequence[Path]]) ->
         ours == _name_words(rival) or (states_split and ours < _name_words(rival))
         for rival, *_ in rivals
     ) and not any(COUNTED.search(r.name) and r.suffix == chosen[0].suffix for r, *_ in rivals)
+
+
+def are_named_folds(chosen: dict[str, list[Path]]) -> bool:
+    """Two folds share no training rows, so only their names give them away."""
+    folded = [g for g in chosen.values() if len(g) > 1 and "fold" in _name_words(g[0])]
+    return len(folded) > 1 and not any(map(are_counted, folded))
 
 
 def are_counted(paths: Sequence[Path]) -> bool:
@@ -113,8 +123,3 @@ def _numbers(path: Path) -> list[int]:
 def _name_words(path: Path) -> set[str]:
     stem = re.sub(r"(\.(?!train|dev|val|test)\w+){1,2}$", "", path.name)
     return set(words(re.sub(r"\d+", " ", stem)))
-
-
-def _is_eval(path: Path) -> bool:
-    """Beside `dev` or `valid`, a file called `eval` is not the validation split."""
-    return any(word.startswith("eval") for word in words(path.name))

@@ -47,6 +47,15 @@ def test_folds_are_refused_and_each_can_be_chosen(tmp_path, packed):
     assert not any(map(warned, found))
 
 
+def test_two_folds_are_refused_though_their_training_rows_differ(tmp_path):
+    halves = [table(range(30)), table(range(30, 60))]
+    files = {
+        f"{s}_fold{k}.csv": halves[k - (s == "test")] for s in ("train", "test") for k in (0, 1)
+    }
+    found = ways_out(RNNDataModule, "train_fold1.csv are folds", path=write(tmp_path, files))
+    assert [(total(each), warned(each)) for each in found] == [(60, "")] * 2
+
+
 @pytest.mark.parametrize("name", ["train_{}.csv", "train/part{}.csv", "train_{}/a.csv"])
 def test_nested_subsets_are_refused(tmp_path, name):
     files = {name.format(n): table(range(n)) for n in (20, 40, 60)}
@@ -236,6 +245,35 @@ def test_eval_is_the_validation_split_unless_there_is_another(tmp_path):
     assert sizes(RNNDataModule(tmp_path))["val"] == 10
     write(tmp_path, {"a_validation.csv": table(range(50, 56))})
     assert sizes(RNNDataModule(tmp_path))["val"] == 6
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("train/a.csv eval/a.csv", ["train", "val"]),
+        ("train.txt eval.txt test.txt", ["train", "val", "test"]),
+        ("train/a.csv eval/score.py", ["train"]),
+        ("train.csv eval_results.csv evaluation/a.csv", ["train"]),
+        ("training/1.txt evaluation/1.txt sales/1.txt", ["train"]),
+    ],
+)
+def test_eval_states_a_split_only_as_the_twin_of_train(tmp_path, names, expected):
+    write(tmp_path, dict.fromkeys(names.split(), table(range(9))))
+    assert list(read(open_sequences, tmp_path)[0]) == expected
+
+
+@pytest.mark.parametrize("index", ["", "{},"])
+def test_labels_in_a_table_of_their_own(tmp_path, index):
+    def write_side(name, column, cell, numbers):
+        lines = table(numbers, index.format("") + column, lambda n: index.format(n) + str(cell(n)))
+        write(tmp_path, {name: lines})
+
+    write_side("X_train.csv", "text", text, range(9))
+    write_side("y_train.csv", "label", lambda n: n % 2, range(9))
+    assert rows(open_sequences, tmp_path) == [(text(n), str(n % 2)) for n in range(9)]
+    write_side("y_train.csv", "label", lambda n: n % 2, range(1, 10 if index else 9))
+    with pytest.raises(InputError, match="do not line up"):
+        rows(open_sequences, tmp_path)
 
 
 def test_a_lone_split_is_unsplit_data_in_training_and_in_testing(tmp_path):

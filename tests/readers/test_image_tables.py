@@ -71,6 +71,18 @@ def test_a_table_that_contradicts_the_folders_is_refused(tmp_path):
     assert [each.classes for each in choices] == [["part_1", "part_2"], ["cat", "dog"]]
 
 
+def test_a_table_of_metadata_leaves_class_folders_alone(tmp_path):
+    meta = table(range(4), "file,camera", lambda n: f"{n}.png,c{n // 2}")
+    write(tmp_path, images("{1}/{0}.png") | {"meta.csv": meta})
+    assert sorted(found(tmp_path)["train"]) == EXPECTED
+
+
+def test_folders_of_folds_are_not_taken_for_classes(tmp_path):
+    write(tmp_path, images("fold0/train/{1}/{0}.png") | images("fold1/train/{1}/{0}.png"))
+    choices = ways_out(MixUpDataModule, "each a data set", path=tmp_path)
+    assert [each.classes for each in choices] == [["cat", "dog"]] * 2 + [["fold0", "fold1"]]
+
+
 def test_a_missing_image_is_named_with_its_row_or_skipped(tmp_path):
     write(tmp_path, images("{}.png", range(3)) | {"a.csv": listed("file,label", "{}.png,{}")})
     with pytest.raises(InputError, match="a.csv:5: .*3.png.*skip_corrupt=true"):

@@ -102,13 +102,18 @@ def text_alone(table: Table, options: ReadOptions) -> int:
 def label_beside(table: Table, options: ReadOptions, taken: Sequence[int]) -> int:
     """The label column of a table whose `taken` columns hold the inputs."""
     stated = stated_column(table, options.label_column, "label_column")
-    label = _named(table, names.LABEL, "label", taken) if stated is None else stated
+    label = named_label(table, taken) if stated is None else stated
     others = [column for column in range(len(table.columns)) if column not in taken]
     likely = _label_like(table, _with_content(table, taken))
     for found in (label, _only(others), _only(likely), _only(_wordy(table, likely))):
         if found is not None:
             return found
     raise _unknown(table, "the label", label_column=[*likely, *table.lists])
+
+
+def named_label(table: Table, taken: Sequence[int]) -> int | None:
+    """The column whose name says that it holds labels."""
+    return _named(table, names.LABEL, "label", taken)
 
 
 def id_column(table: Table, options: ReadOptions) -> int | None:

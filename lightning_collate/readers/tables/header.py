@@ -43,6 +43,8 @@ def find_start(rows: Sequence[Cells], options: ReadOptions) -> Start:
     stated = [
         c for each in given for c in names.as_list(each) if isinstance(c, str) and not c.isdecimal()
     ]
+    if width == len(rows[0]) == 2 and not rows[0][0] and _names_in(rows[0], stated, rows[1:]):
+        return Start(0, True, 2)  # pandas leaves its row numbers' column without a name
     full = next((i for i, row in enumerate(top) if len(row) >= width and _filled(row) > 1), first)
     for index, row in enumerate(top[: full + 1]):
         if _filled(row) > 1 and _names_in(row, stated, rows[index + 1 :]) > 1:
