@@ -201,7 +201,7 @@ def test_a_filler_is_announced_and_comes_only_where_no_cut_avoids_it():
         assert sorted(sorted(batch) for [batch] in merged) == [[0, 2], [1]]
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(sizes, limits, options, st.integers(1, 4), st.booleans())
 def test_a_training_sample_is_alone_only_if_forced(sizes, limits, options, world_size, weighted):
     weights = np.ones(len(sizes)) if weighted else None

@@ -217,25 +217,27 @@ class BatchPlan(DistributedSampler[Any]):
         drawn_for = epoch if self.training else "evaluation"
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
         rank, ranks = self.shard
-        units = sample_counts(batches.spans)
-        if self.loss_counts is not None:
-            units = batches.sums(self.loss_counts[batches.order])
-        units = np.append(units, [0] * (-len(units) % ranks)).astype(int).reshape(-1, ranks)
-        counted = zip(units[:, rank].tolist(), units.sum(axis=1).tolist(), strict=True)
+        units = self._units(batches)
+        own, of_all = units[:, rank].tolist(), units.sum(axis=1).tolist()
         steps = []
-        for start, end in batches.spans[rank::ranks].tolist():
+        for number, (start, end) in enumerate(batches.spans[rank::ranks].tolist()):
             seed = derive_seed(self.seed, drawn_for, "batch", start)
             # A sample that comes twice in an epoch must not be augmented twice alike.
             may_recur = self._weighted or start >= batches.first_repeat
-            indices = batches.order[start:end]
-            seeds = seed, seed if may_recur else sample_seed
-            steps.append(Step(indices, epoch, *seeds, False, *next(counted)))
-        if not self.training and len(steps) < len(self):
-            # A step may sync, and Lightning raises on a rank with no batch.
-            steps.append(
-                Step(batches.order[:1], epoch, sample_seed, sample_seed, True, *next(counted))
-            )
+            indices, seeds = batches.order[start:end], (seed, seed if may_recur else sample_seed)
+            steps.append(Step(indices, epoch, *seeds, False, own[number], of_all[number]))
+        if len(steps) < len(units):
+            # An evaluation step may sync, and Lightning raises on a rank with no batch.
+            seeds = sample_seed, sample_seed
+            steps.append(Step(batches.order[:1], epoch, *seeds, True, 0, of_all[-1]))
         return steps
+
+    def _units(self, batches: Batches) -> np.ndarray:
+        """The counted units of each batch, `(steps, ranks)`; 0 where a rank gets a filler."""
+        units = sample_counts(batches.spans)
+        if self.loss_counts is not None:
+            units = batches.sums(self.loss_counts[batches.order])
+        return np.pad(units, (0, -len(units) % self.num_replicas)).reshape(-1, self.num_replicas)
 
     def _rest_of(self, position: Position) -> Batches:
         """The batches of all ranks from `position` to the end of its epoch."""

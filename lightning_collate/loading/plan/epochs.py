@@ -66,8 +66,9 @@ class EpochBatcher:
             return len(self._fixed_spans), len(self._fixed_spans)
         most = without_lone = 0
         for trial in self._trials():
-            limit = most_batches_without_lone(trial.widths, self.cost)
-            most = max(most, len(trial.spans))
+            most, limit = max(most, len(trial.spans)), len(trial.order) // 2
+            if 3 * len(trial.spans) > len(trial.order):  # else there are samples to spare
+                limit = most_batches_without_lone(trial.widths, self.cost)
             without_lone = max(without_lone, limit, len(merge_lone(trial, limit, self.cost).spans))
         ample = min(most + most // 200, len(self.kept)) if self.cost.max_tokens else most
         return ample, min(ample, without_lone)

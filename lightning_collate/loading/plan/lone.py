@@ -13,7 +13,8 @@ CANDIDATES = 256  # looked at for each lone sample, which keeps the work linear
 
 def most_batches_without_lone(widths: np.ndarray, cost: Cost) -> int:
     """With more batches than this, a sample that could have company must go without."""
-    return widths.shape[1] - (int(_can_share(widths, cost).sum()) + 1) // 2
+    can_share = cost.has_room(widths, 1, _smallest(widths))
+    return widths.shape[1] - (int(can_share.sum()) + 1) // 2
 
 
 def merge_lone(batches: Batches, count: int, cost: Cost) -> Batches:
@@ -72,10 +73,10 @@ def lend_to_lone(batches: Batches, cost: Cost) -> Batches:
 def _lone_by_size(batches: Batches, cost: Cost) -> np.ndarray:
     """The batches of one sample that the limits do not force, the largest sample first."""
     lone = np.flatnonzero(sample_counts(batches.spans) == 1)
-    lone = lone[_can_share(batches.widths, cost)[batches.spans[lone, 0]]]
-    cells = batches.widths[:, batches.spans[lone, 0]].sum(axis=0)
-    return lone[np.argsort(-cells, kind="stable")]
+    widths = batches.widths[:, batches.spans[lone, 0]]
+    by_size = np.argsort(-widths.sum(axis=0), kind="stable")
+    return lone[by_size[cost.has_room(widths, 1, _smallest(batches.widths))[by_size]]]
 
 
-def _can_share(widths: np.ndarray, cost: Cost) -> np.ndarray:
-    return cost.has_room(widths, 1, widths.min(axis=1, keepdims=True))
+def _smallest(widths: np.ndarray) -> np.ndarray:
+    return widths.min(axis=1, keepdims=True)
