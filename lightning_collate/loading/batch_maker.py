@@ -1,6 +1,6 @@
 """Makes the batch for one step of a plan, in a worker or in the main process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -37,6 +37,7 @@ class BatchMaker:
         function = collate_fn.func if isinstance(collate_fn, partial) else collate_fn
         # Seeding would take longer than making such a batch.
         is_fixed = vars(type(dataset)).get("draws_nothing", False)
+        self.may_draw = not is_fixed and type(dataset) not in (list, tuple)
         self._draws_nothing = is_fixed and function in (pad_batch, pad_and_pack)
 
     def __call__(self, step: Step) -> Any:
@@ -53,12 +54,21 @@ class BatchMaker:
             return self.collate_fn(samples)
 
     def set_epoch(self, epoch: int) -> None:
-        dataset = self.dataset
-        while not hasattr(dataset, "set_epoch") and hasattr(dataset, "dataset"):
-            dataset = dataset.dataset  # inside a Subset, or another wrapper
-        for receiver in (dataset, self.collate_fn):
+        for receiver in (*_epoch_receivers(self.dataset), self.collate_fn):
             if hasattr(receiver, "set_epoch"):
                 receiver.set_epoch(epoch)
+
+
+def _epoch_receivers(dataset: Any) -> Iterator[Any]:
+    """Looks inside a Subset, ConcatDataset, StackDataset, or a wrapper that is named like them."""
+    if hasattr(dataset, "set_epoch"):
+        yield dataset
+        return
+    inner = getattr(dataset, "datasets", None)
+    inner = list(inner.values()) if isinstance(inner, Mapping) else inner
+    parts = list(inner) if isinstance(inner, list | tuple) else []
+    for part in parts + ([dataset.dataset] if hasattr(dataset, "dataset") else []):
+        yield from _epoch_receivers(part)
 
 
 def _fetch(dataset: Dataset[Any], indices: list[int], step: Step) -> Any:
