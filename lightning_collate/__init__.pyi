@@ -6,6 +6,7 @@ from .core.detection import detection_collate as detection_collate
 from .core.errors import CollateError as CollateError
 from .core.mixup import MixupCollator as MixupCollator
 from .core.mixup_loss import mixup_loss as mixup_loss
+from .core.ranks import gather_in_order as gather_in_order
 from .core.recipes import Recipe as Recipe
 from .core.rows import segment_mask as segment_mask
 from .core.sequences import collate_variable_length as collate_variable_length
@@ -36,7 +37,6 @@ from .datamodules.rnn.datamodule import RNNDataModule as RNNDataModule
 from .datamodules.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule
 from .datamodules.task import TaskDataModule as TaskDataModule
 from .errors import InputError as InputError
-from .loading.loader import PlannedLoader as PlannedLoader
 from .loading.plan.batch_plan import BatchPlan as BatchPlan
 from .models.detection import Detector as Detector
 from .models.images import ImageClassifier as ImageClassifier
@@ -47,4 +47,5 @@ from .readers.records import Record as Record
 from .readers.records import Source as Source
 from .storage.prepared import PreparedData as PreparedData
 from .training.checkpoint import ExactCheckpoint as ExactCheckpoint
+from .training.loader import PlannedLoader as PlannedLoader
 from .training.predictions import GatherPredictions as GatherPredictions

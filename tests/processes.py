@@ -27,6 +27,8 @@ context.set_forkserver_preload(
         "hypothesis",
         "pytest",
         "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
     ]
 )
 

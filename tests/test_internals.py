@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from toys import NoisyData, Recorder, make_trainer
 
 from lightning_collate.loading import torch_internals
-from lightning_collate.training import lightning_internals
+from lightning_collate.training import lightning_internals as internals
 
 MOVED = "an upgrade has changed what {} relies on"
 TORCH, LIGHTNING = MOVED.format("torch_internals.py"), MOVED.format("lightning_internals.py")
@@ -40,31 +40,55 @@ def test_torch_says_whether_persistent_workers_and_the_parent_live():
 def test_lightning_requeues_on_a_signal_and_loads_the_requeue_checkpoint(tmp_path, monkeypatch):
     class Probe(Callback):
         def on_validation_start(self, trainer, model):
-            signals.extend(lightning_internals.slurm_requeuer(trainer))
+            signals.extend(internals.slurm_requeuer(trainer))
 
     monkeypatch.setenv("SLURM_NTASKS", "1")
     (tmp_path / "hpc_ckpt_1.ckpt").write_text("not to be read")
     signals, trainer = [], make_trainer(callbacks=[Probe()], default_root_dir=tmp_path)
     assert hasattr(trainer._checkpoint_connector, "_user_managed"), LIGHTNING
-    lightning_internals.keep_weights_in_memory(trainer)
+    internals.keep_weights_in_memory(trainer)
     trainer.validate(Recorder(), NoisyData(), verbose=False)
     assert signals == [signal.SIGUSR1], LIGHTNING
 
 
-def test_lightning_counts_batches_and_reads_its_counters_after_the_datamodule(tmp_path):
-    class Probe(Callback):
-        def on_train_batch_start(self, trainer, model, batch, batch_idx):
-            counted = lightning_internals.batch_progress(trainer).current
+def test_lightning_shows_its_loops_on_the_stack_and_keeps_its_counters_where_we_look(tmp_path):
+    found = {}
+
+    class Spy(list):
+        def __iter__(self):
+            caller = internals.calling_trainer()
+            found[caller.trainer.state.stage.value, caller.is_loop] = caller.is_training
+            return super().__iter__()
+
+    class Probe(Recorder):
+        def training_step(self, batch, batch_idx):
+            counted = internals.batch_progress(self.trainer).current
             assert (counted.ready, counted.processed) == (batch_idx + 1, batch_idx), LIGHTNING
+            assert internals.cycles(self.trainer) and not internals.steps_fetch(self.trainer)
+            assert internals.training_iteration(self.trainer) is not None, LIGHTNING
+            iter(self.trainer.train_dataloader)
+            return self.weight * 1
 
-    class Restating(NoisyData):
-        def load_state_dict(self, state):
-            assert hasattr(self.trainer._checkpoint_connector, "_loaded_checkpoint"), LIGHTNING
-            assert lightning_internals.restate_counters(self.trainer, epoch=1, batch=7), LIGHTNING
+        def validation_step(self, batch):
+            pass
 
-    trainer = make_trainer(max_steps=2, callbacks=[Probe()])
-    trainer.fit(Recorder(), Restating(batch_size=4))
-    trainer.save_checkpoint(tmp_path / "a.ckpt")
-    model = Recorder()
-    make_trainer(max_steps=3).fit(model, Restating(batch_size=4), ckpt_path=tmp_path / "a.ckpt")
-    assert [batch[:2] for batch in model.seen] == [(1, 7)], LIGHTNING
+        def on_validation_epoch_end(self):
+            pass
+
+    class Batches:
+        __len__, __iter__ = lambda self: 2, lambda self: iter(Spy([1, 2]))
+
+    make_trainer(max_epochs=1).fit(Probe(), Batches(), Batches())
+    expected = {("train", True): True, ("train", False): False, ("validate", True): False}
+    assert found == expected, LIGHTNING
+
+
+def test_lightning_has_the_private_names_that_resuming_uses():
+    trainer = make_trainer()
+    loop = trainer.fit_loop
+    names = ["_combined_loader", "_combined_loader_states_to_load", "_data_fetcher", "_restarting"]
+    names += ["_last_train_dl_reload_epoch", "is_resuming", "restarted_mid_epoch", "reset"]
+    assert [name for name in names if not hasattr(loop, name)] == [], LIGHTNING
+    assert loop.setup_data.__qualname__ == "_FitLoop.setup_data", LIGHTNING
+    assert trainer._checkpoint_connector._loaded_checkpoint == {}, LIGHTNING
+    assert set(internals.PROGRESS_KEYS) <= loop.state_dict().keys(), LIGHTNING

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from noisy import Noisy, contents
 from torchmetrics import MeanMetric, SumMetric
 
@@ -63,7 +64,9 @@ def make_trainer(**options):
         "accelerator": "cpu",
         "devices": ranks,
         "logger": False,
-        "enable_checkpointing": False,
+        "enable_checkpointing": any(
+            isinstance(each, Checkpoint) for each in options.get("callbacks") or ()
+        ),
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,

@@ -10,12 +10,12 @@ import torch
 from lightning_collate.core.walk import collate
 from lightning_collate.core.widths import WidthRule
 from lightning_collate.datamodules.sizes import allocated_widths, recipe_lengths
-from lightning_collate.datamodules.splits import DatasetsBySplit, HeldOutPart
+from lightning_collate.datamodules.splits import DatasetsBySplit, HeldOutPart, split_of
 from lightning_collate.datamodules.subclassing import is_users
 from lightning_collate.datamodules.unpadded import require_unpadded, sharing_rows
 from lightning_collate.errors import InputError
+from lightning_collate.loading.batch_info import BatchInfo
 from lightning_collate.loading.identity import UNSHOWN, refuse_changes
-from lightning_collate.loading.loader import BatchInfo
 from lightning_collate.loading.plan.batch_plan import BatchPlan
 from lightning_collate.loading.plan.checks import as_widths
 from lightning_collate.loading.plan.cost import Cost
@@ -23,8 +23,8 @@ from lightning_collate.loading.plan.position import Position
 from lightning_collate.options import with_options
 from lightning_collate.storage.fingerprint import fingerprint
 from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.training.lightning_internals import is_reloading, reloads
 from lightning_collate.training.loader import DataModuleLoader
-from lightning_collate.training.position import TrainingProgress
 from lightning_collate.training.shards import shard_of
 
 if TYPE_CHECKING:
@@ -96,10 +96,15 @@ class CollateDataModule(DatasetsBySplit):
     from_datasets = _FromDatasetsClass()
 
     def __attrs_post_init__(self) -> None:
-        self.batch_info: BatchInfo | None = None
-        self._progress = TrainingProgress()
-        self._train_loader: DataModuleLoader | None = None
+        self._loaders: dict[str, DataModuleLoader] = {}  # the `newest`, `fitting` and `current`
+        self._state_to_resume: dict[str, Any] | None = None
+        self._stated_batch_size = self._batch_size
         super().__attrs_post_init__()
+
+    @property
+    def batch_info(self) -> BatchInfo | None:
+        """The current batch's dataset `indices`, whether it `is_filler`, and its `loss_scale`."""
+        return self._loaders["current"].batch_info if "current" in self._loaders else None
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         """The function from a list of samples to a batch."""
@@ -154,9 +159,9 @@ class CollateDataModule(DatasetsBySplit):
         """The lengths of a split's samples, or `None` if nothing gives or needs them."""
         if split not in self._sizes:
             dataset = self._unwrapped(split)
-            source = "train" if isinstance(dataset, HeldOutPart) else split
+            source = "train" if isinstance(dataset, HeldOutPart) else split_of(split)
             sizes = self._ask(lambda whole: self.sample_sizes(whole, source), split)
-            in_rows = self.row_length_of(split) is not None
+            in_rows = self.row_length_of(split_of(split)) is not None
             if sizes is None and (self.max_tokens or in_rows):
                 sizes = recipe_lengths(dataset, self._collator(split), in_rows)
             if sizes is not None and len(sizes) != len(dataset):
@@ -172,20 +177,21 @@ class CollateDataModule(DatasetsBySplit):
             raise InputError(f"there are no {split} samples; the splits are {list(self.datasets)}")
         sizes = self.sizes_of(split)
         if sizes is not None:
-            collator, row_length = self._collator(split), self.row_length_of(split)
+            collator, row_length = self._collator(split), self.row_length_of(split_of(split))
             in_rows = row_length is not None
             measured = self._unwrapped(split) if self.max_tokens or in_rows else None
             sizes = allocated_widths(sizes, measured, collator, in_rows)
             if in_rows or self.cost == "summed":
                 require_unpadded(dataset, collator, sizes, row_length)
             sizes = WidthRule.checked(self.pad_multiple, self.pad_widths).allocated(sizes)
-        options = self._plan_options(split, sizes)
+        options = self._plan_options(split_of(split), sizes)
         if split == "train":
             options["weights"] = self._ask(self.sample_weights, split)
             options["loss_counts"] = self._ask(lambda d: self.sample_loss_counts(d, split), split)
+        plan = BatchPlan(len(dataset) if sizes is None else sizes, **options | changes)
         if self.trainer is not None:
-            options["rank"], options["world_size"] = shard_of(self.trainer)
-        return BatchPlan(len(dataset) if sizes is None else sizes, **options | changes)
+            plan.follow(shard_of(self.trainer))
+        return plan
 
     def make_random_plan(self) -> BatchPlan:
         """Training in random padded batches, which `mode=inspect` compares the plan with."""
@@ -198,52 +204,68 @@ class CollateDataModule(DatasetsBySplit):
     def setup(self, stage: str | None = None) -> None:
         # Planning now settles oversized samples at the start, not at the first validation.
         splits = {"fit": ("train", "val"), "validate": ("val",)}.get(str(stage), (stage,))
-        for split in () if self._setup_may_set_datasets else self.datasets:
-            if stage is None or split in splits:
-                self.make_plan(split)
+        for name in () if self._setup_may_set_datasets else self.datasets:
+            if stage is None or split_of(name) in splits:
+                self.make_plan(name)
 
     def train_dataloader(self) -> DataModuleLoader:
-        self._train_loader = loader = self._loader("train")
-        if self.trainer is None and self._progress.start != Position():
-            position = self._progress.start.as_state()
-            loader.load_state_dict({"position": position, "plan": loader.plan.identity})
+        # `setup` has loaded the data of the first epoch, also where a run goes on from a later one.
+        if is_reloading(self.trainer) and self.trainer.current_epoch:  # type: ignore[union-attr]
+            self._reload_data()
+        self._loaders["newest"] = loader = self._loader("train")
+        if self.trainer is None and self._state_to_resume:
+            loader.load_state_dict(self._state_to_resume)
         return loader
 
-    def val_dataloader(self) -> DataModuleLoader | list[DataModuleLoader]:
-        return [] if self.dataset_of("val") is None else self._loader("val")
+    def val_dataloader(self) -> Any:
+        return [] if self.dataset_of("val") is None else self._loaders_of("val")
 
-    def test_dataloader(self) -> DataModuleLoader:
-        return self._loader("test")
+    def test_dataloader(self) -> Any:
+        return self._loaders_of("test")
 
-    def predict_dataloader(self) -> DataModuleLoader:
-        return self._loader("predict")
+    def predict_dataloader(self) -> Any:
+        return self._loaders_of("predict")
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"format_version": CHECKPOINT_FORMAT, "batch_size": self.batch_size}
-        if self._train_loader is None:
-            return state
-        state |= self._train_loader.state_dict()
-        state["data"] = self.data_identity()
-        if self.trainer is not None:
-            state["position"] = self._progress.now(self.trainer).as_state()
-        return state
+        if self._batch_size != self._stated_batch_size:
+            state["batch_size_tuned_from"] = self._stated_batch_size
+        loader = self._loaders.get("fitting", self._loaders.get("newest"))
+        return (
+            (self._state_to_resume or {}) | state | ({} if loader is None else loader.state_dict())
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require_known_format(state_dict["format_version"])
         if self.trainer is not None and self.trainer.state.fn != "fit":
             return
+        self._state_to_resume = None
         position = Position.from_state(state_dict.get("position") or Position().as_state())
-        self._progress.restart(position)
-        if position == Position():  # nothing to continue: the Tuner restores such a state
+        if position == Position() or state_dict.get("is_temporary"):  # nothing to continue
             return
-        plan = self.make_plan("train")
-        saved = state_dict["data"] | state_dict["plan"]
-        refuse_changes(saved, self.data_identity() | plan.identity)
-        if position.done:
-            # On another world size the rest takes more or fewer steps; it still ends at `len`.
-            self._progress.restart(position, len(plan) - len(plan.steps(position)))
-        if self.trainer is not None:
-            self._progress.impose_on(self.trainer)
+        if state_dict.get("batch_size_tuned_from", "untuned") == self._stated_batch_size:
+            self._batch_size = state_dict["batch_size"]
+        if not reloads(self.trainer):
+            now = self.data_identity() | self.make_plan("train").identity
+            refuse_changes(state_dict["data"] | state_dict["plan"], now)
+        self._state_to_resume = state_dict
+
+    def attach_fitting_loader(self, loader: DataModuleLoader) -> dict[str, Any] | None:
+        """Called by the loader that a Trainer trains on. Returns the state to go on from."""
+        self._loaders["fitting"] = loader
+        state, self._state_to_resume = self._state_to_resume, None
+        return state
+
+    def attach_batch(self, loader: DataModuleLoader, batch: Any) -> None:
+        """Called by a loader with each batch."""
+        self._loaders["current"] = loader
+        self.on_batch_loaded(batch)
+
+    def _loaders_of(self, split: str) -> Any:
+        loaders = {name.partition("/")[2]: self._loader(name) for name in self.names_of(split)}
+        if list(loaders) == [str(number) for number in range(len(loaders))]:
+            return list(loaders.values())
+        return loaders.get("", loaders)
 
     @cached_property
     def _fingerprint(self) -> str | None:
@@ -252,8 +274,10 @@ class CollateDataModule(DatasetsBySplit):
     def _collator(self, split: str) -> Callable[[Any], Any]:
         has_own = "collate_fn" in vars(self) or is_users(self, "collate_fn")
         if has_own and not is_users(self, "make_collator") and self.collate_fn:  # type: ignore[attr-defined]
-            return sharing_rows(self.collate_fn, self.row_length_of(split))  # type: ignore[attr-defined]
-        return sharing_rows(self.make_collator(split), self.row_length_of(split))
+            return sharing_rows(self.collate_fn, self.row_length_of(split_of(split)))  # type: ignore[attr-defined]
+        return sharing_rows(
+            self.make_collator(split_of(split)), self.row_length_of(split_of(split))
+        )
 
     def _loader(self, split: str) -> DataModuleLoader:
         plan = self.make_plan(split)
@@ -264,7 +288,6 @@ class CollateDataModule(DatasetsBySplit):
             self.dataset_of(split),
             plan,
             self,
-            self._progress,
             collate_fn=self._collator(split),
             num_workers=self.num_workers,
             pin_memory=on_cuda if self.pin_memory is None else self.pin_memory,
@@ -273,7 +296,7 @@ class CollateDataModule(DatasetsBySplit):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_train_loader": None}  # running workers do not pickle
+        return vars(self) | {"_loaders": {}}  # running workers do not pickle
 
 
 def require_known_format(version: int) -> None:

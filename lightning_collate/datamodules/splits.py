@@ -1,17 +1,19 @@
 """Finds a DataModule's Dataset for each split, and makes the splits that are asked for."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from inspect import ismethod
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from lightning_collate.datamodules.batching import BatchingOptions
 from lightning_collate.datamodules.subclassing import is_users, users_classes
 from lightning_collate.errors import InputError
 from lightning_collate.loading.loader import require_indexable
+from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.storage.fingerprint import input_keys
 from lightning_collate.storage.folds import Fold, hold_out
 
@@ -54,7 +56,9 @@ class DatasetsBySplit(BatchingOptions):
         """Split name to its Dataset, with the splits that were made."""
         raw = self.raw_datasets
         made_in_setup = vars(self).get("datasets")
-        return made_in_setup or {split: self.wrap_dataset(d, split) for split, d in raw.items()}
+        return made_in_setup or {
+            split: self.wrap_dataset(d, split_of(split)) for split, d in raw.items()
+        }
 
     @cached_property
     def raw_datasets(self) -> dict[str, Any]:
@@ -62,26 +66,31 @@ class DatasetsBySplit(BatchingOptions):
         self._run_users_setup()
         if made_in_setup := vars(self).get("raw_datasets"):
             return made_in_setup
-        datasets = {name: data for name, data in self.load_datasets().items() if data is not None}
+        datasets = _one_by_one(self.load_datasets())
         for name, dataset in datasets.items():
-            if name not in SPLITS:
+            if split_of(name) not in SPLITS:
                 raise InputError(f"load_datasets gave the split {name!r}; use {', '.join(SPLITS)}")
             require_indexable(dataset)
-        fold = self._fold if self._prepared is None and "train" in datasets else None
-        if fold and "val" in datasets:
+        splits = [split_of(name) for name in datasets]
+        fold = self._fold if self._prepared is None and "train" in splits else None
+        if fold and "val" in splits:
             raise InputError("a fold is the validation split: give no validation Dataset")
-        if (fractions := self._fractions_to_make(datasets, default=0)) or fold:
+        if (fractions := self._fractions_to_make(splits, default=0)) or fold:
             return datasets | self._hold_out(datasets["train"], fractions, fold)
         return datasets
 
     def dataset_of(self, split: str) -> Any:
         """What the split's loader reads, or `None`. A subclass may have narrowed `datasets`."""
-        datasets = self.datasets
-        return self._narrowed.get(split, datasets.get(split))
+        name = self.names_of(split)[0]
+        return self._narrowed.get(name, self.datasets.get(name))
+
+    def names_of(self, split: str) -> list[str]:
+        """A split's keys in `datasets`: its name, or `val/a` and `val/b` for several sets."""
+        return [name for name in self.datasets if split_of(name) == split] or [split]
 
     def labels_of(self, split: str) -> Any:
         """The classes of a split's samples, from `sample_labels`."""
-        return self._ask(lambda whole: self.sample_labels(whole, split), split)
+        return self._ask(lambda whole: self.sample_labels(whole, split_of(split)), split)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -125,6 +134,21 @@ class DatasetsBySplit(BatchingOptions):
             if self.trainer is not None or "NoneType" not in str(error):
                 raise  # else it needs `self.trainer`, and the Trainer will call it
 
+    def _reload_data(self) -> None:
+        """For `reload_dataloaders_every_n_epochs`: the data may have grown or changed."""
+        self._sizes.clear()
+        if self._narrowed:
+            return
+        before = self.raw_datasets["train"]
+        self._forget_data()
+        now = self.raw_datasets["train"]
+        if isinstance(now, HeldOutPart) and now.indices != getattr(before, "indices", None):
+            warnings.warn(
+                "the training data has changed, and is split anew, so the held-out splits may get "
+                "samples that were trained on: give a validation Dataset of your own",
+                stacklevel=2,
+            )
+
     def _forget_data(self) -> None:
         for kind in set(type(self).__mro__) - set(users_classes(type(self))):
             for name, value in vars(kind).items():
@@ -149,3 +173,41 @@ class DatasetsBySplit(BatchingOptions):
             return hook(dataset)
         answer = hook(dataset.dataset)
         return None if answer is None else np.asarray(answer)[dataset.indices]
+
+
+def split_of(name: str) -> str:
+    """`val` for `val`, and for `val/a`."""
+    return name.partition("/")[0]
+
+
+def _one_by_one(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A dict or list of evaluation sets becomes `val/a` and `val/b`, or `val/0` and `val/1`."""
+    datasets = {}
+    for split, data in given.items():
+        if _is_list_of_sets(data, given.get("train")):
+            data = {str(number): each for number, each in enumerate(data)}
+        if not (isinstance(data, Mapping) and data and all(isinstance(key, str) for key in data)):
+            datasets[split] = data
+        elif split == "train":
+            raise InputError(
+                "there can be one training Dataset: join them in a ConcatDataset, or give "
+                "Trainer.fit a dict of the train_dataloader() of several DataModules"
+            )
+        else:
+            datasets |= {f"{split}/{name}": each for name, each in data.items()}
+    return {name: data for name, data in datasets.items() if data is not None}
+
+
+def _is_list_of_sets(data: Any, train: Any) -> bool:
+    """A list is a Dataset too, so its items decide."""
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    if isinstance(data[0], Dataset) or hasattr(data[0], "column_names"):
+        return True
+    # Lists in a list are samples, unless the training samples are of another type.
+    is_nested = isinstance(data[0], list) and train is not None and hasattr(train, "__getitem__")
+    if not is_nested or isinstance(train, Mapping) or not len(train) or not data[0]:
+        return False
+    with globals_restored():
+        kind = type(train[0])
+    return kind is not list and type(data[0][0]) is kind

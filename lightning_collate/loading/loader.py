@@ -1,59 +1,26 @@
 """A DataLoader that follows a `BatchPlan`, and continues exactly where it stopped."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_collate.core.walk import collate
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.loading.batch_info import BatchInfo, loss_scale
 from lightning_collate.loading.batch_maker import BatchMaker
 from lightning_collate.loading.identity import refuse_changes
 from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
 from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.random_sizes import warn_of_random_sizes
 from lightning_collate.loading.transport import pinned
 from lightning_collate.loading.workers import WorkerPool
 
 
-class BatchInfo:
-    """The current batch's dataset `indices`, and whether it `is_filler` and counts for nothing."""
-
-    def __init__(self, step: Step) -> None:
-        self.step = step
-
-    @property
-    def indices(self) -> list[int]:
-        return self.step.indices.tolist()
-
-    @property
-    def is_filler(self) -> bool:
-        return self.step.is_filler
-
-    def __repr__(self) -> str:
-        return f"BatchInfo(indices={self.indices}, is_filler={self.is_filler})"
-
-
-class PlannedLoader(DataLoader[Any]):
-    """Yields the batches of `plan`: the same stream for any `num_workers`, augmentation included.
-
-    Each pass is the next epoch, unless `set_epoch` says otherwise.
-
-    Args:
-        dataset: Anything with `__len__` and `__getitem__`.
-        plan: Has a size for each of its samples.
-        collate_fn: A list of samples -> a batch.
-        num_workers: This and all further options are DataLoader's own.
-
-    Raises:
-        InputError: For an IterableDataset, a plan of another length, or `in_order=False`.
-
-    >>> from lightning_collate import BatchPlan, pad
-    >>> rows = [pad([1, 2, 3]), pad([4]), pad([5, 6, 7]), pad([8])]
-    >>> loader = PlannedLoader(rows, BatchPlan([3, 1, 3, 1], batch_size=2, randomness=0))
-    >>> sorted(tuple(batch.shape) for batch in loader)
-    [(2, 1), (2, 3)]
-    """
+class ResumableLoader(DataLoader[Any]):
+    """`PlannedLoader` as it is in a loop of your own. It knows no Trainer."""
 
     def __init__(
         self,
@@ -61,6 +28,7 @@ class PlannedLoader(DataLoader[Any]):
         plan: BatchPlan,
         *,
         collate_fn: Callable[[Any], Any] = collate,
+        accumulate_grad_batches: int = 1,
         num_workers: int = 0,
         pin_memory: bool = False,
         persistent_workers: bool = False,
@@ -71,6 +39,7 @@ class PlannedLoader(DataLoader[Any]):
         **options: Any,
     ) -> None:
         require_indexable(dataset)
+        require_count(accumulate_grad_batches=accumulate_grad_batches)
         if len(dataset) != plan.sample_count:
             raise InputError(f"the plan has {plan.sample_count} sizes for {len(dataset)} samples")
         if not options.get("in_order", True):
@@ -84,16 +53,30 @@ class PlannedLoader(DataLoader[Any]):
         # Lightning looks for a DistributedSampler here; DataLoader forbids setting one this late.
         self.__dict__["sampler"] = plan
         self.plan = plan
-        self.batch_info: BatchInfo | None = None
+        self.accumulate_grad_batches = accumulate_grad_batches
+        self._info: BatchInfo | None = None
         self._maker = BatchMaker(dataset, collate_fn)
         self._workers: WorkerPool | None = None
         self._position = Position()
         self._taken = 0
         self._started = False
         self._restored = False
+        self._skipped = 0
+        has_budget = plan.cost.max_tokens is not None or "row_length" in plan.identity
+        self._may_overrun = has_budget and self._maker.may_draw
+
+    @property
+    def batch_info(self) -> BatchInfo | None:
+        return self._info
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass."""
         self.plan.set_epoch(epoch)
+
+    def skip_batches(self, count: int) -> Self:
+        """Begin the next pass `count` batches in, for a trainer that keeps its own position."""
+        self._skipped = count
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch yielded. It is the same on every rank."""
@@ -101,7 +84,7 @@ class PlannedLoader(DataLoader[Any]):
         return {"position": position.as_state(), "plan": self.plan.identity}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        refuse_changes(state["plan"], self.plan.identity)
+        self._require_same(state)
         self._position, self._taken = Position.from_state(state["position"]), 0
         if self.plan.training and not self.plan.steps(self._position):
             self._position = Position(self._position.epoch + 1)
@@ -113,19 +96,34 @@ class PlannedLoader(DataLoader[Any]):
         return self._position.epoch
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # A generator: Lightning calls `iter` before it has settled the epoch.
-        steps = self._begin_epoch()
-        if not isinstance(self.batch_sampler, _PlanBatches):
-            list(self.batch_sampler or ())  # it records the indices, for BasePredictionWriter
+        self._position = self._next_position().after(self.plan.num_replicas, self._skipped)
+        self._taken, self._skipped, self._started, self.plan.asked_epoch = 0, 0, True, None
+        steps, size = self.plan.steps(self._position), self.accumulate_grad_batches
+        self._record_indices()
         for step, batch in zip(steps, self._batches(steps), strict=True):
+            # Windows are counted from the start of the epoch, which ends at `len`.
+            first = self._taken - (len(self.plan) - len(steps) + self._taken) % size
+            window = steps[max(0, first) : first + size]
+            scale = partial(loss_scale, step, window, self.plan.num_replicas, size)
             self._taken += 1
-            self.batch_info = BatchInfo(step)
+            self._on_batch(batch, BatchInfo(step, scale) if self.plan.training else BatchInfo(step))
             yield batch
 
-    def _begin_epoch(self) -> list[Step]:
-        self._position = self._next_position()
-        self._taken, self._started, self.plan.asked_epoch = 0, True, None
-        return self.plan.steps(self._position)
+    def _on_batch(self, batch: Any, info: BatchInfo) -> None:
+        self._info = info
+
+    def _identity(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What must not change, as it was saved and as it is."""
+        return state["plan"], self.plan.identity
+
+    def _require_same(self, state: dict[str, Any]) -> None:
+        refuse_changes(*self._identity(state))
+
+    def _record_indices(self) -> None:
+        if not isinstance(self.batch_sampler, _PlanBatches):
+            list(
+                self.batch_sampler or ()
+            )  # Lightning's wrapper keeps them for BasePredictionWriter
 
     def _next_position(self) -> Position:
         own = Position(self._position.epoch + 1) if self._started else self._position
@@ -135,13 +133,17 @@ class PlannedLoader(DataLoader[Any]):
             return own
         return Position(asked)
 
-    def _batches(self, steps: list[Step]) -> Iterator[Any]:
-        if self.num_workers:
+    def _batches(self, steps: list[Step], in_workers: bool = True) -> Iterator[Any]:
+        if self._may_overrun:
+            self._may_overrun = False
+            warn_of_random_sizes(self.dataset, self.plan)
+        if self.num_workers and in_workers:
             self._workers = self._workers or WorkerPool(self._maker, self)
             yield from self._workers.run(steps)
             return
         pinning = self.pin_memory and torch.cuda.is_available()
-        self._maker.set_epoch(self._position.epoch)
+        if steps:
+            self._maker.set_epoch(steps[0].epoch)
         for step in steps:
             batch = self._maker(step)
             if self._maker.finish:
@@ -162,6 +164,9 @@ class _PlanBatches:
 
     def __len__(self) -> int:
         return len(self.sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
 
 
 def require_indexable(dataset: Any) -> None:

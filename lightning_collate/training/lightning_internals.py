@@ -1,10 +1,148 @@
 """All use of Lightning's private and undocumented API. tests/test_internals.py pins each."""
 
+import re
 import signal
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence, Sized
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from lightning_collate.loading.callers import calling_frames
+
+LIGHTNING = r"(?:lightning\.pytorch|pytorch_lightning)\."
+LOOPS_AND_HOOKS = re.compile(LIGHTNING + r"(loops\.(?!fetchers|utilities)|trainer\.call$)")
+PROGRESS_KEYS = (
+    "epoch_progress",
+    "epoch_loop.batch_progress",
+    "epoch_loop.val_loop.batch_progress",
+)
+
+
+class Caller(NamedTuple):
+    """A running Trainer, and whether one of its loops is calling or a user's hook."""
+
+    trainer: Trainer
+    loop: Any
+
+    @property
+    def is_loop(self) -> bool:
+        return self.loop is not None
+
+    @property
+    def is_training(self) -> bool:
+        evaluating = ("_EvaluationLoop", "_PredictionLoop")
+        return self.is_loop and not any(k.__name__ in evaluating for k in type(self.loop).__mro__)
+
+    def item_in_use(self, recent: Sequence[tuple[int, Any]]) -> Callable[[], Any] | None:
+        """Beside a loader with no length Lightning reads a batch ahead. This finds the one in use.
+
+        `recent` will hold the last batch numbers that a training loader gave, and an item for each.
+        """
+        fetcher = self.trainer.fit_loop._data_fetcher if self.is_training else None
+        if fetcher is None or fetcher.length is not None or not hasattr(fetcher, "batches"):
+            return None
+        held: Any = weakref.proxy(fetcher)
+        return lambda: dict(recent).get(held.fetched - len(held.batches) - 1)
+
+
+def calling_trainer() -> Caller | None:
+    """Lightning tells a loader nothing, so the call stack is the only place to look."""
+    for module, frame in calling_frames():
+        if LOOPS_AND_HOOKS.match(module):
+            loop = frame.f_locals.get("self")
+            trainer = frame.f_locals.get("trainer") or getattr(loop, "trainer", None)
+            if trainer is not None:
+                return Caller(trainer, loop)
+    return None
+
+
+def is_tuning() -> bool:
+    """The Tuner saves a checkpoint, tries other settings, and loads it again."""
+    return any(re.match(LIGHTNING + r"tuner\.", module) for module, _ in calling_frames())
+
+
+def reloads(trainer: Trainer | None) -> bool:
+    return bool(getattr(trainer, "reload_dataloaders_every_n_epochs", 0))
+
+
+def is_reloading(trainer: Trainer | None) -> bool:
+    """Whether `reload_dataloaders_every_n_epochs` is asking for the training loader again."""
+    asking = (frame.f_code.co_qualname for _, frame in calling_frames())
+    return reloads(trainer) and "_FitLoop.setup_data" in asking
+
+
+def combined_loader(trainer: Trainer) -> Any:
+    """Lightning makes one for each `fit` and reload, also around a single training loader."""
+    return trainer.fit_loop._combined_loader
+
+
+def training_iteration(trainer: Trainer) -> Any:
+    """An object that is new in each epoch, and stays when a short loader starts again."""
+    return combined_loader(trainer)._iterator
+
+
+def cycles(trainer: Trainer) -> bool:
+    return combined_loader(trainer)._mode == "max_size_cycle"
+
+
+def steps_fetch(trainer: Trainer) -> bool:
+    """Whether `training_step` takes `dataloader_iter`, and so any number of batches."""
+    return hasattr(trainer.fit_loop._data_fetcher, "iterator_wrapper")
+
+
+def batch_limit(trainer: Trainer, batches: Sized) -> int:
+    limit = trainer.limit_train_batches
+    return min(len(batches), limit) if isinstance(limit, int) else int(len(batches) * limit)
+
+
+def epoch_to_run(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+
+
+def batches_begun(trainer: Trainer) -> int:
+    """In the epoch that is about to run. Until it starts, the counter is still the last one's."""
+    is_restarting = trainer.fit_loop.restarting and trainer.fit_loop.restarted_mid_epoch
+    return batch_progress(trainer).current.ready if is_restarting else 0
+
+
+def is_ending_epoch(trainer: Trainer, epoch: int) -> bool:
+    """Between the hooks of an epoch's last batch and the end of the epoch's own hooks."""
+    batches = batch_progress(trainer).current
+    return batches.completed == batches.processed and trainer.current_epoch == epoch
+
+
+def finish_restarting(trainer: Trainer) -> None:
+    """Left set until the epoch ends, this flag makes Lightning skip its plateau schedulers."""
+    if trainer.fit_loop._data_fetcher.length is not None or trainer.fit_loop.restarted_mid_epoch:  # type: ignore[union-attr]
+        trainer.fit_loop._restarting = False
+
+
+def is_resuming(trainer: Trainer) -> bool:
+    return bool(_loops_to_load(trainer)) or trainer.fit_loop.is_resuming
+
+
+def saved_loader_state(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
+    """Lightning hands it over in mid-epoch only, and not at all after some early calls."""
+    if not is_resuming(trainer):
+        return None
+    states = trainer.fit_loop._combined_loader_states_to_load
+    if loops := _loops_to_load(trainer):
+        states = loops["state_dict"].get("combined_loader", [])
+    loaders = [each for each in combined_loader(trainer).flattened if hasattr(each, "state_dict")]
+    found = [state for each, state in zip(loaders, states, strict=False) if each is loader]
+    if not found or "position" not in found[0]:
+        return None
+    if "batch" in found[0] or not found[0]["position"]["done"]:
+        return found[0]
+    # The first release counted a batch once it was fetched, trained on or not.
+    counted = loops[PROGRESS_KEYS[1]] if loops else batch_progress(trainer).state_dict()
+    *earlier, (ranks, steps) = found[0]["position"]["done"]
+    steps -= counted["current"]["ready"] - counted["current"]["processed"]
+    done = [*earlier, [ranks, steps]] if steps else earlier
+    return found[0] | {"position": found[0]["position"] | {"done": done}}
 
 
 def batch_progress(trainer: Trainer) -> Any:
@@ -12,20 +150,32 @@ def batch_progress(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.batch_progress
 
 
-def restate_counters(trainer: Trainer, epoch: int, batch: int) -> bool:
-    """Edit the checkpoint being loaded, so that the Trainer goes on at `batch` of `epoch`.
+def restate_counters(
+    trainer: Trainer, epoch: int, batch: int, is_mid_epoch: bool, again: int
+) -> bool:
+    """Make the Trainer go on at `batch` of `epoch`, where `again` batches come a second time.
 
-    Lightning reads its loops after the DataModule's state. Returns whether there were any.
+    Returns whether the checkpoint is loaded already. It is not if `configure_optimizers` asks for
+    `estimated_stepping_batches`, and then the checkpoint itself is edited.
     """
-    loops = trainer._checkpoint_connector._loaded_checkpoint.get("loops")
-    if not loops:
-        return False
-    fit, begun = loops["fit_loop"], epoch + bool(batch)
+    loop, waiting, before = trainer.fit_loop, _loops_to_load(trainer), trainer.current_epoch
+    counters = dict(zip(PROGRESS_KEYS, attrgetter(*PROGRESS_KEYS)(loop), strict=True))
+    state = waiting or {key: counter.state_dict() for key, counter in counters.items()}
+    begun = epoch + is_mid_epoch
     epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
-    fit["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
-    batches = fit["epoch_loop.batch_progress"]
-    _set_counters(batches, total=batches["total"]["processed"], current=batch)
-    _set_counters(fit["epoch_loop.val_loop.batch_progress"], total=0, current=0)
+    state["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
+    batches = state["epoch_loop.batch_progress"]
+    # Of several loaders, the first has taken `again` off.
+    again = again if batches["current"]["processed"] != batch else 0
+    _set_counters(batches, total=batches["total"]["processed"] - again, current=batch)
+    _set_counters(state["epoch_loop.val_loop.batch_progress"], total=0, current=0)
+    if waiting:
+        return False
+    for key, counter in counters.items():
+        counter.load_state_dict(state[key])
+    loop.restarting = True  # its setter works out from the counters whether that is so
+    if reloads(trainer) and epoch != before:
+        _reload_at_epoch_start(trainer)
     return True
 
 
@@ -46,6 +196,22 @@ def keep_weights_in_memory(trainer: Trainer) -> None:
     """Under SLURM, a call with no `ckpt_path` would load an `hpc_ckpt_N.ckpt` if there is one."""
     trainer._checkpoint_connector._ckpt_path = None
     trainer._checkpoint_connector._user_managed = True
+
+
+def _reload_at_epoch_start(trainer: Trainer) -> None:
+    """The loaders were made for the epoch that Lightning thought it was in."""
+    loop: Any = trainer.fit_loop
+
+    def reset() -> None:
+        del loop.reset
+        loop.reset()
+        loop._last_train_dl_reload_epoch = float("-inf")
+
+    loop.reset = reset
+
+
+def _loops_to_load(trainer: Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
 
 
 def _set_counters(progress: dict[str, Any], total: int, current: int) -> None:

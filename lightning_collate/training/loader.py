@@ -1,58 +1,181 @@
-"""The loader of a DataModule: it takes its place in the plan from the Trainer, if there is one."""
+"""The loaders. Under a Trainer they take their shard and their position from it."""
 
+import sys
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Trainer
+from lightning_collate.loading.batch_info import BatchInfo
+from lightning_collate.loading.loader import ResumableLoader
+from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
+from lightning_collate.loading.plan.position import Position
 
-from lightning_collate.errors import InputError
-from lightning_collate.loading.loader import PlannedLoader, Position
-from lightning_collate.loading.plan.batch_plan import BatchPlan
+if TYPE_CHECKING:
+    from lightning_collate.training.lightning_internals import Caller
+    from lightning_collate.training.position import TrainingPosition
+
+_current_loaders: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def current_batch_info(trainer: Any) -> BatchInfo | None:
+    """That of the loader which last gave this Trainer a batch, if it is one of ours."""
+    loader = _current_loaders[trainer]() if trainer in _current_loaders else None
+    return None if loader is None else loader.batch_info
+
+
+class PlannedLoader(ResumableLoader):
+    """Yields the batches of `plan`: the same stream for any `num_workers`, augmentation included.
+
+    In your own loop each pass is the next epoch, unless `set_epoch` says otherwise. Under
+    Lightning's Trainer, alone or among other loaders, it shards and resumes by itself, and a pass
+    that you make in a hook gives the current epoch and moves nothing.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        plan: Has a size for each of its samples.
+        collate_fn: A list of samples -> a batch.
+        accumulate_grad_batches: For `batch_info.loss_scale` in a loop of your own.
+        num_workers: This and all further options are DataLoader's own.
+
+    Raises:
+        InputError: For an IterableDataset, a plan of another length, or `in_order=False`.
+
+    >>> from lightning_collate import BatchPlan, pad
+    >>> rows = [pad([1, 2, 3]), pad([4]), pad([5, 6, 7]), pad([8])]
+    >>> loader = PlannedLoader(rows, BatchPlan([3, 1, 3, 1], batch_size=2, randomness=0))
+    >>> sorted(tuple(batch.shape) for batch in loader)
+    [(2, 1), (2, 3)]
+    """
+
+    _in_fit: "TrainingPosition | None" = None
+    _read_ahead: Any = None
+    _serves_trainer = False
+
+    @property
+    def batch_info(self) -> BatchInfo | None:
+        """The current batch's `indices`, `is_filler` and `loss_scale`."""
+        return self._read_ahead() if self._read_ahead else super().batch_info
+
+    def __len__(self) -> int:
+        self._join_trainer()  # Lightning asks for the length first, once it has all its loaders
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        caller = self._join_trainer()
+        if caller is None:
+            self._read_ahead = None
+            return super().__iter__()
+        if caller.is_loop:
+            return self._trainers_pass(caller)
+        return self._pass_in_a_hook(Position(caller.trainer.current_epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch trained on or yielded. It is the same on every rank."""
+        state, fit = super().state_dict(), self._in_fit
+        if fit is None or fit.trainer_if_alive() is None or (self._started and not _caller()):
+            return state
+        from lightning_collate.training.lightning_internals import is_tuning
+
+        return state | fit.state_dict() | ({"is_temporary": True} if is_tuning() else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`. A changed seed, batching or data is refused."""
+        caller = _caller()
+        if caller is None or not caller.is_loop:  # Lightning's own call comes after we have looked
+            super().load_state_dict(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(("_in_fit", "_read_ahead", "_workers", "_iterator"))
+
+    def _join_trainer(self) -> "Caller | None":
+        caller = _caller()
+        if caller is None:
+            return None
+        from lightning_collate.training import position, shards
+
+        if not self.plan.follow(shards.shard_of(caller.trainer)) and caller.is_loop:
+            shards.check_stated_shard(self.plan, caller.trainer)
+        self._serves_trainer |= caller.is_loop
+        is_new = self._in_fit is None or not self._in_fit.is_current(caller.trainer)
+        if caller.is_training and is_new:
+            self._in_fit, self._started = (
+                position.TrainingPosition(self.plan, caller.trainer),
+                False,
+            )
+            state = self._state_to_resume(caller.trainer)
+            if state and not state.get("is_temporary"):
+                self._in_fit.resume(state, self._require_same)
+        return caller
+
+    def _state_to_resume(self, trainer: Any) -> dict[str, Any] | None:
+        from lightning_collate.training.lightning_internals import saved_loader_state
+
+        return saved_loader_state(trainer, self)
+
+    def _pass_in_a_hook(self, position: Position) -> Iterator[Any]:
+        # If the Trainer uses this loader, its pass may be under way, with the workers and the info.
+        steps, is_free = self.plan.steps(position), not self._serves_trainer
+        for step, batch in zip(steps, self._batches(steps, in_workers=is_free), strict=True):
+            self._info = BatchInfo(step) if is_free else self._info
+            yield batch
+
+    def _trainers_pass(self, caller: "Caller") -> Iterator[Any]:
+        # A generator: Lightning calls `iter` before it has settled the epoch.
+        fit = self._in_fit if caller.is_training else None
+        if fit is not None:
+            steps = fit.next_steps()
+        else:
+            plain: list[Step] = self.plan.steps(Position(caller.trainer.current_epoch))
+            steps = [(step, BatchInfo(step)) for step in plain]
+        self._record_indices()
+        self._read_ahead = fit and caller.item_in_use(fit.recent)
+        trainer = weakref.ref(caller.trainer)
+        del caller  # the Trainer holds this generator
+        for (_, info), batch in zip(steps, self._batches([s for s, _ in steps]), strict=True):
+            if fit is not None:
+                fit.recent.append((fit.next_batch, info))
+                fit.next_batch += 1
+            _current_loaders[trainer()] = weakref.ref(self)
+            self._on_batch(batch, info)
+            yield batch
 
 
 class DataModuleLoader(PlannedLoader):
-    def __init__(
-        self, dataset: Any, plan: BatchPlan, datamodule: Any, progress: Any, **options: Any
-    ) -> None:
+    """Tells its DataModule of each batch, and knows what data that has."""
+
+    def __init__(self, dataset: Any, plan: BatchPlan, datamodule: Any, **options: Any) -> None:
         super().__init__(dataset, plan, **options)
-        self.datamodule, self.progress = datamodule, progress
+        self.datamodule = datamodule
 
-    @property
-    def _trainer(self) -> Trainer | None:
-        """The Trainer, while one of its loops is running."""
-        trainer = self.datamodule.trainer
-        return trainer if trainer is not None and trainer.state.status == "running" else None
+    def state_dict(self) -> dict[str, Any]:
+        is_training = self.plan.training
+        return super().state_dict() | (
+            {"data": self.datamodule.data_identity()} if is_training else {}
+        )
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # Lightning does not read ahead of a loader with a length: the last yielded is current.
-        for batch in super().__iter__():
-            self.datamodule.batch_info = self.batch_info
-            self.datamodule.on_batch_loaded(batch)
-            yield batch
+    def _identity(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        saved, now = super()._identity(state)
+        if "data" not in state:
+            return saved, now
+        return state["data"] | saved, self.datamodule.data_identity() | now
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._trainer is None:  # under a Trainer, the DataModule's own state decides
-            super().load_state_dict(state)
+    def _state_to_resume(self, trainer: Any) -> dict[str, Any] | None:
+        from lightning_collate.training.lightning_internals import is_resuming
 
-    def _next_position(self) -> Position:
-        trainer = self._trainer
-        if trainer is None:
-            return super()._next_position()
-        if not self.plan.training or trainer.state.fn != "fit":
-            return Position(trainer.current_epoch)
-        if not self._started and trainer.world_size > 1 and self._is_used_by(trainer):
-            self._require_same_plan_on_all_ranks(trainer)
-        return self.progress.begin_epoch(trainer)
+        own = super()._state_to_resume(trainer)
+        kept = self.datamodule.attach_fitting_loader(self)
+        kept = kept if is_resuming(trainer) else None
+        # A wrapper hides our own state from Lightning, and older checkpoints have it only there.
+        return own if own and "batch" in own else kept or own
 
-    def _is_used_by(self, trainer: Trainer) -> bool:
-        return trainer.train_dataloader is self
+    def _on_batch(self, batch: Any, info: BatchInfo) -> None:
+        super()._on_batch(batch, info)
+        self.datamodule.attach_batch(self, batch)
 
-    def _require_same_plan_on_all_ranks(self, trainer: Trainer) -> None:
-        own = self.plan.identity
-        first = trainer.strategy.broadcast(own)
-        differences = [name for name in own if own[name] != first[name]]
-        if trainer.strategy.reduce_boolean_decision(bool(differences), all=False):
-            raise InputError(
-                f"ranks differ in {', '.join(differences) or 'their plan'}, so their batches would "
-                "overlap: give every rank the same seed and the whole data set"
-            )
+
+def _caller() -> "Caller | None":
+    if "lightning.pytorch" not in sys.modules and "pytorch_lightning" not in sys.modules:
+        return None  # importing Lightning takes seconds
+    from lightning_collate.training.lightning_internals import calling_trainer
+
+    return calling_trainer()

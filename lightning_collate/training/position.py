@@ -1,43 +1,171 @@
-"""Keeps a Trainer's counters and the plan's position in step.
+"""Keeps a training loader's position and its Trainer's counters in step.
 
 Lightning skips no batches on a resume, and reads its own counters differently for each hook that
-can save a checkpoint: some replay an epoch, some skip one. So we record the position ourselves
-and restate the counters in one of two plain forms.
+can save a checkpoint: some replay an epoch, some skip one. So each loader saves its position, and
+on a resume sets the counters to match.
 """
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_collate.errors import InputError
+from lightning_collate.loading.batch_info import BatchInfo, loss_scale
+from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
 from lightning_collate.loading.plan.position import Position
-from lightning_collate.training.lightning_internals import batch_progress, restate_counters
+from lightning_collate.training import lightning_internals as internals
+from lightning_collate.training import schedulers
+from lightning_collate.training.shards import require_same_plan_on_all_ranks
+
+State = dict[str, Any]
+# A short loader beside a long one starts again within an epoch, under another epoch's plan.
+EPOCHS_BETWEEN_CYCLES = 2**20
 
 
-class TrainingProgress:
-    """Where the training loader began, and the Trainer's batch number at that place."""
+class TrainingPosition:
+    """Where one loader is in one Trainer's `fit`. Batches are numbered as the Trainer does."""
 
-    def __init__(self) -> None:
-        self.restart(Position())
+    def __init__(self, plan: BatchPlan, trainer: Trainer) -> None:
+        self.plan = plan
+        self.trainer_if_alive = weakref.ref(trainer)  # the Trainer holds the loader
+        combined = internals.combined_loader(trainer)
+        self._combined = weakref.ref(combined)
+        self._is_alone = len(combined.flattened) == 1 and plan.training
+        self._is_resumed = self._has_begun = self._is_checked = False
+        self._plateau_scores: dict[str, float] = {}
+        self._iteration: Any = None
+        self.recent: deque[tuple[int, BatchInfo]] = deque(maxlen=2)
+        self._start_at(Position(internals.epoch_to_run(trainer)), 0)
 
-    def restart(self, start: Position, first_batch: int = 0) -> None:
-        self.start, self.first_batch, self._just_restored = start, first_batch, False
+    @property
+    def trainer(self) -> Trainer:
+        return self.trainer_if_alive()  # type: ignore[return-value]
 
-    def begin_epoch(self, trainer: Trainer) -> Position:
-        epoch, batch = trainer.current_epoch, batch_progress(trainer).current.ready
-        # On more ranks than before, the rest of an epoch can begin at batch 0.
-        may_continue, self._just_restored = batch > 0 or self._just_restored, False
-        if not may_continue or (epoch, batch) != (self.start.epoch, self.first_batch):
-            self.start, self.first_batch = Position(epoch).after(trainer.world_size, batch), batch
-        return self.start
+    def is_current(self, trainer: Trainer) -> bool:
+        """False in another `fit`, even one that is given the same CombinedLoader."""
+        combined = internals.combined_loader(trainer)
+        is_torn_down = self._has_begun and internals.training_iteration(trainer) is None
+        return self.trainer is trainer and self._combined() is combined and not is_torn_down
 
-    def now(self, trainer: Trainer) -> Position:
-        """The position of the first batch that has not been trained on."""
-        batches = batch_progress(trainer)
-        processed = batches.current.processed
-        at_end = batches.is_last_batch or processed >= trainer.num_training_batches
-        if at_end and processed == batches.current.ready > 0:
-            return Position(self.start.epoch + 1)
+    def resume(self, state: State, require_same: Callable[[State], None]) -> None:
+        """Go on from a checkpoint that the Trainer is loading."""
+        position, trainer = Position.from_state(state["position"]), self.trainer
+        # Data that is loaded anew for each epoch may differ from that of the last.
+        may_differ = internals.reloads(trainer) and not position.done
+        if position != Position() and not may_differ:
+            require_same(state)
+        batch = self._batch_number(position, state)
+        if batch is None:
+            position, batch = Position(position.epoch + 1), 0
+        self._start_at(position, batch)
+        self._is_resumed, self._plateau_scores = True, state.get("plateau_scores", {})
+        is_mid_epoch, again = bool(position.done), state.get("again", 0)
+        if internals.restate_counters(trainer, position.epoch, batch, is_mid_epoch, again):
+            state.pop("plateau_scores", None)  # a loader that is made anew reads the state again
+            self._step_plateau_schedulers()
+
+    def next_steps(self) -> list[tuple[Step, BatchInfo]]:
+        """What the Trainer's iterator gives: the rest of the epoch, or of one cycle in it."""
+        iteration = internals.training_iteration(self.trainer)
+        if self._iteration is None or self._iteration() is not iteration:
+            self._iteration = weakref.ref(iteration)
+            self._begin_epoch()
+        first, steps = self.next_batch, self._steps_from(self.next_batch)
+        scales = (partial(self._loss_scale, first + n) for n in range(len(steps)))
+        return [(step, BatchInfo(step, scale)) for step, scale in zip(steps, scales, strict=True)]
+
+    def state_dict(self) -> State:
+        """The first batch that has not been trained on."""
+        trainer, batches = self.trainer, internals.batch_progress(self.trainer)
+        done, extra = batches.current.processed, {"plateau_scores": self._plateau_scores}
+        if not self._has_begun:
+            return {"position": self._start.as_state(), "batch": self._first_batch} | extra
+        at_end = batches.is_last_batch or done >= trainer.num_training_batches
+        if at_end and done == batches.current.ready > 0:
+            if internals.is_ending_epoch(trainer, self._start.epoch):
+                extra = {"plateau_scores": schedulers.plateau_scores(trainer)}
+            return {"position": Position(self._start.epoch + 1).as_state(), "batch": 0} | extra
         # Gradients that are still accumulating are in no checkpoint, so their batches come again.
-        processed -= processed % trainer.accumulate_grad_batches
-        return self.start.after(trainer.world_size, max(0, processed - self.first_batch))
+        batch = max(done - done % trainer.accumulate_grad_batches, self._first_batch)
+        taken = (self.next_batch if internals.steps_fetch(trainer) else batch) - self._first_batch
+        position = self._start.after(self.plan.num_replicas, taken)
+        return {"position": position.as_state(), "batch": batch, "again": max(0, done - batch)}
 
-    def impose_on(self, trainer: Trainer) -> None:
-        self._just_restored = restate_counters(trainer, self.start.epoch, self.first_batch)
+    def _start_at(self, position: Position, batch: int) -> None:
+        self._start, self._first_batch, self.next_batch = position, batch, batch
+        self._cycles: dict[int, list[Step]] = {}
+
+    def _begin_epoch(self) -> None:
+        trainer = self.trainer
+        if not self._is_checked and trainer.world_size > 1 and self.plan.num_replicas > 1:
+            require_same_plan_on_all_ranks(self.plan, trainer)
+        if not self._is_resumed:  # after a checkpoint with no state of ours, it is mid-epoch too
+            batch = internals.batches_begun(trainer)
+            epoch = Position(internals.epoch_to_run(trainer))
+            self._start_at(epoch.after(self.plan.num_replicas, batch), batch)
+        self._step_plateau_schedulers()
+        if self._start.done:
+            schedulers.restore_accumulation(trainer)
+        internals.finish_restarting(trainer)
+        self._is_resumed, self._has_begun, self._is_checked = False, True, True
+
+    def _step_plateau_schedulers(self) -> None:
+        scores, self._plateau_scores = self._plateau_scores, {}
+        schedulers.step_plateau_schedulers(self.trainer, scores)
+
+    def _batch_number(self, position: Position, state: State) -> int | None:
+        """The Trainer's number for the batch at `position`; `None` if the epoch has no more."""
+        if not position.done:
+            return 0
+        batch = state.get("batch", sum(run.steps for run in position.done))
+        has_same_ranks = position.done[-1].world_size == self.plan.num_replicas
+        if not self._is_alone:
+            if not has_same_ranks:
+                raise InputError(
+                    f"an epoch of several loaders cannot go on with another number of ranks: "
+                    f"finish it on {position.done[-1].world_size}, as it began"
+                )
+            return batch
+        rest, limit = len(self.plan.steps(position)), internals.batch_limit(self.trainer, self.plan)
+        if not rest:
+            return None
+        if has_same_ranks and "batch" in state and position.version == Position().version:
+            return batch if batch < limit else None
+        # The rest takes more or fewer steps than it would have, and still ends at the limit.
+        return limit - rest if limit == len(self.plan) else min(max(batch, limit - rest), limit - 1)
+
+    def _steps_from(self, batch: int, count: int | None = None) -> list[Step]:
+        cycle, offset = self._place_of(batch)
+        return self._steps_of(cycle)[offset : count and offset + count]
+
+    def _place_of(self, batch: int) -> tuple[int, int]:
+        if self._is_alone:
+            return 0, batch - self._first_batch
+        return divmod(batch, len(self.plan)) if internals.cycles(self.trainer) else (0, batch)
+
+    def _steps_of(self, cycle: int) -> list[Step]:
+        if cycle not in self._cycles:
+            epoch = self._start.epoch
+            overfits = self.trainer.overfit_batches  # type: ignore[attr-defined]
+            planned = 0 if overfits else epoch + cycle * EPOCHS_BETWEEN_CYCLES
+            done = self._start.done if self._is_alone else ()
+            steps = self.plan.steps(replace(self._start, epoch=planned, done=done))
+            if planned != epoch:
+                steps = [step._replace(epoch=epoch) for step in steps]
+            self._cycles.pop(cycle - 2, None)
+            self._cycles[cycle] = steps
+        return self._cycles[cycle]
+
+    def _loss_scale(self, batch: int) -> float:
+        size = self.trainer.accumulate_grad_batches
+        first = batch - batch % size
+        end = min(first + size, self.trainer.num_training_batches)
+        numbers = range(max(first, self._first_batch), int(max(end, batch + 1)))
+        window = [step for number in numbers for step in self._steps_from(number, count=1)]
+        [step] = self._steps_from(batch, count=1)
+        return loss_scale(step, window, self.plan.num_replicas, size)

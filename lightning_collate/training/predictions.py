@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError
+from lightning_collate.training.loader import current_batch_info
 
 
 class GatherPredictions(Callback):
@@ -31,13 +32,15 @@ class GatherPredictions(Callback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._own = []
+        if len(trainer.num_predict_batches) > 1:
+            raise InputError("GatherPredictions takes one loader: predict on each set in turn")
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
-        info = getattr(trainer.datamodule, "batch_info", None)  # type: ignore[attr-defined]
+        info = current_batch_info(trainer)
         if info is None:
-            raise InputError("GatherPredictions needs predict(model, datamodule=...), with ours")
+            raise InputError("GatherPredictions needs one of our DataModules, or a PlannedLoader")
         if not info.is_filler:
             rows = _rows(move_data_to_device(outputs, torch.device("cpu")), len(info.indices))
             self._own += zip(info.indices, rows, strict=True)

@@ -196,7 +196,7 @@ def test_batches_that_share_a_trip_keep_their_order_and_their_own_memory(monkeyp
 def test_a_gather_equals_a_loop(tmp_path_factory, rows, data):
     writer = StoreWriter(tmp_path_factory.mktemp("store"))
     for start in range(0, len(rows), 3):
-        writer.append_rows("x", [np.array(row, np.int32) for row in rows[start : start + 3]])
+        writer.append_column("x", [np.array(row, np.int32) for row in rows[start : start + 3]])
     writer.append("rows.train", np.arange(len(rows))[::-1])
     dataset = pickle.loads(pickle.dumps(FlatDataset(writer.written(), "train", "x", "x")))
     indices = data.draw(st.lists(st.integers(0, len(rows) - 1), min_size=1))
@@ -204,3 +204,45 @@ def test_a_gather_equals_a_loop(tmp_path_factory, rows, data):
     assert [x.tolist() for x, _ in dataset.__getitems__(indices)] == wanted
     naive = lc.pad_batch([(row, row) for row in wanted])
     torch.testing.assert_close(lc.pad_batch(dataset.__getitems__(indices)), naive)
+
+
+class RandomCrops(torch.utils.data.Dataset):
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return {"x": lc.pad(torch.ones(int(torch.randint(1, 41, ()))))}
+
+
+def test_samples_of_random_length_get_one_warning_unless_their_sizes_are_bounds(recwarn):
+    def warnings_in(**options):
+        recwarn.clear()
+        datamodule = lc.CollateDataModule.from_datasets(RandomCrops(), max_tokens=400, **options)
+        loader = datamodule.train_dataloader()
+        list(loader), list(loader)
+        return [str(each.message) for each in recwarn]
+
+    [message] = warnings_in()
+    assert "__getitem__ gives sample" in message and "a random length" in message
+    assert warnings_in(length_fn=lambda sample: 40) == []
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_epoch_reaches_datasets_inside_others(workers):
+    class Epochs(torch.utils.data.Dataset):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.epoch
+
+    data = torch.utils.data
+    joined = data.ConcatDataset([Epochs(), data.Subset(data.ConcatDataset([Epochs()]), [0, 1])])
+    dataset = data.StackDataset(a=joined, b=data.ConcatDataset([Epochs(), Epochs()]))
+    loader = lc.PlannedLoader(dataset, lc.BatchPlan(4, batch_size=4), num_workers=workers)
+    for epoch in range(2):
+        [batch] = loader
+        assert batch["a"].tolist() == batch["b"].tolist() == [epoch] * 4

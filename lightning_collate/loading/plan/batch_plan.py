@@ -13,6 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_collate.core.rows import RowLength
 from lightning_collate.errors import InputError, require_count
+from lightning_collate.loading.callers import is_sharded_by_accelerate
 from lightning_collate.loading.identity import digest
 from lightning_collate.loading.plan import checks, shards
 from lightning_collate.loading.plan.batches import Batches
@@ -144,6 +145,7 @@ class BatchPlan(DistributedSampler[Any]):
         self.sample_count = widths.shape[1]
         # DistributedSampler's own constructor would fix the rank before a process group exists.
         self._rank, self._world_size = rank, world_size
+        self._followed: Shard | None = None
         if not 0 <= self.rank < self.num_replicas:
             raise InputError(f"rank {self.rank} is not one of {self.num_replicas} rank(s)")
         self.seed, self.epoch, self.training = seed, 0, training
@@ -173,8 +175,18 @@ class BatchPlan(DistributedSampler[Any]):
     @property
     def shard(self) -> Shard:
         """The share that this plan yields: as given, else that of the process."""
-        own = Shard.of_process()
+        own = self._followed or Shard.of_process()
         return Shard(own.index if self._rank is None else self._rank, self._world_size or own.count)
+
+    def follow(self, shard: Shard) -> bool:
+        """Take a Trainer's shard for the process's. Returns False if the plan was given its own."""
+        self._followed = shard
+        return self._rank is None and self._world_size is None
+
+    @property
+    def sampler(self) -> "BatchPlan":
+        """Lightning and accelerate call `set_epoch` on a batch sampler's `sampler`."""
+        return self
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -194,7 +206,14 @@ class BatchPlan(DistributedSampler[Any]):
         return math.ceil(len(self._evaluation().spans) / self.num_replicas)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (step.indices.tolist() for step in self.steps(Position(self.epoch)))
+        if self.num_replicas > 1 and is_sharded_by_accelerate():
+            raise InputError(
+                "accelerator.prepare() would share out batches that the plan has shared out "
+                "already, and lose samples. Leave the loader out of prepare(), and move each batch "
+                "with accelerate.utils.send_to_device: see docs/other-trainers.md"
+            )
+        # A generator: Lightning calls `iter` before `set_epoch`.
+        yield from (step.indices.tolist() for step in self.steps(Position(self.epoch)))
 
     def padding(self, epoch: int = 0) -> float:
         """The share of padded cells in an epoch, over all ranks."""

@@ -1,0 +1,198 @@
+"""A stopped run goes on as an unbroken one, however its loaders reached the Trainer."""
+
+import pytest
+import torch
+import twins
+from lightning.pytorch import Callback, callbacks
+from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities import CombinedLoader
+from toys import make_trainer
+from twins import Toy, ours, weights
+
+import lightning_collate as lc
+
+
+class Wrapper:
+    """Hides a loader's state, and starts it late."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        yield from self.loader
+
+
+class Wrapping(lc.CollateDataModule):
+    def load_datasets(self):
+        return {"train": twins.samples(14), "val": twins.samples(3)}
+
+    def train_dataloader(self):
+        return Wrapper(super().train_dataloader())
+
+
+def combined(mode):
+    return CombinedLoader([ours(14), twins.datamodule(6).train_dataloader()], mode)
+
+
+ROUTES = {
+    "datamodule": lambda: [twins.datamodule(val=3)],
+    "its loader": lambda: [twins.datamodule().train_dataloader(), ours(3, training=False)],
+    "planned loader": lambda: [ours(14), ours(3, training=False)],
+    "wrapped": lambda: [Wrapping(batch_size=3)],
+    "dict": lambda: [{"a": ours(6), "b": ours(14)}, ours(3, training=False)],
+    "min_size": lambda: [combined("min_size"), ours(3, training=False)],
+    "max_size": lambda: [combined("max_size"), ours(3, training=False)],
+}
+
+
+class SaveOften(Callback):
+    """Saves where `ExactCheckpoint` may, and after validation, as `ModelCheckpoint` does."""
+
+    def __init__(self, folder, every=1):
+        self.folder, self.every, self.saved = folder, every, []
+
+    def save(self, trainer, model):
+        self.saved.append((self.folder / f"{len(self.saved)}.ckpt", len(model.seen)))
+        trainer.save_checkpoint(self.saved[-1][0], weights_only=False)
+
+    def on_train_batch_start(self, trainer, model, batch, batch_idx):
+        if batch_idx % trainer.accumulate_grad_batches == 0 and batch_idx % self.every == 0:
+            self.save(trainer, model)
+
+    on_train_epoch_end = on_validation_end = save
+
+
+def assert_resumes_from_each(folder, data, module=Toy, more=list, every=1, **flags):
+    saver, whole = SaveOften(folder, every), module()
+    make_trainer(callbacks=[saver, *more()], **flags).fit(whole, *data())
+    assert len(saver.saved) > 5
+    for path, trained in saver.saved:
+        model, trainer = module(), make_trainer(callbacks=more(), **flags)
+        trainer.fit(model, *data(), ckpt_path=path, weights_only=True)
+        assert model.seen == whole.seen[trained:], path
+        # With nothing left to train, Lightning calls no `on_train_end`, where averages are taken.
+        assert weights(model) == weights(whole) or not model.seen, path
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_from_any_checkpoint(tmp_path, route):
+    assert_resumes_from_each(tmp_path, ROUTES[route], max_epochs=2)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_after_max_steps(tmp_path, route):
+    whole, model = Toy(), Toy()
+    make_trainer(max_epochs=2).fit(whole, *ROUTES[route]())
+    (trainer := make_trainer(max_steps=3)).fit(model, *ROUTES[route]())
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    make_trainer(max_epochs=2).fit(model, *ROUTES[route](), ckpt_path=path)
+    assert model.seen == whole.seen
+
+
+@pytest.mark.parametrize("route", ["datamodule", "planned loader"])
+@pytest.mark.parametrize(
+    ("scheduler", "flags"),
+    [
+        (twins.plateau, {}),
+        (twins.plateau, {"max_steps": 19}),
+        (twins.one_cycle, {"accumulate_grad_batches": 2}),
+        (twins.each_epoch, {"reload_dataloaders_every_n_epochs": 1}),
+    ],
+)
+def test_with_a_scheduler(tmp_path, route, scheduler, flags):
+    options = {"every": 4, "max_epochs": 4} | flags
+    assert_resumes_from_each(tmp_path, ROUTES[route], lambda: Toy(scheduler), **options)
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        lambda: callbacks.GradientAccumulationScheduler({1: 3}),
+        lambda: callbacks.EMAWeightAveraging(decay=0.5),
+    ],
+)
+def test_with_a_callback(tmp_path, callback):
+    data = ROUTES["planned loader"]
+    assert_resumes_from_each(tmp_path, data, more=lambda: [callback()], every=3, max_epochs=3)
+
+
+def test_with_data_that_grows(tmp_path):
+    class Growing(lc.CollateDataModule):
+        def load_datasets(self):
+            return {"train": twins.samples(16)[: 8 + 4 * self.trainer.current_epoch]}
+
+    flags = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+    assert_resumes_from_each(tmp_path, lambda: [Growing(batch_size=4)], **flags)
+
+
+def test_with_a_step_that_fetches_for_itself(tmp_path):
+    class Fetching(Toy):
+        def training_step(self, dataloader_iter):
+            return super().training_step([next(dataloader_iter)[0] for _ in "ab"], 0)
+
+    assert_resumes_from_each(tmp_path, lambda: [ours(18)], Fetching, max_epochs=2)
+
+
+def test_beside_a_stock_loader_ours_loses_nothing(tmp_path):
+    saver, whole, model = SaveOften(tmp_path), Toy(), Toy()
+    make_trainer(max_epochs=2, callbacks=[saver]).fit(whole, [twins.stock(15), ours(14)])
+    path, trained = saver.saved[3]
+    with pytest.warns(UserWarning, match="not resumable"):
+        make_trainer(max_epochs=2).fit(model, [twins.stock(15), ours(14)], ckpt_path=path)
+    assert [own for _, _, (_, own) in model.seen] == [
+        own for _, _, (_, own) in whole.seen[trained:]
+    ]
+
+
+def test_a_loader_that_is_given_directly_refuses_other_data_or_another_seed(tmp_path):
+    (trainer := make_trainer(max_steps=3)).fit(Toy(), twins.datamodule().train_dataloader())
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    with pytest.raises(lc.InputError, match="seed changed from 0 to 1"):
+        make_trainer().fit(Toy(), twins.datamodule(seed=1).train_dataloader(), ckpt_path=path)
+    (changed := twins.datamodule()).train_dataset[0]["index"] = 99
+    with pytest.raises(lc.InputError, match="the training data changed"):
+        make_trainer().fit(Toy(), changed.train_dataloader(), ckpt_path=path)
+
+
+def test_a_released_state_of_a_loader_that_was_given_directly(tmp_path):
+    saver, whole, model = SaveOften(tmp_path), Toy(), Toy()
+    make_trainer(max_epochs=2, callbacks=[saver]).fit(whole, ours(15))
+    path, trained = saver.saved[2]
+    checkpoint = torch.load(path)
+    # That release counted the batch which had been fetched, but not yet trained on.
+    [state] = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    plan = state["plan"]
+    state.clear()
+    state |= {"plan": plan, "position": {"epoch": 0, "done": [[1, trained + 1]]}}
+    torch.save(checkpoint, path)
+    make_trainer(max_epochs=2).fit(model, ours(15), ckpt_path=path)
+    assert model.seen == whole.seen[trained:]
+
+
+@pytest.mark.parametrize("tunes_again", [False, True])
+def test_after_the_tuner_chose_the_batch_size(tmp_path, tunes_again):
+    def run(trials, path=None, **flags):
+        model, datamodule = Toy(), twins.datamodule(40)
+        trainer = make_trainer(max_epochs=2, default_root_dir=tmp_path, **flags)
+        if trials:
+            Tuner(trainer).scale_batch_size(model, datamodule=datamodule, max_trials=trials)
+        model.seen.clear()
+        trainer.fit(model, datamodule, ckpt_path=path)
+        return model
+
+    whole = run(2, callbacks=[saver := SaveOften(tmp_path)])
+    path, trained = saver.saved[3]
+    model = run(1 if tunes_again else 0, path)
+    assert model.seen == whole.seen[trained:] and weights(model) == weights(whole)
+
+
+def test_the_batch_size_finder_leaves_whole_epochs(tmp_path):
+    finder, model, datamodule = callbacks.BatchSizeFinder(max_trials=2), Toy(), twins.datamodule(40)
+    forget = callbacks.LambdaCallback(on_train_start=lambda *_: model.seen.clear())
+    trainer = make_trainer(max_epochs=2, callbacks=[finder, forget], default_root_dir=tmp_path)
+    trainer.fit(model, datamodule)
+    seen = [n for _, _, [indices] in model.seen for n in indices]
+    assert datamodule.batch_size > 3 and sorted(seen) == sorted([*range(40)] * 2)
