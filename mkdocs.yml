@@ -51,6 +51,7 @@ nav:
       - datamodules.md
       - rows.md
       - own-task.md
+      - other-trainers.md
       - guarantees.md
   - Figures:
       - performance.md
