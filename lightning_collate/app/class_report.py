@@ -64,13 +64,13 @@ def _error_rows(
     for split, found in results.items():
         samples, data = [error.sample for error in found.errors], datamodule.prepared_data
         stored = [
-            data and samples and datamodule.texts_of(c, split, samples)
+            data and samples and min(samples) >= 0 and datamodule.texts_of(c, split, samples)
             for c in ("where", "input.text", "path")
         ]
         places, texts, paths = (column or [""] * len(samples) for column in stored)
         for error, place, text, path in zip(found.errors, places, texts, paths, strict=True):
             labels = ("; ".join(map(name, side)) for side in (error.expected, error.predicted))
-            where = place or f"{split} sample {error.sample}"
+            where = place or (f"{split} sample {error.sample}" if error.sample >= 0 else "")
             yield [split, where, text or path, *labels, round(error.severity, 4)]
 
 

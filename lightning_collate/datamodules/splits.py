@@ -66,7 +66,7 @@ class DatasetsBySplit(BatchingOptions):
         self._run_users_setup()
         if made_in_setup := vars(self).get("raw_datasets"):
             return made_in_setup
-        datasets = _one_by_one(self.load_datasets())
+        datasets = one_by_one(self.load_datasets())
         for name, dataset in datasets.items():
             if split_of(name) not in SPLITS:
                 raise InputError(f"load_datasets gave the split {name!r}; use {', '.join(SPLITS)}")
@@ -180,7 +180,7 @@ def split_of(name: str) -> str:
     return name.partition("/")[0]
 
 
-def _one_by_one(given: Mapping[str, Any]) -> dict[str, Any]:
+def one_by_one(given: Mapping[str, Any]) -> dict[str, Any]:
     """A dict or list of evaluation sets becomes `val/a` and `val/b`, or `val/0` and `val/1`."""
     datasets = {}
     for split, data in given.items():

@@ -13,7 +13,7 @@ import attrs
 from attrs import field
 
 from lightning_collate.datamodules.base import CollateDataModule
-from lightning_collate.datamodules.splits import SPLITS
+from lightning_collate.datamodules.splits import SPLITS, one_by_one, split_of
 from lightning_collate.datamodules.subclassing import is_users, users_classes
 from lightning_collate.datamodules.task_findings import (
     refuse_meaningless,
@@ -39,6 +39,7 @@ from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import records_digest, settings_digest
 from lightning_collate.storage.prepare import Encoder, Splitting, prepare
 from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.training.lightning_internals import is_reloading
 
 HELD_OUT_FRACTION = 0.1
 SAMPLE_VERSION = 1  # raise it when a generated sample changes, so that it is written anew
@@ -132,7 +133,8 @@ class TaskSources(CollateDataModule):
 
     def _forget_data(self) -> None:
         # The model was built for this schema, and Lightning calls `setup` again for each stage.
-        if "data_schema" in vars(self) and self._setup_may_set_datasets and not self._is_generated:
+        is_in_use = self._setup_may_set_datasets or is_reloading(self.trainer)
+        if "data_schema" in vars(self) and is_in_use and not self._is_generated:
             self._fixed_schema = self.data_schema
         self._prepared, self._is_generated = None, False
         super()._forget_data()
@@ -149,6 +151,11 @@ class TaskSources(CollateDataModule):
         """The ready Datasets of tensors, which are used as they are, and all other data."""
         assigned = {} if is_users(self, "load_datasets") else self._assigned()
         ready = {} if self._only else self._given() | assigned
+        if several := [name for name in one_by_one(ready) if "/" in name]:
+            raise InputError(
+                f"a task takes one {split_of(several[0])} Dataset: join them in a ConcatDataset, "
+                "or give the Trainer the loaders of several DataModules"
+            )
         if not ready or _needs_encoding(next(iter(ready.values()))):
             # A subclass that sets its training data has made its own splits.
             return {}, self._cached(encoder, ready, 0 if "train" in assigned else HELD_OUT_FRACTION)

@@ -17,6 +17,8 @@ from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError
 from lightning_collate.models.class_results import ClassResults, classified
 from lightning_collate.options import SuggestsOptions
+from lightning_collate.training.lightning_internals import batch_progress
+from lightning_collate.training.loader import current_batch_info
 
 LR, WEIGHT_DECAY, WARMUP_STEPS = 1e-3, 0.01, 50  # every model's defaults in Python
 LOWEST_LEARNING_RATE = 0.01  # as a share of the highest
@@ -64,6 +66,7 @@ class ReferenceModel(SuggestsOptions, LightningModule):
         self.lr, self.weight_decay = lr, weight_decay
         self.warmup_steps, self.decay_epochs = warmup_steps, decay_epochs
         self.train_loss = WeightedMean()
+        self._unknown_samples = 0
         self.class_results: dict[str, ClassResults] = {}  # of each split's last scoring
 
     def configure_optimizers(self) -> Any:
@@ -84,7 +87,7 @@ class ReferenceModel(SuggestsOptions, LightningModule):
         share = min(1.0, (step + 1) / max(1, self.warmup_steps))
         if not self.decay_epochs or step == 0:
             return share
-        batches = self.trainer.fit_loop.epoch_loop.batch_idx + 1
+        batches = batch_progress(self.trainer).current.ready
         epochs = self.current_epoch + batches / self.trainer.num_training_batches
         return share * max(LOWEST_LEARNING_RATE, 1 - epochs / self.decay_epochs)
 
@@ -95,10 +98,13 @@ class ReferenceModel(SuggestsOptions, LightningModule):
         self.log("train/step_loss", loss, prog_bar=True, batch_size=1)
 
     def validation_step(self, batch: Any) -> None:
-        info = getattr(self.trainer.datamodule, "batch_info", None)  # type: ignore[attr-defined]
-        if info is None:
-            raise InputError(f"{type(self).__name__} is scored through a datamodule=, not loaders")
-        if not info.is_filler:
+        if (info := current_batch_info(self.trainer)) is None:
+            # Another loader does not say which samples these are: number them apart, below 0.
+            first = self._unknown_samples
+            self._unknown_samples += len(batch[1])
+            ranks, rank = self.trainer.world_size, self.global_rank
+            self.evaluate(batch, [~(n * ranks + rank) for n in range(first, self._unknown_samples)])
+        elif not info.is_filler:
             self.evaluate(batch, info.indices)
 
     test_step = validation_step

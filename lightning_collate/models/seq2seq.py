@@ -122,6 +122,10 @@ class Translator(base.ReferenceModel):
     def predict_step(self, batch: Any) -> list[list[int]]:
         return self.translate(batch[0][0])
 
+    def on_train_start(self) -> None:
+        if self.trainer.val_dataloaders:
+            _source_of(self.trainer.val_dataloaders)  # refuses now, not after an epoch
+
     def evaluate(self, batch: Any, indices: list[int]) -> None:
         self.loss.update(*self.token_loss(batch, 0.0))
         outputs = self.translate(batch[0][0], 1 if self.trainer.state.fn == "fit" else None)
@@ -131,7 +135,7 @@ class Translator(base.ReferenceModel):
         # sacrebleu itself: torchmetrics' chrF is wrong once a sentence scores zero.
         indices, outputs = zip(*from_all_ranks(self._outputs), strict=True)
         self._outputs = []
-        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        datamodule = _source_of(getattr(self.trainer, f"{split}_dataloaders"))
         texts, references = datamodule.decode(outputs), datamodule.references(split, list(indices))
         return {
             "loss": self.loss,
@@ -179,3 +183,10 @@ class Translator(base.ReferenceModel):
         logits = F.linear(hidden[:, 0], self.embedding.weight).float()
         logits[:, [self.pad_id, self.sos_id]] = -torch.inf
         return logits.log_softmax(dim=1), state
+
+
+def _source_of(loader: Any) -> Any:
+    """The DataModule that has the reference texts of this loader's samples."""
+    if not hasattr(getattr(loader, "datamodule", None), "references"):
+        raise InputError("Translator is scored on one loader of a Seq2SeqDataModule")
+    return loader.datamodule

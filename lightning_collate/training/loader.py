@@ -18,9 +18,9 @@ _current_loaders: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDiction
 
 
 def current_batch_info(trainer: Any) -> BatchInfo | None:
-    """That of the loader which last gave this Trainer a batch, if it is one of ours."""
-    loader = _current_loaders[trainer]() if trainer in _current_loaders else None
-    return None if loader is None else loader.batch_info
+    """That of the batch which this Trainer is working on, if one of our loaders gave it."""
+    stage, loader = _current_loaders.get(trainer, (None, lambda: None))
+    return loader().batch_info if stage == trainer.state.stage and loader() is not None else None
 
 
 class PlannedLoader(ResumableLoader):
@@ -129,13 +129,13 @@ class PlannedLoader(ResumableLoader):
             steps = [(step, BatchInfo(step)) for step in plain]
         self._record_indices()
         self._read_ahead = fit and caller.item_in_use(fit.recent)
-        trainer = weakref.ref(caller.trainer)
+        trainer, stage = weakref.ref(caller.trainer), caller.trainer.state.stage
         del caller  # the Trainer holds this generator
         for (_, info), batch in zip(steps, self._batches([s for s, _ in steps]), strict=True):
             if fit is not None:
                 fit.recent.append((fit.next_batch, info))
                 fit.next_batch += 1
-            _current_loaders[trainer()] = weakref.ref(self)
+            _current_loaders[trainer()] = stage, weakref.ref(self)
             self._on_batch(batch, info)
             yield batch
 
