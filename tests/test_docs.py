@@ -45,3 +45,12 @@ def test_the_reference_has_every_exported_name_once():
 
 def test_every_exported_name_has_an_example():
     assert [name for name in lc.__all__ if ">>> " not in getattr(lc, name).__doc__] == []
+
+
+def test_each_row_that_is_marked_tested_names_tests_that_exist():
+    sources = "".join(file.read_text() for file in ROOT.glob("tests/**/test_*.py"))
+    rows = re.findall(r"\| tested \|(.*)", (ROOT / "docs/guarantees.md").read_text())
+    assert len(rows) > 10
+    for row in rows:
+        names = re.findall(r"`(test_\w+)`", row)
+        assert names and all(f"def {name}(" in sources for name in names), row

@@ -54,6 +54,11 @@ def _both_recipes():
         arguments = TrainingArguments(f"hf-{name}", num_train_epochs=3, **options)
         page["PlannedTrainer"](model, arguments).train(resume_from_checkpoint=resume or None)
 
+    def without_the_hook(model, name, resume):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(page["PlannedTrainer"], "get_resumed_dataloader")
+            with_transformers(model, f"plain-{name}", resume)
+
     accelerator = page["Accelerator"]()
     steps = len(page["make_loader"]())
     plan = lc.BatchPlan(page["lengths"], max_tokens=40)
@@ -62,7 +67,10 @@ def _both_recipes():
     for loader in (page["make_loader"](), bare):
         with pytest.raises(lc.InputError, match=r"Leave the loader out of prepare\(\)"):
             next(iter(accelerator.prepare(loader)))
-    return [stopped_and_resumed(train, steps) for train in (with_accelerate, with_transformers)]
+    return [
+        stopped_and_resumed(train, steps)
+        for train in (with_accelerate, with_transformers, without_the_hook)
+    ]
 
 
 def test_two_ranks_see_every_sample_once_and_resume_exactly():
