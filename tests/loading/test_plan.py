@@ -263,6 +263,7 @@ def test_a_new_epoch_takes_the_current_version_and_a_later_version_is_refused():
         ([], {"batch_size": 1}, "no samples"),
         ([(1, 2), (1,)], {"batch_size": 1}, "same number of sides"),
         (4, {"max_tokens": 9}, "needs sizes"),
+        (4, {"batch_size": 2, "cost": "summed"}, "cost needs sizes"),
         ([1], {"batch_size": 1, "weights": [0]}, "not all zero"),
         ([300], {"max_tokens": 9, "oversized": "drop"}, "raise max_tokens"),
     ],

@@ -129,8 +129,8 @@ class BatchPlan(DistributedSampler[Any]):
         require_count(batch_size=batch_size, max_tokens=max_tokens, steps_per_epoch=steps_per_epoch)
         if batch_size is None and max_tokens is None:
             raise InputError("set batch_size or max_tokens")
-        if (max_tokens or row_length is not None) and np.ndim(sizes) == 0:
-            option = "max_tokens" if max_tokens else "row_length"
+        sized = {"max_tokens": max_tokens, "row_length": row_length, "cost": cost != "padded"}
+        if (option := next(filter(sized.get, sized), None)) and np.isscalar(sizes):
             raise InputError(f"{option} needs sizes: pass sizes=, or override sample_sizes")
         if not isinstance(randomness, float | Real) or not 0 <= randomness < math.inf:
             raise InputError(f"randomness must be 0 or more, not {randomness!r}")
