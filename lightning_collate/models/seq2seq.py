@@ -117,7 +117,7 @@ class Translator(base.ReferenceModel):
     def training_step(self, batch: Any) -> Tensor:
         loss, tokens = self.token_loss(batch, self.label_smoothing)
         self.log_training_loss(loss, tokens)
-        return loss
+        return loss * self._loss_scale()
 
     def predict_step(self, batch: Any) -> list[list[int]]:
         return self.translate(batch[0][0])
@@ -153,6 +153,15 @@ class Translator(base.ReferenceModel):
                 target, labels = target[:, 1:], labels[:, 1:]
             logits, labels = self(source, target), labels[labels != self.pad_id]
         return F.cross_entropy(logits.float(), labels, label_smoothing=smoothing), len(labels)
+
+    def _loss_scale(self) -> float:
+        """1, unless the training data has `loss_counts`: otherwise each batch counts alike."""
+        try:
+            loader: Any = self.trainer.train_dataloader
+        except (RuntimeError, AttributeError):  # called without a Trainer
+            return 1.0
+        is_counted = hasattr(loader, "plan") and loader.plan.loss_counts is not None
+        return loader.batch_info.loss_scale if is_counted else 1.0
 
     def _in_rows(self, rows: Seq2SeqRows) -> tuple[Tensor, Tensor]:
         """The logits and labels of the real target tokens."""

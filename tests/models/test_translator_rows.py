@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch import Callback
 from toys import make_trainer
 
 import lightning_collate as lc
@@ -38,6 +39,39 @@ def test_training_shares_rows_and_evaluation_is_padded_to_as_many_cells():
         assert loader.batch_info.step.units == (rows.target != 0).sum()
     cells = [x.numel() + y.numel() for (x, y), _ in datamodule.val_dataloader()]
     assert 50 < max(cells) <= 60
+
+
+class Gradients(Callback):
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        self.found = [parameter.grad.float() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_exact"), [({"row_length": 16}, True), ({"token_mean": True}, True), ({}, False)]
+)
+def test_accumulated_batches_give_the_mean_over_tokens_if_asked(options, is_exact):
+    model, gradients = translator().float(), Gradients()
+    loss, _ = model.token_loss(lc.pad_batch(PAIRS))
+    expected = torch.autograd.grad(loss, list(model.parameters()))
+    datamodule = lc.Seq2SeqDataModule(train_dataset=PAIRS, batch_size=3, **options)
+    steps = len(datamodule.train_dataloader())
+    trainer = make_trainer(max_epochs=1, accumulate_grad_batches=steps, callbacks=[gradients])
+    trainer.fit(model, datamodule)
+    close = [
+        torch.allclose(*pair, atol=1e-5) for pair in zip(gradients.found, expected, strict=True)
+    ]
+    assert all(close) == is_exact
+
+
+def test_a_run_on_rows_resumes_bit_for_bit(tmp_path):
+    def fit(steps, folder, ckpt_path=None):
+        model, saver = translator().float(), lc.ExactCheckpoint(tmp_path / folder)
+        datamodule = lc.Seq2SeqDataModule(train_dataset=PAIRS, batch_size=2, row_length=16)
+        make_trainer(max_steps=steps, callbacks=[saver]).fit(model, datamodule, ckpt_path=ckpt_path)
+        return model.embedding.weight
+
+    fit(2, "stopped")
+    assert torch.equal(fit(7, "stopped", tmp_path / "stopped/last.ckpt"), fit(7, "unbroken"))
 
 
 def test_the_gru_refuses_rows():
