@@ -17,7 +17,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.storage.flat import Store, StoreWriter
 
 # Raise this when the arrays, or the records that a reader gives, change: it is part of the key.
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 # Up to this size a file is hashed at every start; past it, only once its timestamps have moved.
 ALWAYS_HASHED_BYTES = 16 * 2**20
 TIMESTAMP_TICK_NS = 2 * 10**9  # the coarsest of common file systems
