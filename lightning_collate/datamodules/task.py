@@ -167,7 +167,7 @@ class TaskDataModule(TaskSources):
         return {
             "split_seed": self.split_seed,
             "the training data": UNSHOWN + self.prepared_data.training_digest,
-            "the list of classes": UNSHOWN + json_digest(self.classes),
+            "the list of classes": UNSHOWN + json_digest(self.prepared_data.stored_classes),
         }
 
     def prepare_data(self) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,9 @@ def take_in(
     labels_of: Callable[[Record], RecordLabels],
     spool: Spool,
     labels: LabelCollector,
+    stored_as: Mapping[str, str],
 ) -> Intake:
+    """The digest counts a class by what it is `stored_as`, where the file numbers its classes."""
     rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
     keys, groups, digest = bytearray(), bytearray(), hashlib.blake2b(digest_size=16)
     for row, (split, record) in enumerate(records):
@@ -46,7 +48,9 @@ def take_in(
         if group is not None and group != "":
             groups += bytes(8 * row - len(groups)) + input_key(str(group))
         if split == "train":
-            digest.update(key + content_bytes(record.target))
+            is_named = stored_as and isinstance(record.target, str)
+            target = stored_as.get(record.target, record.target) if is_named else record.target
+            digest.update(key + content_bytes(target))
         if split == "predict":
             labels.add_unknown()
         else:

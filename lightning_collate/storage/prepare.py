@@ -61,7 +61,10 @@ def prepare(
     with tempfile.TemporaryFile(dir=writer.folder) as file:
         records = Spool(file, array("q", [0]))
         read = _progress(source.records(notes), "Reading")
-        intake = take_in(read, encoder.record_labels, records, labels)
+        # Older checkpoints know a Parquet file's classes by number, and must still resume.
+        named = source.classes if source.format == "parquet" else []
+        stored_as = {name: str(number) for number, name in enumerate(named)}
+        intake = take_in(read, encoder.record_labels, records, labels, stored_as)
         set_aside_unlabelled(intake.rows, source, records, labels, notes)
         writer.append("keys", intake.keys)
         classes = labels.write(writer)
@@ -90,6 +93,7 @@ def prepare(
         "format": source.format,
         "notes": notes.as_json(),
         "findings": findings,
+        "stored_classes": [stored_as.get(name, name) for name in classes],
         "training_digest": hashlib.blake2b(content, digest_size=16).hexdigest(),
     }
 

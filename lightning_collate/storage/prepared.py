@@ -24,6 +24,7 @@ class PreparedData:
         notes: `choices` that reading made, `dropped` counts by reason, their `places`, and the
             `unused` files by reason.
         findings: What the checks found: a text, and whether it makes the scores meaningless.
+        stored_classes: The classes as the files hold them: numbers, if only metadata names them.
         training_digest: Changes when the training samples do.
 
     >>> from lightning_collate import RNNDataModule
@@ -41,6 +42,7 @@ class PreparedData:
     notes: dict[str, Any]
     training_digest: str
     findings: Sequence[tuple[str, bool]] = ()
+    stored_classes: Sequence[str] = ()
 
     @property
     def warnings(self) -> list[str]:
