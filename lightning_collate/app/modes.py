@@ -27,6 +27,8 @@ def run(config: Config) -> float | None:
     if config["mode"] not in MODES:
         hint = did_you_mean(str(config["mode"]), MODES)
         raise InputError(f"mode must be one of {', '.join(MODES)}, not {config['mode']!r}{hint}")
+    if config.get("probabilities") and config["mode"] != "predict":
+        raise InputError("probabilities=true has an effect only with mode=predict")
     with quiet_frameworks():
         _set_up_process(config)
         if config["mode"] == "inspect" and not is_first_rank():

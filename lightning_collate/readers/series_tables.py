@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_collate.errors import InputError
 from lightning_collate.readers.choices import UnknownColumns
 from lightning_collate.readers.records import Columns, LabelledSeries, Notes, ReadOptions, Source
 from lightning_collate.readers.tables import names
@@ -20,7 +21,9 @@ FEWEST_STEPS = 3
 def is_series_table(table: Table) -> bool:
     if any(table.columns) or len(table.columns) <= FEWEST_STEPS:
         return False
-    return all(NUMBER.fullmatch(cell) for row in table.head[:20] for cell in row[1:-1])
+    # A few bad cells do not make it text: reading then names them.
+    cells = [cell.replace(",", ".") for row in table.head[:20] for cell in row[1:-1]]
+    return sum(map(bool, map(NUMBER.fullmatch, cells))) >= 0.9 * len(cells) and any(cells)
 
 
 def open_series_table(table: Table, path: Path, options: ReadOptions) -> Source[LabelledSeries]:
@@ -57,6 +60,10 @@ def read_series_table(table: Table, label: int | None, notes: Notes) -> Iterator
         name = "" if label is None else cells.pop(label)
         if names.is_number(name) and not names.is_fraction(name):
             name = str(int(float(name.replace(",", "."))))  # `np.savetxt` writes 1.0e+00
+        if bad := [cell for cell in cells if not NUMBER.fullmatch(cell)]:
+            raise InputError(
+                f"{where}: {bad[0][:40]!r} is not a number such as -1.5, NaN or a blank"
+            )
         values = parse_series([",".join(cell or "?" for cell in cells)], where)
         present = np.flatnonzero(~np.isnan(values))
         if len(present) and (name or label is None):

@@ -149,6 +149,17 @@ def test_withheld_labels_are_no_class(tmp_path, names):
     assert sizes(again) == sizes(datamodule)
 
 
+def test_naming_a_files_class_numbers_keeps_its_runs_and_checkpoints(tmp_path):
+    features = {"label": {"names": ["good", "bad"], "_type": "ClassLabel"}}
+    parquet(tmp_path / "a.parquet", range(40))
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    parquet(tmp_path / "b.parquet", range(40), metadata=metadata)
+    numbered, named = (RNNDataModule(tmp_path / f"{name}.parquet") for name in "ab")
+    assert named.classes == ["good", "bad"] and named.data_identity() == numbered.data_identity()
+    named.use_schema(numbered.data_schema)
+    assert named.labels_of("test").tolist() == numbered.labels_of("test").tolist()
+
+
 @pytest.mark.parametrize("options", [{}, {"text_column": "text", "label_column": "target"}])
 @pytest.mark.parametrize("extra", ["tag", "tag,town"])
 def test_a_test_table_without_labels_is_offered_for_prediction(tmp_path, options, extra):
@@ -227,6 +238,18 @@ def test_labels_in_a_file_of_their_own(tmp_path, texts, labels):
 def test_a_series_a_row(tmp_path, content):
     found = rows(open_sequences, one_file(tmp_path, "Waves_TRAIN.tsv", content))
     assert [(values.shape, label) for values, label in found] == [((3, 1), "1"), ((2, 1), "2")]
+
+
+@pytest.mark.parametrize("cell", ["n/a", "2,5", "inf"])
+def test_a_bad_cell_in_a_series_is_named(tmp_path, cell):
+    content = table(range(9), "", lambda n: f"{n % 2}\t1.5\t{cell if n == 2 else 2.5}\t3.5")
+    with pytest.raises(InputError, match=f"a.tsv:3: '{cell}' is not a number"):
+        rows(open_sequences, one_file(tmp_path, "a.tsv", content))
+
+
+def test_the_group_column_is_never_guessed_to_be_the_label(tmp_path):
+    path = one_file(tmp_path, "a.csv", table(range(9), "text,ward,mood", "a b,w,m{}".format))
+    assert rows(open_sequences, path, group_column="ward")[1] == ("a b", "m1")
 
 
 def test_a_label_inside_a_list(tmp_path):

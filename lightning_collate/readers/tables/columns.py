@@ -28,7 +28,7 @@ def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
     if text is None:
         text = _named(table, names.TEXT, "text", [label])
     is_guess = text is None or label is None
-    free = _with_content(table, [text, label])
+    free = _with_content(table, [text, label, group_column(table, options)])
     if text is None and label is None and len(free) == 2:
         label = _more_like_label(table, *free)
     if text is None and label is not None:
@@ -104,11 +104,19 @@ def label_beside(table: Table, options: ReadOptions, taken: Sequence[int]) -> in
     stated = stated_column(table, options.label_column, "label_column")
     label = named_label(table, taken) if stated is None else stated
     others = [column for column in range(len(table.columns)) if column not in taken]
-    likely = _label_like(table, _with_content(table, taken))
+    likely = _label_like(table, _with_content(table, [*taken, group_column(table, options)]))
     for found in (label, _only(others), _only(likely), _only(_wordy(table, likely))):
         if found is not None:
             return found
     raise _unknown(table, "the label", label_column=[*likely, *table.lists])
+
+
+def group_column(table: Table, options: ReadOptions) -> int | None:
+    """`None` if this table lacks it: only the rows that we split need a group."""
+    try:
+        return stated_column(table, options.group_column, "group_column")
+    except UnknownColumns:
+        return None
 
 
 def named_label(table: Table, taken: Sequence[int]) -> int | None:

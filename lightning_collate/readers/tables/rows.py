@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.choices import Ambiguous, UnknownColumns
+from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.records import Columns, Label, Notes, ReadOptions, placed
-from lightning_collate.readers.tables.columns import id_column, stated_columns
+from lightning_collate.readers.tables.columns import group_column, id_column, stated_columns
 from lightning_collate.readers.tables.table import Rows, Table, cell_text
 
 ROLES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
@@ -29,15 +28,13 @@ def read_rows(
         f"{ROLES.get(r, r)} from {' and '.join(map(table.describe, c))}" for r, c in parts.items()
     )
     notes.tell(f"{table.name}: {', '.join(told)}")
-    group, identifier = [], id_column(table, options) if ids else None
+    group, identifier = group_column(table, options), id_column(table, options) if ids else None
     if ids and identifier is None and roles.get("image_column") not in table.binary:
         identifier = roles.get("image_column")  # an image's file name is its id
-    with suppress(UnknownColumns):  # only the rows that we split need a group
-        group = stated_columns(table, options.group_column, "group_column")
     wanted = [c for columns in parts.values() for c in columns]
     if len(set(wanted)) < len(wanted):
         raise InputError(f"{table.name}: one column cannot be both the input and the answer")
-    wanted += group + ([] if identifier is None else [identifier])
+    wanted += [column for column in (group, identifier) if column is not None]
     label = parts.get("label_column", [])
     as_stored = table.binary | {column for column in label if column in table.lists}
     if len(wanted) == len(roles) and not (options.multi_label or as_stored):
@@ -54,7 +51,7 @@ def read_rows(
                 read([next(rest) for _ in columns], where)
                 for read, columns in zip(readers, parts.values(), strict=True)
             ]
-            its_group = next(rest) if group else None
+            its_group = None if group is None else next(rest)
             its_id = None if identifier is None else (table.columns[identifier], next(rest))
             yield values, placed(where, id=its_id, group=its_group)
 
