@@ -88,7 +88,7 @@ class Detector(base.ReferenceModel):
         self._results: list[tuple[int, Any]] = []
 
     def setup(self, stage: str) -> None:
-        """Replaces true half precision, under which Lightning would round each batch's boxes."""
+        """Replaces true half precision, in which torchvision's anchors and NMS would fail."""
         if (precision := self.trainer.precision) in ("bf16-true", "16-true"):
             device = self.trainer.strategy.root_device.type
             mixed: Any = "16-mixed" if precision == "16-true" and device != "cpu" else "bf16-mixed"
