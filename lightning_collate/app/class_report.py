@@ -62,12 +62,13 @@ def _error_rows(
     results: Mapping[str, ClassResults], datamodule: Any, name: Namer
 ) -> Iterator[list[Any]]:
     for split, found in results.items():
-        samples, data = [error.sample for error in found.errors], datamodule.prepared_data
-        stored = [
-            data and samples and min(samples) >= 0 and datamodule.texts_of(c, split, samples)
-            for c in ("where", "input.text", "path")
-        ]
-        places, texts, paths = (column or [""] * len(samples) for column in stored)
+        samples = [error.sample for error in found.errors]
+        # A loader that is not ours does not say which samples it gave: they are numbered below 0.
+        is_stored = datamodule.prepared_data is not None and min(samples, default=-1) >= 0
+        places, texts, paths = (
+            (is_stored and datamodule.texts_of(column, split, samples)) or [""] * len(samples)
+            for column in ("where", "input.text", "path")
+        )
         for error, place, text, path in zip(found.errors, places, texts, paths, strict=True):
             labels = ("; ".join(map(name, side)) for side in (error.expected, error.predicted))
             where = place or (f"{split} sample {error.sample}" if error.sample >= 0 else "")
