@@ -9,7 +9,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -69,6 +69,9 @@ def build_trainer(config: Config, callbacks: list[Callback], *, logs: bool = Fal
         }
         trainer = Trainer(**defaults | options)
     require_one_job(trainer.world_size)
+    uploads = logs and any(each.get("log_model") for each in logger_configs(config.get("logger")))
+    if uploads and not any(isinstance(callback, ModelCheckpoint) for callback in chosen):
+        raise InputError("log_model uploads a ModelCheckpoint's files: add one under callbacks")
     if isinstance(trainer.strategy, SHARDING_STRATEGIES):
         raise InputError(
             f"trainer.strategy: the command line cannot test or predict with a model that "

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_collate.errors import InputError, require_count
@@ -240,7 +241,6 @@ def _is_sharded(trainer: Trainer) -> bool:
 
 def _remove_requeue_checkpoints(trainer: Trainer) -> None:
     """Under SLURM, a later `trainer.test(model)` would load them over the trained weights."""
-    resumed = files.located(trainer.ckpt_path)
-    if resumed.name.startswith("hpc_ckpt_"):
-        stale = resumed.parent.glob("hpc_ckpt_*.ckpt")
+    if SLURMEnvironment.detect() and "hpc_ckpt_" in str(trainer.ckpt_path):
+        stale = files.located(trainer.default_root_dir).glob("hpc_ckpt_*.ckpt")
         files.on_first_rank(trainer, lambda: files.remove(*stale))

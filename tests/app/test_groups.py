@@ -15,6 +15,7 @@ from tasks import QUICK, SMALL
 
 from lightning_collate.app.building import build_trainer
 from lightning_collate.app.loggers import logger_configs
+from lightning_collate.errors import InputError
 
 RNN = [*SMALL["rnn"], *QUICK[:2], "datamodule.val_fraction=0.03", "datamodule.test_fraction=0.03"]
 LIGHTNING = "lightning.pytorch.callbacks"
@@ -107,6 +108,12 @@ def test_a_key_directly_under_logger_holds_for_each_once_it_is_set():
     assert (csv["name"], csv["version"], csv["save_dir"]) == ("mine", 7, "a")
     both = loggers("logger=many_loggers", "logger.tensorboard.save_dir=b")
     assert [(c["name"], c["save_dir"]) for c in both] == [("logs", "a"), ("tensorboard", "b")]
+
+
+def test_log_model_is_refused_where_it_would_upload_nothing():
+    logger = {"_target_": "lightning.pytorch.loggers.WandbLogger", "log_model": True}
+    with pytest.raises(InputError, match="ModelCheckpoint"):  # no run is started by then
+        build_trainer({"logger": logger | {"mode": "disabled"}, "trainer": {}}, [], logs=True)
 
 
 def test_every_logger_gets_the_scores_and_the_config_without_secrets(tmp_path, monkeypatch):
