@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint docs bench bench-quality bench-rows bench-scale
+.PHONY: train test lint docs bench bench-quality bench-rows bench-scale gpu-check
 
 train: .venv/installed
 	$(BIN)/python train.py datamodule=seq2seq
@@ -29,6 +29,9 @@ bench-rows: .venv/installed-dev
 
 bench-scale: .venv/installed-dev
 	$(BIN)/python -m benchmarks.scale
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

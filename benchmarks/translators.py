@@ -48,7 +48,7 @@ class PlainTransformer(nn.Module):
         return self.network(
             x,
             y,
-            tgt_mask=nn.Transformer.generate_square_subsequent_mask(y.shape[1]),
+            tgt_mask=nn.Transformer.generate_square_subsequent_mask(y.shape[1], y.device),
             src_key_padding_mask=source == PAD,
             memory_key_padding_mask=source == PAD,
         )
