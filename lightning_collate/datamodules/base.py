@@ -1,5 +1,6 @@
 """The base of every DataModule: from Datasets to plans, loaders and a state to resume from."""
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -231,9 +232,7 @@ class CollateDataModule(DatasetsBySplit):
         if self._batch_size != self._stated_batch_size:
             state["batch_size_tuned_from"] = self._stated_batch_size
         loader = self._loaders.get("fitting", self._loaders.get("newest"))
-        return (
-            (self._state_to_resume or {}) | state | ({} if loader is None else loader.state_dict())
-        )
+        return (self._state_to_resume or {} if loader is None else loader.state_dict()) | state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require_known_format(state_dict["format_version"])
@@ -244,7 +243,11 @@ class CollateDataModule(DatasetsBySplit):
         if position == Position() or state_dict.get("is_temporary"):  # nothing to continue
             return
         if state_dict.get("batch_size_tuned_from", "untuned") == self._stated_batch_size:
-            self._batch_size = state_dict["batch_size"]
+            tuned = state_dict["batch_size"]
+            if self._batch_size not in (tuned, self._stated_batch_size):
+                message = f"batch_size is {tuned} again, as the run that goes on had set it"
+                warnings.warn(message, stacklevel=2)
+            self._batch_size = tuned
         if not reloads(self.trainer):
             now = self.data_identity() | self.make_plan("train").identity
             refuse_changes(state_dict["data"] | state_dict["plan"], now)

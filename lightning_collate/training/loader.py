@@ -28,7 +28,7 @@ class PlannedLoader(ResumableLoader):
 
     In your own loop each pass is the next epoch, unless `set_epoch` says otherwise. Under
     Lightning's Trainer, alone or among other loaders, it shards and resumes by itself, and a pass
-    that you make in a hook gives the current epoch and moves nothing.
+    that you make over it in a hook gives the current epoch and moves nothing.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`.
@@ -62,7 +62,8 @@ class PlannedLoader(ResumableLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         caller = self._join_trainer()
-        if caller is None:
+        # A loader that a module walks for itself, such as one of extra data, keeps its own count.
+        if caller is None or not self._belongs_to_trainer:
             self._read_ahead = None
             return super().__iter__()
         if caller.is_loop:
@@ -87,6 +88,10 @@ class PlannedLoader(ResumableLoader):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(("_in_fit", "_read_ahead", "_workers", "_iterator"))
 
+    @property
+    def _belongs_to_trainer(self) -> bool:
+        return self._serves_trainer
+
     def _join_trainer(self) -> "Caller | None":
         caller = _caller()
         if caller is None:
@@ -98,10 +103,8 @@ class PlannedLoader(ResumableLoader):
         self._serves_trainer |= caller.is_loop
         is_new = self._in_fit is None or not self._in_fit.is_current(caller.trainer)
         if caller.is_training and is_new:
-            self._in_fit, self._started = (
-                position.TrainingPosition(self.plan, caller.trainer),
-                False,
-            )
+            self._in_fit = position.TrainingPosition(self.plan, caller.trainer)
+            self._started = False
             state = self._state_to_resume(caller.trainer)
             if state and not state.get("is_temporary"):
                 self._in_fit.resume(state, self._require_same)
@@ -148,10 +151,12 @@ class DataModuleLoader(PlannedLoader):
         self.datamodule = datamodule
 
     def state_dict(self) -> dict[str, Any]:
-        is_training = self.plan.training
-        return super().state_dict() | (
-            {"data": self.datamodule.data_identity()} if is_training else {}
-        )
+        data = {"data": self.datamodule.data_identity()} if self.plan.training else {}
+        return super().state_dict() | data
+
+    @property
+    def _belongs_to_trainer(self) -> bool:
+        return True  # a DataModule makes a new loader for each call
 
     def _identity(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         saved, now = super()._identity(state)

@@ -327,3 +327,13 @@ def test_predictions_are_gathered_from_a_loader_that_is_given_directly():
     gather = lc.GatherPredictions()
     make_trainer(callbacks=[gather]).predict(Toy(), ours(7, training=False))
     assert [int(index) for index in gather.predictions] == list(range(7))
+
+
+def test_a_loader_that_a_module_walks_for_itself_gives_a_new_epoch_each_time():
+    class WithExtraData(Toy):
+        def on_train_batch_end(self, *_):
+            passes.append([batch["index"].tolist() for batch in extra])
+
+    extra, passes = ours(14), []
+    make_trainer(max_steps=2).fit(WithExtraData(), ours(9))
+    assert passes == [list(_epoch(twins.plan(14), number)) for number in range(2)]
