@@ -126,4 +126,4 @@ def _summary(facts: dict[str, Any]) -> list[str]:
     if facts.get("oversized"):
         fate = "left out" if "oversized_left_out" in facts else "each in a batch of its own"
         lines.append(f"Oversized: {facts['oversized']} training sample(s), {fate}")
-    return lines
+    return lines + facts.get("shown", [])

@@ -70,12 +70,13 @@ class History(Callback):
 
     def __init__(self) -> None:
         self.epochs: list[dict[str, float]] = []
+        self.before: dict[str, float] = {}  # of the untrained model, with `score_before`
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.epochs.append(epoch_scores(trainer) | {"step": trainer.global_step})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epochs": self.epochs}
+        return {"epochs": self.epochs, "before": self.before}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.epochs = state_dict["epochs"]
+        self.epochs, self.before = state_dict["epochs"], state_dict.get("before", {})

@@ -54,6 +54,8 @@ def train(config: Config) -> float | None:
         # If this run were stopped, it would describe an earlier best.ckpt.
         (output_dir / "metrics.json").unlink(missing_ok=True)
         note_job(folder, config)
+    if config["score_before"] and not resumed:
+        history.before = _scores(trainer, model, datamodule)
     ckpt_path = str(resumed) if resumed else None
     trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
 
@@ -61,7 +63,10 @@ def train(config: Config) -> float | None:
         remove(*output_dir.glob("hpc_ckpt_*.ckpt"))
     # A run that had already ended trains no further, and writes nothing.
     best = _load_best(trainer, model, [folder / "best.ckpt", *_near(resumed)])
-    score = _evaluate(trainer, model, datamodule, output_dir).get(monitor)
+    if trainer.is_global_zero and hasattr(model, "save_pretrained"):
+        model.save_pretrained(output_dir / "pretrained")
+        log.info("Saved for from_pretrained: %s", output_dir / "pretrained")
+    score = _evaluate(trainer, model, datamodule, output_dir, history.before).get(monitor)
     if trainer.is_global_zero:
         draw_curves(history.epochs, output_dir / "curves.png")
         task = type(datamodule).__name__.removesuffix("DataModule").lower()
@@ -90,11 +95,11 @@ def test(config: Config) -> None:
                 "made from it may hold training samples; datamodule.test_path= tests a whole file."
             )
     trainer = build_trainer(config, [ExitOnSigterm()])
-    if not _evaluate(trainer, model, datamodule, Path(config["output_dir"])):
+    if not _evaluate(trainer, model, datamodule, Path(config["output_dir"]), {}):
         raise InputError("there is no test data: set datamodule.test_path=")
 
 
-def _evaluate(trainer: Trainer, model: Any, datamodule: Any, output_dir: Path) -> dict[str, float]:
+def _scores(trainer: Trainer, model: Any, datamodule: Any) -> dict[str, float]:
     if trainer.datamodule is None:  # type: ignore[attr-defined]
         datamodule.prepare_data()
     metrics: dict[str, float] = {}
@@ -107,6 +112,14 @@ def _evaluate(trainer: Trainer, model: Any, datamodule: Any, output_dir: Path) -
         if datamodule.dataset_of(split) is not None and is_overridden(step, model):
             for scores in evaluate(model, datamodule=datamodule, verbose=False):
                 metrics |= scores
+    return metrics
+
+
+def _evaluate(
+    trainer: Trainer, model: Any, datamodule: Any, output_dir: Path, before: dict[str, float]
+) -> dict[str, float]:
+    metrics = {f"before/{name}": score for name, score in before.items()}
+    metrics |= _scores(trainer, model, datamodule)
     if trainer.is_global_zero:
         data = datamodule.prepared_data
         report_metrics(metrics, output_dir, data.warnings if data else [])

@@ -137,7 +137,7 @@ class CollateDataModule(DatasetsBySplit):
         return {"the training data": f"{UNSHOWN}{self._fingerprint}"}
 
     def data_facts(self) -> dict[str, Any]:
-        """Entries to add to the `inspect.json` of `mode=inspect`."""
+        """Entries to add to the `inspect.json` of `mode=inspect`. It prints those in `shown`."""
         return {}
 
     def draw_samples(self, figure: "Figure") -> None:
