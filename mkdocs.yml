@@ -43,6 +43,7 @@ nav:
   - Training:
       - command-line.md
       - tasks.md
+      - language-models.md
       - formats.md
       - scores.md
       - input-limits.md

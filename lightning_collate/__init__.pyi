@@ -32,6 +32,7 @@ from .core.wrappers import pad2d8 as pad2d8
 from .core.wrappers import pad8 as pad8
 from .datamodules.base import CollateDataModule as CollateDataModule
 from .datamodules.detection.datamodule import DetectionDataModule as DetectionDataModule
+from .datamodules.lm.datamodule import LanguageModelDataModule as LanguageModelDataModule
 from .datamodules.mixup.datamodule import MixUpDataModule as MixUpDataModule
 from .datamodules.rnn.datamodule import RNNDataModule as RNNDataModule
 from .datamodules.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule
@@ -40,6 +41,7 @@ from .errors import InputError as InputError
 from .loading.plan.batch_plan import BatchPlan as BatchPlan
 from .models.detection import Detector as Detector
 from .models.images import ImageClassifier as ImageClassifier
+from .models.language_model import LanguageModel as LanguageModel
 from .models.rnn import RNNClassifier as RNNClassifier
 from .models.seq2seq import Translator as Translator
 from .readers.records import Notes as Notes

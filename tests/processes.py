@@ -27,6 +27,8 @@ context.set_forkserver_preload(
         "hypothesis",
         "pytest",
         "torch._dynamo",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.gpt2.modeling_gpt2",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
     ]

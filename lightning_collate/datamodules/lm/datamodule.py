@@ -1,0 +1,351 @@
+"""Text, prompts with completions, or chats -> the batch of a transformers causal model."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from attrs import field
+from torch import nn
+
+from lightning_collate.datamodules.lm import batches, model_checks
+from lightning_collate.datamodules.lm.batches import IGNORED, Pieces, Prompts
+from lightning_collate.datamodules.lm.chat import ChatWriter
+from lightning_collate.datamodules.lm.encoding import (
+    RecordEncoder,
+    kind_of,
+    texts_in,
+    usual_separator,
+)
+from lightning_collate.datamodules.lm.sample import write_questions
+from lightning_collate.datamodules.lm.tokenizer import (
+    build_tokenizer,
+    fit_tokenizer,
+    template_text,
+    tokenizer_key,
+)
+from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.extras import import_transformers
+from lightning_collate.loading.identity import UNSHOWN
+from lightning_collate.options import with_options
+from lightning_collate.readers.lm import open_lm_data, read_prompts
+from lightning_collate.readers.lm.documents import UNITS
+from lightning_collate.readers.lm.options import LmOptions
+from lightning_collate.readers.records import Notes, Record, Source
+from lightning_collate.storage.cache import json_digest
+from lightning_collate.storage.prepare import spread
+from lightning_collate.storage.prepared import PreparedData, Schema
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+USUAL_MAX_LENGTH = 2048
+MOST_RECORDS_TO_FIT = 20_000
+CHARACTERS_A_TOKEN = 16  # of a part of a long file: so a part fills about four rows
+
+
+@with_options
+class LanguageModelDataModule(TaskDataModule):
+    """Batches for a transformers causal model, to be called as `model(**batch)`; 4 rows by default.
+
+    It reads plain text, prompts with completions, and chat messages. Only answers count for the
+    loss; of plain text, every token does. A batch is a dict of `input_ids`, `position_ids` and
+    unshifted `labels`, int64 `(rows, row_length)` each, and `use_cache=False`. Padded batches have
+    an `attention_mask` in place of `position_ids`. Those to predict on hold left-padded prompts.
+
+    Args:
+        tokenizer: A hub name, a folder, or a transformers tokenizer. With `None`, a byte-level BPE
+            is trained on the data. `text_tokenizer` gives the one in use.
+        row_length: Samples share rows of this length, and documents are split to fit one. `None`
+            gives each sample a padded row of its own.
+        max_length: Any longer sample is split. By default 2,048 or `row_length`, whichever is
+            more, but no more than the tokenizer says that its model takes.
+        max_vocab_size: Of a tokenizer that we train.
+        chat_template: In place of the tokenizer's: `plain`, a Jinja template, or its file.
+        as_chat: Write a prompt and its completion as two messages, with the chat template.
+        separator: Between a prompt and its completion. By default a line end, unless most of the
+            training pairs have white space there.
+        documents: What one document is in a text file.
+        text_column: A column's name or number, where it is not recognised.
+        prompt_column: The same for the prompt. Several are joined with a blank line.
+        completion_column: The same for the completion.
+        messages_column: The same for the list of messages.
+        delimiter: Of a table, where it is not recognised.
+        header: Whether a table has one, where that is not recognised.
+
+    Raises:
+        InputError: Without the transformers extra; for data that cannot be read; and before the
+            first step, for a model that lets the samples of a row see each other.
+
+    Examples:
+        >>> rows = [{"prompt": "ab", "completion": "c"}, {"prompt": "d", "completion": "e"}]
+        >>> datamodule = LanguageModelDataModule(
+        ...     rows, row_length=12, max_vocab_size=258, val_fraction=0, test_fraction=0
+        ... )
+        >>> batch = datamodule.make_collator("train")(list(datamodule.datasets["train"]))
+        >>> batch["position_ids"].tolist()
+        [[0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 4, 0]]
+        >>> datamodule.text_tokenizer.decode(batch["labels"][batch["labels"] != -100])
+        'c</s>e</s>'
+    """
+
+    default_batch_size = 4
+
+    tokenizer: Any = None
+    row_length: int | None = 512
+    max_length: int | None = None
+    max_vocab_size: int = 8000
+    chat_template: str | None = None
+    as_chat: bool = False
+    separator: str | None = None
+    documents: Literal["file", "paragraph", "line"] = "file"
+    text_column: str | int | None = None
+    prompt_column: str | int | Sequence[str | int] | None = None
+    completion_column: str | int | None = None
+    messages_column: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+
+    _checked_model: int | None = field(default=None, init=False)
+    _watched_stages: set[Any] = field(factory=set, init=False)
+    _watch: model_checks.CallWatch | None = field(default=None, init=False)
+
+    def check_options(self) -> None:
+        super().check_options()
+        import_transformers()
+        require_count(2, row_length=self.row_length, max_length=self.max_length)
+        require_count(258, max_vocab_size=self.max_vocab_size)
+        if self.cost == "summed":
+            raise InputError("cost=summed is not for this task: its samples share rows instead")
+        if self.documents not in UNITS:
+            raise InputError(f"documents must be one of {', '.join(UNITS)}, not {self.documents!r}")
+        pair = self.completion_column if self.prompt_column is None else self.prompt_column
+        if [self.text_column, pair, self.messages_column].count(None) < 2:
+            raise InputError("give text_column, or prompt and completion, or messages_column")
+        if self.as_chat and self.separator is not None:
+            raise InputError("separator has no effect with as_chat: the chat template writes that")
+
+    @cached_property
+    def text_tokenizer(self) -> Any:
+        """The transformers tokenizer that encodes the data, with its chat template."""
+        return copy.deepcopy(build_tokenizer(self.data_schema["tokenizer"]))  # yours to change
+
+    @property
+    def data_info(self) -> dict[str, Any]:
+        """`vocab_size`, `pad_id`, `max_length`, and the `stop_ids` that end an answer."""
+        names = ("vocab_size", "pad_id", "stop_ids")
+        facts = {name: self.data_schema[name] for name in names}
+        return facts | {"max_length": self._max_length(self.data_schema)}
+
+    def check_model(self, model: nn.Module) -> None:
+        """Refuse a model that has another tokenizer, too short a context, or leaks within a row.
+
+        Under a Trainer this runs by itself. In a loop of your own, call it before the first step.
+
+        Args:
+            model: A transformers model, a module that holds one, or any module whose
+                `forward(input_ids, position_ids)` gives `(rows, row_length, *)`.
+        """
+        self._checked_model = id(model)
+        networks, is_trained = (
+            model_checks.causal_models(model),
+            self.data_schema["tokenizer"]["is_trained"],
+        )
+        longest = max(int(self.sizes_of(split).max()) for split in self.datasets)
+        for network in networks:
+            model_checks.require_own_tokenizer(network, self.text_tokenizer, is_trained)
+            model_checks.require_room(network, longest)
+        for network in (networks or [model]) if self.row_length else ():
+            model_checks.require_no_leak(network, self.data_schema["vocab_size"])
+
+    def on_batch_loaded(self, batch: Any) -> None:
+        if self._watch:
+            self._watch.stop()
+        if "labels" not in batch:
+            return
+        if self.trainer is None or self.trainer.state.status != "running":
+            if self.row_length and self._checked_model is None:
+                self._checked_model = 0
+                warnings.warn(
+                    "some models let the samples of a shared row see each other: call "
+                    "datamodule.check_model(model) before the first step",
+                    stacklevel=2,
+                )
+            return
+        model, stage = self.trainer.lightning_module, self.trainer.state.stage
+        if self._checked_model != id(model):
+            self._watched_stages.clear()
+            with self.trainer.precision_plugin.forward_context():
+                self.check_model(model)
+        if self.row_length and stage not in self._watched_stages:
+            self._watched_stages.add(stage)
+            self._watch = model_checks.CallWatch(model, batch)
+
+    def teardown(self, stage: str) -> None:
+        if self._watch:
+            self._watch.stop()
+        self._watch = None
+
+    @property
+    def read_options(self) -> LmOptions:
+        columns: Any = {"source": self.prompt_column, "target": self.completion_column}
+        return LmOptions(
+            **vars(super().read_options) | columns,
+            messages_column=self.messages_column,
+            documents=self.documents,
+            part_characters=CHARACTERS_A_TOKEN * (self.row_length or self.max_length or 512),
+        )
+
+    def cache_key(self) -> dict[str, Any]:
+        names = ("row_length", "max_length", "max_vocab_size", "as_chat", "separator")
+        key = {name: getattr(self, name) for name in names}
+        key |= {"tokenizer": tokenizer_key(self.tokenizer), "chat_template": self.chat_template}
+        with suppress(InputError):  # a checkpoint holds its template, and needs the file no more
+            key["chat_template"] = template_text(self.chat_template)
+        return super().cache_key() | key
+
+    def write_sample(self, folder: Path) -> Path:
+        return write_questions(folder)
+
+    def read_records(self, path: Path, notes: Notes) -> Source[Any]:
+        return open_lm_data(path, self.read_options)
+
+    def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterable[Record]:
+        return read_prompts(inputs, self.read_options, notes)
+
+    def record_labels(self, record: Record) -> None:
+        return None
+
+    def fit_schema(self, records: Sequence[Record]) -> Schema:
+        some = spread(records, MOST_RECORDS_TO_FIT)
+        kinds = [kind for kind, _ in Counter(kind_of(r, self.as_chat) for r in some).most_common()]
+        for option, kind in (("separator", "pair"), ("chat_template", "chat")):
+            if getattr(self, option) is not None and kind not in kinds:
+                raise InputError(
+                    f"{option} has no effect: the data is read as {' and '.join(kinds)}"
+                )
+        described = fit_tokenizer(
+            self.tokenizer, texts_in(some), self.max_vocab_size, self.chat_template
+        )
+        tokenizer = build_tokenizer(described)
+        stops = [tokenizer.eos_token]
+        if "chat" in kinds and tokenizer.chat_template:
+            stops.append(ChatWriter(tokenizer).end_of_turn() or tokenizer.eos_token)
+        return {
+            "tokenizer": described,
+            "kinds": kinds,
+            "as_chat": self.as_chat,
+            "separator": usual_separator(some) if self.separator is None else self.separator,
+            "vocab_size": max(tokenizer.get_vocab().values()) + 1,
+            "pad_id": tokenizer.convert_tokens_to_ids(tokenizer.pad_token or tokenizer.eos_token),
+            "stop_ids": tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops))),
+        }
+
+    def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
+        if "pair" in schema["kinds"]:
+            notes.tell(f"a prompt and its completion are joined by {schema['separator']!r}")
+            if schema["tokenizer"]["chat_template"] and not schema["tokenizer"]["is_trained"]:
+                notes.tell("the tokenizer has a chat template, which as_chat=true would use")
+        longest = self._max_length(schema)
+        encoder = RecordEncoder(schema, min(self.row_length or longest, longest), longest)
+        return encoder.columns(records, notes)
+
+    def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
+        raise InputError(
+            "a ready Dataset must hold (prompt, completion) pairs or Records. Give a list of "
+            "dicts, such as {'text': ...} or {'messages': [...]}, as path"
+        )
+
+    def make_dataset(self, data: PreparedData, split: str) -> Any:
+        if split != "predict":
+            return Pieces(data.store, split)
+        prompts = Prompts(data.store, split, longest := self._max_length(data.schema))
+        if cut := np.count_nonzero(prompts.starts):
+            message = f"{cut} prompt(s) fill max_length={longest}, and keep only their end"
+            warnings.warn(message, stacklevel=2)
+        return prompts
+
+    def make_collator(self, split: str) -> Callable[[Any], Any]:
+        pad_id = self.data_schema["pad_id"]
+        if split == "predict":
+            return partial(batches.left_padded_prompts, pad_id=pad_id)
+        if self.row_length:
+            return partial(batches.in_shared_rows, row_length=self.row_length, pad_id=pad_id)
+        rounding: Any = {"multiple": self.pad_multiple, "widths": self.pad_widths}
+        return partial(batches.padded, pad_id=pad_id, **rounding)
+
+    def row_length_of(self, split: str) -> int | None:
+        return None if split == "predict" else self.row_length  # an answer grows at its row's end
+
+    def sample_sizes(self, dataset: Any, split: str) -> Any:
+        if isinstance(dataset, Pieces):
+            return dataset.table[:, 1] - dataset.table[:, 0]
+        self.data_schema  # noqa: B018  (it refuses a Dataset that we have not encoded)
+        return read_each(dataset, lambda sample: len(sample["input_ids"]))
+
+    def sample_loss_counts(self, dataset: Any, split: str) -> Any:
+        if isinstance(dataset, Pieces):
+            return dataset.table[:, 2]
+        return read_each(dataset, lambda sample: int((sample["labels"][1:] != IGNORED).sum()))
+
+    def data_identity(self) -> dict[str, Any]:
+        tokens = UNSHOWN + json_digest(self.data_schema)
+        return super().data_identity() | {"the tokenizer, template or separator": tokens}
+
+    def texts_of(self, column: str, split: str, indices: Sequence[int]) -> list[str] | None:
+        if isinstance(dataset := self.dataset_of(split), Pieces):
+            indices = dataset.table[list(indices), 3].tolist()
+        return super().texts_of(column, split, indices)
+
+    def decode_predictions(self, predictions: Sequence[Any]) -> list[str]:
+        """Generated ids -> text, without the token that ends it."""
+        stops = self.data_schema["stop_ids"]
+        rows = [np.asarray(prediction).tolist() for prediction in predictions]
+        unfinished = sum(not row or row[-1] not in stops for row in rows)
+        if unfinished and self.data_schema["kinds"][0] != "text":
+            message = f"{unfinished} answer(s) were cut at model.max_new_tokens, or max_length"
+            warnings.warn(message, stacklevel=2)
+        return [self._decoded([token for token in row if token not in stops]) for row in rows]
+
+    def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
+        sample = self.dataset_of(split)[index]
+        prompt, answer = np.split(sample["input_ids"], [batches.prompt_length(sample)])
+        return self._decoded(prompt.tolist()), self._decoded(answer.tolist())
+
+    def data_facts(self) -> dict[str, Any]:
+        from lightning_collate.datamodules.lm.showing import first_row, row_lines
+
+        tables = {s: d.table for s, d in self.datasets.items() if isinstance(d, Pieces)}
+        tokens = {split: int((t[:, 1] - t[:, 0]).sum()) for split, t in tables.items()}
+        counted = {split: int(table[:, 2].sum()) for split, table in tables.items()}
+        facts: dict[str, Any] = {"tokens": tokens, "counted_tokens": counted}
+        totals = ", ".join(f"{split} {counted[split]:,} of {tokens[split]:,}" for split in tables)
+        shown = [f"Tokens that count for the loss: {totals}"]
+        if "train" in self.datasets:
+            facts["first_row"] = first_row(self._first_batch(), self.text_tokenizer)
+            shown += row_lines(facts["first_row"])
+        return facts | {"shown": shown}
+
+    def draw_samples(self, figure: "Figure") -> None:
+        from lightning_collate.datamodules.lm.showing import draw_batch
+
+        draw_batch(figure, self._first_batch(), self.sizes_of("train").ravel())
+
+    def _first_batch(self) -> dict[str, Any]:
+        dataset, indices = self.dataset_of("train"), next(iter(self.make_plan("train")))
+        return self.make_collator("train")([dataset[index] for index in indices])
+
+    def _max_length(self, schema: Schema) -> int:
+        usual = max(USUAL_MAX_LENGTH, self.row_length or 0)
+        return self.max_length or min(usual, schema["tokenizer"]["context"] or usual)
+
+    def _decoded(self, ids: list[int]) -> str:
+        text = self.text_tokenizer.decode(ids, skip_special_tokens=True)
+        return text if self.data_schema["kinds"][0] == "text" else text.strip()

@@ -1,0 +1,220 @@
+"""A transformers causal model: pretrained, or a small one from scratch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.extras import import_transformers
+from lightning_collate.models.base import (
+    WARMUP_STEPS,
+    WEIGHT_DECAY,
+    ReferenceModel,
+    WeightedMean,
+    warn_if_set,
+)
+from lightning_collate.training.loader import current_batch_info
+
+IGNORED = -100
+SCRATCH_LR, PRETRAINED_LR = 2e-3, 5e-5
+HIDDEN_SIZE, LAYERS, HEADS = 128, 2, 4
+# These keys of a config could make transformers fetch or run code.
+UNSAFE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
+
+
+class LanguageModel(ReferenceModel):
+    """Trains on the batches of `LanguageModelDataModule`, and generates greedily.
+
+    The loss and its gradient are the mean over the tokens that count, across ranks and accumulated
+    batches. It scores `loss` and `perplexity`. `network` is the transformers model.
+
+    Args:
+        vocab_size: This and the next three come from the DataModule's `data_info`.
+        pad_id: Fills the rows of answers that have ended.
+        stop_ids: Each ends an answer.
+        max_length: The most tokens of a sample, or of a prompt with its answer.
+        weights: A hub name or a folder for `AutoModelForCausalLM`. Remote code is never run. With
+            `None`, a small Llama-style model starts from scratch.
+        hidden_size: Of the model from scratch. So are the next two.
+        layers: Transformer blocks.
+        heads: Attention heads.
+        gradient_checkpointing: Recompute activations, to save memory.
+        max_new_tokens: The longest answer that is generated.
+        lr: By default 5e-5 with `weights`, and 2e-3 without.
+        weight_decay: AdamW's.
+        warmup_steps: The rate rises in a line over this many optimiser steps.
+        decay_epochs: It falls in a line over this many epochs. `None` keeps it level.
+
+    Raises:
+        InputError: Without the transformers extra, or for `weights` that cannot be loaded.
+
+    Examples:
+        >>> model = LanguageModel(vocab_size=50, hidden_size=16)
+        >>> model(input_ids=torch.tensor([[3, 4, 5]])).logits.shape
+        torch.Size([1, 3, 50])
+    """
+
+    monitor = "val/loss"
+
+    def __init__(
+        self,
+        *,
+        vocab_size: int,
+        pad_id: int = 0,
+        stop_ids: list[int] | None = None,
+        max_length: int = 2048,
+        weights: str | None = None,
+        hidden_size: int = HIDDEN_SIZE,
+        layers: int = LAYERS,
+        heads: int = HEADS,
+        gradient_checkpointing: bool = False,
+        max_new_tokens: int = 128,
+        lr: float | None = None,
+        weight_decay: float = WEIGHT_DECAY,
+        warmup_steps: int = WARMUP_STEPS,
+        decay_epochs: float | None = None,
+    ) -> None:
+        lr = (PRETRAINED_LR if weights else SCRATCH_LR) if lr is None else lr
+        super().__init__(lr, weight_decay, warmup_steps, decay_epochs)
+        require_count(hidden_size=hidden_size, layers=layers, heads=heads)
+        require_count(max_new_tokens=max_new_tokens)
+        self.hparams["weights"] = None  # a checkpoint has them all, so loading it fetches none
+        self.pad_id, self.stop_ids, self.max_length = pad_id, list(stop_ids or ()), max_length
+        self.max_new_tokens, self.gradient_checkpointing = max_new_tokens, gradient_checkpointing
+        self.loss = WeightedMean()
+        if not weights:
+            self._use(self._from_scratch(vocab_size, hidden_size, layers, heads), None)
+            return
+        warn_if_set("hidden_size", hidden_size, HIDDEN_SIZE, "with model.weights")
+        warn_if_set("layers", layers, LAYERS, "with model.weights")
+        warn_if_set("heads", heads, HEADS, "with model.weights")
+        network = _pretrained(str(weights))
+        self._use(network, _without_unsafe_keys(json.loads(network.config.to_json_string(False))))
+
+    def forward(self, **batch: Any) -> Any:
+        return self.network(**batch)
+
+    def training_step(self, batch: dict[str, Any]) -> Tensor:
+        loss = self(**batch).loss
+        self.log_training_loss(loss, _counted(batch))
+        if (info := current_batch_info(self.trainer)) is None:
+            raise InputError("LanguageModel needs one of our loaders, which know a step's tokens")
+        return loss * info.loss_scale
+
+    def evaluate(self, batch: Any, indices: list[int]) -> None:
+        self.loss.update(self(**batch).loss.float(), _counted(batch))
+
+    def scores(self, split: str) -> dict[str, Any]:
+        return {"perplexity": self.loss.compute().exp(), "loss": self.loss}
+
+    def predict_step(self, batch: dict[str, Any]) -> list[Tensor]:
+        """Left-padded prompts -> each one's new ids, with the one that stopped it."""
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        if ids.shape[1] + self.max_new_tokens <= self.max_length:
+            return self._generate(ids, mask, self.max_new_tokens)
+        # One by one, so that a long prompt does not shorten the answers of its batch mates.
+        answers = []
+        for row, real in zip(ids, mask, strict=True):
+            prompt = row[real.bool()][None]
+            room = min(self.max_new_tokens, self.max_length - prompt.shape[1])
+            answers += self._generate(prompt, torch.ones_like(prompt), room)
+        return answers
+
+    def save_pretrained(self, folder: str | Path, tokenizer: Any = None) -> None:
+        """Write what `AutoModelForCausalLM` and `AutoTokenizer` load with `from_pretrained`.
+
+        Args:
+            folder: It is made if need be.
+            tokenizer: By default that of the DataModule that it was last run with.
+        """
+        (tokenizer or self.trainer.datamodule.text_tokenizer).save_pretrained(folder)  # type: ignore[attr-defined]
+        self.network.save_pretrained(folder)
+
+    def get_extra_state(self) -> Tensor:
+        """A pretrained model's config, so that a checkpoint is enough to build it again."""
+        return torch.tensor(
+            list(json.dumps(self._config).encode()), dtype=torch.uint8, device="cpu"
+        )
+
+    def set_extra_state(self, state: Tensor) -> None:
+        config = json.loads(bytes(state.tolist()))
+        if config is None or self._config is not None:
+            return
+        transformers, settings = import_transformers(), _without_unsafe_keys(config)
+        try:
+            built = transformers.AutoConfig.for_model(**settings)
+            network = transformers.AutoModelForCausalLM.from_config(built, trust_remote_code=False)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the checkpoint's model cannot be built: {error!s:.200}") from error
+        self._use(network.to(self.device, self.dtype), config)
+
+    def _use(self, network: Any, config: dict[str, Any] | None) -> None:
+        self.network, self._config = network.train(self.training), config
+        if self.stop_ids:
+            network.generation_config.eos_token_id = self.stop_ids
+        network.generation_config.pad_token_id = self.pad_id
+        if self.gradient_checkpointing:
+            network.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def _from_scratch(self, vocab_size: int, hidden_size: int, layers: int, heads: int) -> Any:
+        if hidden_size % (2 * heads):
+            raise InputError(f"model.hidden_size must be a multiple of twice the {heads} heads")
+        config = import_transformers().LlamaConfig(
+            vocab_size=vocab_size,
+            hidden_size=hidden_size,
+            intermediate_size=3 * hidden_size,
+            num_hidden_layers=layers,
+            num_attention_heads=heads,
+            max_position_embeddings=self.max_length,
+            tie_word_embeddings=True,
+            bos_token_id=None,
+            eos_token_id=self.stop_ids or None,
+        )
+        return import_transformers().LlamaForCausalLM(config)
+
+    def _generate(self, ids: Tensor, mask: Tensor, most: int) -> list[Tensor]:
+        generated = self.network.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            max_new_tokens=most,
+            # A pretrained model's own habits, which a checkpoint does not keep, are set aside.
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+        )[:, ids.shape[1] :]
+        is_stop = torch.isin(generated, generated.new_tensor(self.stop_ids))
+        kept = is_stop.cumsum(1) - is_stop.long() == 0
+        return [row[keep] for row, keep in zip(generated, kept, strict=True)]
+
+
+def _counted(batch: dict[str, Any]) -> Tensor:
+    return (batch["labels"][:, 1:] != IGNORED).sum()
+
+
+def _pretrained(weights: str) -> Any:
+    folder = Path(weights).expanduser()
+    loader = import_transformers().AutoModelForCausalLM
+    try:
+        return loader.from_pretrained(
+            folder if folder.exists() else weights, trust_remote_code=False, dtype=torch.float32
+        )
+    except Exception as error:  # the hub, the files and the library each have their own
+        raise InputError(
+            f"model.weights={weights} could not be loaded as a causal model's folder or hub name: "
+            f"{' '.join(str(error).split())[:300]}"
+        ) from error
+
+
+def _without_unsafe_keys(config: Any) -> Any:
+    if isinstance(config, list):
+        return [_without_unsafe_keys(item) for item in config]
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: _without_unsafe_keys(value)
+        for key, value in config.items()
+        if not key.startswith("_") and key not in (*UNSAFE_KEYS, "name_or_path")
+    }

@@ -1,0 +1,333 @@
+"""What a language model's batches hold, and that a model sees each sample as if alone."""
+
+import json
+import sys
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from lightning import LightningModule, Trainer
+
+import lightning_collate as lc
+from lightning_collate.datamodules.lm.tokenizer import build_tokenizer, fit_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:some models let the samples")
+
+BYTES = 258  # a vocabulary with no merges: a token is a byte
+PAIRS = [
+    {"prompt": f"q{n}" + "x" * (n % 7), "completion": "ab"[n % 2] * (1 + n % 5)} for n in range(24)
+]
+CHAT = [
+    {"role": "system", "content": "Be brief"},
+    {"role": "user", "content": "Yes"},
+    {"role": "assistant", "content": "<think>hm</think>Yes"},
+    {"role": "user", "content": "Sure?"},
+    {"role": "assistant", "content": "No", "weight": 0},
+    {"role": "user", "content": "So?"},
+    {"role": "assistant", "content": " Quite "},
+]
+TINY = {"vocab_size": BYTES, "hidden_size": 16, "num_hidden_layers": 1, "initializer_range": 0.2}
+TINY |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+QUIET |= {"enable_model_summary": False, "accelerator": "cpu", "num_sanity_val_steps": 0}
+
+
+def datamodule_of(data=PAIRS, **options):
+    defaults = {"row_length": 32, "max_vocab_size": BYTES, "val_fraction": 0, "test_fraction": 0}
+    return lc.LanguageModelDataModule(data, **defaults | options)
+
+
+def tiny(family, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **TINY | ATTENTION | options)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def written(datamodule, sample):
+    """The text of a sample, with the tokens that count in brackets."""
+    decode = datamodule.text_tokenizer.decode
+    counts = (sample["labels"] != -100).tolist()
+    marks = [
+        "[" if now > before else "]" if now < before else ""
+        for before, now in zip([False, *counts], [*counts, False], strict=True)
+    ]
+    tokens = [decode([token]) for token in sample["input_ids"].tolist()]
+    return "".join(mark + token for mark, token in zip(marks, [*tokens, ""], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"text": "a b"}, {}, "<s>[a b</s>]"),
+        ({"text": "<s>a b</s>"}, {}, "<s>[a b</s>]"),
+        ({"prompt": "a", "completion": "b"}, {}, "<s>a\n[b</s>]"),
+        ({"prompt": "a", "completion": " b"}, {}, "<s>a[ b</s>]"),
+        ({"prompt": "a", "completion": "b"}, {"separator": " = "}, "<s>a =[ b</s>]"),
+        ({"system": "s", "prompt": "a", "completion": "b"}, {}, "<s>s\n\na\n[b</s>]"),
+        (
+            {"system": "s", "prompt": "a", "completion": "b"},
+            {"as_chat": True},
+            "<s>system:\ns</s>\nuser:\na</s>\nassistant:\n[b</s>]\n",
+        ),
+    ],
+)
+def test_only_answers_count_and_the_prompt_to_generate_from_is_what_came_before(
+    row, options, expected
+):
+    datamodule = datamodule_of([row], row_length=64, **options)
+    assert written(datamodule, datamodule.datasets["train"][0]) == expected
+    datamodule.use_schema(datamodule.data_schema, inputs=[row])
+    [batch] = datamodule.predict_dataloader()
+    prompt = datamodule.text_tokenizer.decode(batch["input_ids"][0])
+    assert prompt == (
+        "<s>" + row["text"].removeprefix("<s>") if "text" in row else expected.partition("[")[0]
+    )
+
+
+APPENDS = "{% for m in messages %}({{ m.role[0] }}){{ m.content | trim }}</s>{% endfor %}"
+REWRITES = APPENDS.replace(
+    "m.content | trim", "m.content.split('</think>')[-1] if not loop.last else m.content"
+)
+PROMPT = "{% if add_generation_prompt %}(a){% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "first", "last"),
+    [
+        (APPENDS + PROMPT, "[<think>hm</think>Yes</s>]", "[Quite</s>]"),
+        (
+            APPENDS + PROMPT + "{% if not add_generation_prompt %}<s>{% endif %}",
+            "[<think>hm</think>Yes</s>]",
+            "[Quite</s><s>]",
+        ),
+        (REWRITES + PROMPT, "[Yes</s>]", "[ Quite </s>]"),
+    ],
+)
+def test_each_answer_is_found_whatever_the_template_does_to_it(template, first, last):
+    datamodule = datamodule_of([{"messages": CHAT}], chat_template=template, row_length=128)
+    sample = datamodule.datasets["train"][0]
+    expected = f"(s)Be brief</s>(u)Yes</s>(a){first}(u)Sure?</s>(a)No</s>(u)So?</s>(a){last}"
+    assert written(datamodule, sample) == expected
+    own = datamodule.text_tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
+    assert sample["input_ids"].tolist() == own
+
+
+def test_what_a_template_cannot_write_is_refused():
+    tokenizer = build_tokenizer(fit_tokenizer(None, [], BYTES, None) | {"chat_template": None})
+    with pytest.raises(lc.InputError, match=r"data\[0\] is a conversation.*chat_template="):
+        datamodule_of([{"messages": CHAT}], tokenizer=tokenizer).setup()
+    calls = [CHAT[1], {"role": "assistant", "tool_calls": [{"name": "f"}]}]
+    with pytest.raises(lc.InputError, match="tool calls, which the chat template leaves out"):
+        datamodule_of([{"messages": calls}]).setup()
+    with pytest.raises(lc.InputError, match="message 3 cannot be found"):
+        datamodule_of([{"messages": CHAT}], chat_template="{{ messages[0].content }}").setup()
+
+
+@pytest.mark.parametrize("row_length", [16, None])
+def test_each_token_of_a_long_document_is_predicted_once(tmp_path, row_length):
+    text = "\n".join(f"line {n}" for n in range(90))
+    (tmp_path / "a.txt").write_text(text)
+    datamodule = datamodule_of(tmp_path / "a.txt", row_length=row_length, max_length=16)
+    predicted = Counter()
+    for batch in datamodule.train_dataloader():
+        counts = batch["labels"] != -100
+        assert batch["labels"].shape[1] <= 16 and not counts[:, 0].any()
+        assert torch.equal(batch["labels"][counts], batch["input_ids"][counts])
+        assert not row_length or not counts[batch["position_ids"] == 0].any()
+        predicted.update(batch["labels"][counts].tolist())
+    assert predicted == Counter(datamodule.text_tokenizer(text + "</s>")["input_ids"][1:])
+    assert any(
+        "document(s) of over 16" in told for told in datamodule.prepared_data.notes["choices"]
+    )
+
+
+def test_a_long_pair_stays_whole_up_to_max_length_and_beyond_it_loses_only_counted_prompt():
+    rows = [{"prompt": "p" * 20, "completion": "abc"}, {"prompt": "q" * 90, "completion": "abc"}]
+    datamodule = datamodule_of(rows, row_length=16, max_length=32)
+    texts = [written(datamodule, sample) for sample in datamodule.datasets["train"]]
+    assert texts == [f"<s>{'p' * 20}\n[abc</s>]", f"{'q' * 27}\n[abc</s>]"]
+    assert any("left out 64 prompt token" in c for c in datamodule.prepared_data.notes["choices"])
+
+
+@pytest.mark.parametrize("row_length", [32, None])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt2", {}),
+        ("llama", {}),
+        ("gpt_neox", {}),
+        ("qwen2", {"attn_implementation": "eager"}),
+        ("mistral", {"sliding_window": 4}),
+    ],
+)
+def test_logits_and_gradients_equal_those_of_each_sample_alone(family, options, row_length):
+    datamodule, model = datamodule_of(row_length=row_length), tiny(family, **options)
+    datamodule.check_model(model)
+    loader = datamodule.train_dataloader()
+    batch = next(iter(loader))
+    output = model(**batch)
+    logits, total, count = [], 0, 0
+    for index in loader.batch_info.indices:
+        sample = {k: torch.from_numpy(v)[None] for k, v in loader.dataset[index].items()}
+        alone, counted = model(**sample), (sample["labels"] != -100).sum()
+        logits.append(alone.logits[0][sample["labels"][0] != -100])
+        total, count = total + alone.loss * counted, count + counted
+    assert (len(logits) > len(batch["labels"])) == bool(row_length)
+    torch.testing.assert_close(output.logits[batch["labels"] != -100], torch.cat(logits))
+    gradients = [
+        torch.autograd.grad(loss, list(model.parameters())) for loss in (output.loss, total / count)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+class Theirs(LightningModule):
+    def __init__(self, network, call=lambda batch: batch):
+        super().__init__()
+        self.network, self.call = network, call
+
+    def training_step(self, batch):
+        return self.network(**self.call(batch)).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(model, **options):
+    trainer = Trainer(max_steps=1, **QUIET)
+    trainer.fit(model, datamodule_of(**options))
+    return trainer
+
+
+@pytest.mark.parametrize("family", ["bloom", "mamba"])
+def test_a_model_that_leaks_is_refused_before_the_first_step_and_may_pad(family):
+    model = Theirs(tiny(family).train())
+    with pytest.raises(lc.InputError, match="see each other.*row_length=None"):
+        fit(model)
+    assert model.global_step == 0 and all(module.training for module in model.modules())
+    assert fit(model, row_length=None).global_step == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"position_ids": None}, "without position_ids"),
+        ({"attention_mask": torch.ones(1, 32)}, "with an attention_mask"),
+        ({"use_cache": None}, "without use_cache=False"),
+    ],
+)
+def test_a_step_that_calls_a_sound_model_in_a_leaking_way_is_refused(change, fault):
+    network, batch = tiny("llama"), next(iter(datamodule_of(batch_size=1).train_dataloader()))
+    assert not torch.allclose(network(**batch).logits, network(**batch | change).logits, atol=1e-3)
+    with pytest.raises(lc.InputError, match=f"LlamaForCausalLM was called {fault}"):
+        fit(Theirs(network, lambda batch: batch | change), batch_size=1)
+    assert fit(Theirs(network), batch_size=1).global_step == 1
+
+
+class Attention(torch.nn.Module):
+    """No transformers model. It keeps samples apart if it is told to."""
+
+    def __init__(self, masks):
+        super().__init__()
+        self.masks, self.embedding = masks, torch.nn.Embedding(BYTES, 8)
+
+    def forward(self, input_ids, position_ids):
+        x = self.embedding(input_ids)[:, None] / 3
+        mask = lc.segment_mask((position_ids == 0).cumsum(1) * self.masks, causal=True)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)[:, 0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_module_is_checked_through_its_forward_or_said_to_be_unchecked():
+    with pytest.warns(UserWarning, match=r"call datamodule.check_model\(model\)"):
+        next(iter(datamodule_of().train_dataloader()))
+    datamodule = datamodule_of()
+    datamodule.check_model(Attention(masks=True))
+    next(iter(datamodule.train_dataloader()))
+    with pytest.raises(lc.InputError, match="Attention lets the samples"):
+        datamodule.check_model(Attention(masks=False))
+    with pytest.warns(UserWarning, match="could not check"):
+        datamodule.check_model(torch.nn.Linear(2, 2))
+
+
+def test_a_model_with_another_tokenizer_or_too_little_room_is_refused(tmp_path):
+    with pytest.raises(lc.InputError, match="the model takes 8: set max_length=8"):
+        datamodule_of().check_model(tiny("gpt2", max_position_embeddings=8))
+    other = datamodule_of(max_vocab_size=262)
+    model = lc.LanguageModel(**other.data_info, hidden_size=8)
+    model.save_pretrained(tmp_path, other.text_tokenizer)
+    pretrained = lc.LanguageModel(vocab_size=262, weights=str(tmp_path))
+    with pytest.raises(lc.InputError, match="has another tokenizer"):
+        datamodule_of().check_model(pretrained)
+    datamodule_of(tokenizer=tmp_path).check_model(pretrained)
+
+
+class PlainDescent(lc.LanguageModel):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
+@pytest.mark.parametrize("row_length", [32, None])
+def test_accumulated_batches_take_the_step_of_the_mean_over_all_tokens(row_length):
+    weights = []
+    for batch_size in (24, 2):
+        datamodule = datamodule_of(row_length=row_length, batch_size=batch_size)
+        torch.manual_seed(0)
+        model = PlainDescent(**datamodule.data_info, hidden_size=8, layers=1, heads=2)
+        Trainer(max_epochs=1, accumulate_grad_batches=50, **QUIET).fit(model, datamodule)
+        weights.append(list(model.parameters()))
+    torch.testing.assert_close(*weights)
+
+
+def test_an_answer_does_not_depend_on_its_batch_mates_even_near_the_context_limit():
+    prompts, answers = ["q", "q" * 20, "q" * 60], []
+    datamodule = datamodule_of(max_length=32)
+    torch.manual_seed(0)
+    model = lc.LanguageModel(**datamodule.data_info, hidden_size=8, heads=2, max_new_tokens=9)
+    for some in (prompts, prompts[:2], prompts[:1]):
+        datamodule.use_schema(datamodule.data_schema, inputs=some)
+        [batch] = datamodule.predict_dataloader()
+        answers.append([ids.tolist() for ids in model.eval().predict_step(batch)])
+    assert answers[0][:2] == answers[1] and answers[0][:1] == answers[2]
+    assert [len(ids) for ids in answers[0]] == [9, 9, 8]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"documents": "page"}, "documents must be one of"),
+        ({"text_column": "a", "prompt_column": "b"}, "give text_column, or"),
+        ({"chat_template": "plain"}, "chat_template has no effect"),
+        ({"data": None, "train_dataset": [{"text": "a"}]}, "as path"),
+    ],
+)
+def test_wrong_options_are_refused(options, message):
+    with pytest.raises(lc.InputError, match=message):
+        datamodule_of(**options).setup()
+
+
+def test_without_transformers_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(lc.InputError, match=r"pip install '.\[transformers\]'"):
+        lc.LanguageModelDataModule()
+
+
+@pytest.mark.hub
+def test_a_real_chat_models_ids_are_its_own_and_only_its_answers_count():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    datamodule = datamodule_of([{"messages": CHAT[1:]}], tokenizer=name, row_length=128)
+    sample, own = datamodule.datasets["train"][0], transformers.AutoTokenizer.from_pretrained(name)
+    assert sample["input_ids"].tolist() == own.apply_chat_template(CHAT[1:])["input_ids"]
+    answers = own.decode(sample["labels"][sample["labels"] != -100])
+    assert answers == "<think>hm</think>Yes<|im_end|> Quite <|im_end|>"
+
+
+@pytest.mark.hub
+def test_gsm8k_has_the_tokens_of_gpt2s_own_tokenizer(real_data):
+    name, path = "distilbert/distilgpt2", real_data / "gsm8k/test.jsonl"
+    rows = list(map(json.loads, path.read_text().splitlines()[:100]))
+    datamodule = datamodule_of(rows, tokenizer=name, row_length=512)
+    texts = [f"{row['question']}\n{row['answer']}<|endoftext|>" for row in rows]
+    own = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    assert [sample["input_ids"].tolist() for sample in datamodule.datasets["train"]] == own
