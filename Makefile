@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint docs bench bench-quality bench-rows bench-scale gpu-check
+.PHONY: train test lint docs bench bench-quality bench-lm bench-rows bench-scale gpu-check
 
 train: .venv/installed
 	$(BIN)/python train.py datamodule=seq2seq
@@ -23,6 +23,9 @@ bench: .venv/installed-dev
 
 bench-quality: .venv/installed-dev
 	$(BIN)/python -m benchmarks.time_to_quality
+
+bench-lm: .venv/installed-dev
+	$(BIN)/python -m benchmarks.lm_speed
 
 bench-rows: .venv/installed-dev
 	$(BIN)/python -m benchmarks.rows
