@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     from lightning_collate.datamodules.from_datasets import _FromDatasets
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 
 class _FromDatasetsClass:
