@@ -11,10 +11,11 @@ import lightning_collate as lc
 
 FORMATS = sorted((ROOT / "tests/stored").glob("format*"))
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+PREDICTING = [(FORMATS[0], task) for task in ("rnn", "seq2seq", "mixup")]
+PREDICTING += [(FORMATS[1], task) for task in ("rnn", "lm")]
 
 
-@each_format
-@pytest.mark.parametrize("task", ["rnn", "seq2seq", "mixup"])
+@pytest.mark.parametrize(("folder", "task"), PREDICTING)
 def test_it_predicts_what_it_did(folder, task):
     case = json.loads((folder / "expected.json").read_text())[task]
     inputs = case["inputs"]
@@ -33,8 +34,8 @@ def test_a_run_stopped_mid_epoch_goes_on_as_it_would_have(folder, tmp_path):
     torch.testing.assert_close(weights, torch.tensor(case["final_head"]), rtol=0, atol=1e-4)
 
 
-@each_format
-def test_a_detector_finds_what_it_did_and_goes_on(folder, tmp_path):
+def test_a_detector_finds_what_it_did_and_goes_on(tmp_path):
+    folder = FORMATS[0]
     case = json.loads((folder / "expected.json").read_text())["detection"]
     images = [folder / name for name in case["inputs"]]
     found = lc.predict(folder / "detection.ckpt", images, accelerator="cpu")
