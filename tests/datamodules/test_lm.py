@@ -112,6 +112,7 @@ def test_each_answer_is_found_whatever_the_template_does_to_it(template, first, 
     assert written(datamodule, sample) == expected
     own = datamodule.text_tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
     assert sample["input_ids"].tolist() == own
+    assert datamodule.describe_sample("train", 0) == ("Yes\nSure?\nSo?", "Quite")
 
 
 def test_what_a_template_cannot_write_is_refused():

@@ -317,7 +317,10 @@ class LanguageModelDataModule(TaskDataModule):
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         sample = self.dataset_of(split)[index]
         prompt, answer = np.split(sample["input_ids"], [batches.prompt_length(sample)])
-        return self._decoded(prompt.tolist()), self._decoded(answer.tolist())
+        # A chat's own text starts with the template's preamble, which says nothing of the sample.
+        is_chat = self.data_schema["kinds"][0] == "chat"
+        asked = self.texts_of("input.text", split, [index]) if is_chat else None
+        return asked[0] if asked else self._decoded(prompt.tolist()), self._decoded(answer.tolist())
 
     def data_facts(self) -> dict[str, Any]:
         from lightning_collate.datamodules.lm.showing import first_row, row_lines
