@@ -40,14 +40,15 @@ class FullSignatures(griffe.Extension):
 
 
 def _has_options(value: Any) -> bool:
-    return isinstance(value, type) and attrs.has(value)
+    return isinstance(value, type) and (attrs.has(value) or hasattr(value, "_fields"))
 
 
 def _constructor(name: str, cls: type, page: griffe.Class) -> griffe.Function:
-    """attrs writes `__init__` at run time, where a reader of the source cannot see it."""
-    fields = {field.alias: field.name for field in attrs.fields(cls)}
+    """attrs and NamedTuple write it at run time, where a reader of the source cannot see it."""
+    fields = {field.alias: field.name for field in attrs.fields(cls)} if attrs.has(cls) else {}
+    function = cls.__init__ if attrs.has(cls) else cls.__new__
     parameters = griffe.Parameters()
-    for option, parameter in inspect.signature(cls.__init__).parameters.items():
+    for option, parameter in list(inspect.signature(function).parameters.items())[1:]:
         default = getattr(parameter.default, "__name__", repr(parameter.default))
         parameters.add(
             griffe.Parameter(
