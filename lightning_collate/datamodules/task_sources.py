@@ -133,8 +133,8 @@ class TaskSources(CollateDataModule):
 
     def _forget_data(self) -> None:
         # The model was built for this schema, and Lightning calls `setup` again for each stage.
-        is_in_use = self._setup_may_set_datasets or is_reloading(self.trainer)
-        if "data_schema" in vars(self) and is_in_use and not self._is_generated:
+        has_schema = "data_schema" in vars(self) and not self._is_generated
+        if has_schema and (self._setup_may_set_datasets or is_reloading(self.trainer)):
             self._fixed_schema = self.data_schema
         self._prepared, self._is_generated = None, False
         super()._forget_data()
