@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=50, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+# For the processes that tests start too: weights are equal only with the same number of threads.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +19,10 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("LIGHTNING_COLLATE_DATA is not set")
     return Path(folder)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Lightning collects garbage often, and the imported modules never are any
 
 
 def pytest_runtest_setup(item):

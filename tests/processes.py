@@ -16,23 +16,7 @@ ROOT = Path(__file__).parents[1]
 TIMEOUT = 240
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    [
-        "lightning_collate.app.launching",
-        "lightning_collate.datamodules.detection.datamodule",
-        "lightning_collate.datamodules.mixup.datamodule",
-        "lightning_collate.models.detection",
-        "lightning_collate.models.seq2seq",
-        "faster_coco_eval",
-        "hypothesis",
-        "pytest",
-        "torch._dynamo",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.gpt2.modeling_gpt2",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor.parallel",
-    ]
-)
+context.set_forkserver_preload(["tests.warm"])
 
 
 class Outcome(NamedTuple):
