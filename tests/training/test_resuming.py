@@ -10,6 +10,7 @@ from toys import make_trainer
 from twins import Toy, ours, weights
 
 import lightning_collate as lc
+from lightning_collate.loading.plan.position import Position
 
 
 class Wrapper:
@@ -196,3 +197,20 @@ def test_the_batch_size_finder_leaves_whole_epochs(tmp_path):
     trainer.fit(model, datamodule)
     seen = [n for _, _, [indices] in model.seen for n in indices]
     assert datamodule.batch_size > 3 and sorted(seen) == sorted([*range(40)] * 2)
+
+
+def test_an_epoch_of_the_first_plan_ends_whole_though_it_has_more_steps_than_len(tmp_path):
+    def loader():
+        plan = lc.BatchPlan([150] * 1000, max_tokens=400)
+        return lc.PlannedLoader(twins.samples(1000), plan)
+
+    (trainer := make_trainer(max_steps=1)).fit(Toy(), loader())
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    checkpoint = torch.load(path)
+    [state] = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    del state["batch"], state["position"]["version"]
+    torch.save(checkpoint, path)
+    rest = loader().plan.steps(Position.from_state(state["position"]))
+    assert len(rest) > len(loader())
+    make_trainer(max_epochs=1).fit(model := Toy(), loader(), ckpt_path=path)
+    assert [indices for _, _, [indices] in model.seen] == [step.indices.tolist() for step in rest]
