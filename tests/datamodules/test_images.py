@@ -161,3 +161,9 @@ def test_detection_images_are_scaled_copies_whatever_their_types_and_sizes():
         assert torch.equal(image, original if original.is_floating_point() else original / 255)
         image.fill_(-1)
         assert torch.equal(sample, original)
+
+
+def test_an_example_is_named_by_its_image_file(coco):
+    assert lc.DetectionDataModule(**coco).describe_sample("val", 1) == ("b.png", [])
+    name, label = lc.MixUpDataModule().describe_sample("val", 0)
+    assert name.endswith(".png") and "/" not in name and label == "circle"

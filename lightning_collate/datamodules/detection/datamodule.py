@@ -174,8 +174,7 @@ class DetectionDataModule(ImageDataModule):
 
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         names = [self.classes[label - 1] for label in _labels(self.dataset_of(split)[index])]
-        [where] = self.texts_of("where", split, [index]) or [f"image {index}"]
-        return where, [{"label": name} for name in names]
+        return self._image_name(split, index), [{"label": name} for name in names]
 
     def data_facts(self) -> dict[str, Any]:
         data = self.prepared_data

@@ -43,6 +43,10 @@ class ImageDataModule(TaskDataModule):
                 raise InputError(f"input {index} must be a path, a PIL image or uint8 (H, W, 3)")
             yield Record(array, "", f"input {index}")
 
+    def _image_name(self, split: str, index: int) -> str:
+        path, where = (self.texts_of(name, split, [index]) or [""] for name in ("path", "where"))
+        return Path(path[0]).name or where[0] or f"image {index}"
+
     def _composed(self, option: str) -> Callable[..., Any] | None:
         transforms = getattr(self, option)
         if not transforms or callable(transforms):

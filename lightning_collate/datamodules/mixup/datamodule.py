@@ -184,6 +184,9 @@ class MixUpDataModule(ImageDataModule):
         labels = super().sample_labels(dataset, split)
         return ready_labels(dataset, self.multi_label) if labels is None else labels
 
+    def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
+        return self._image_name(split, index), super().describe_sample(split, index)[1]
+
     draw_samples = draw_mixed_images
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
