@@ -185,7 +185,7 @@ class CollateDataModule(DatasetsBySplit):
             if in_rows or self.cost == "summed":
                 require_unpadded(dataset, collator, sizes, row_length)
             sizes = WidthRule.checked(self.pad_multiple, self.pad_widths).allocated(sizes)
-        options = self._plan_options(split_of(split), sizes)
+        options = self.plan_options(split_of(split), sizes)
         if split == "train":
             options["weights"] = self._ask(self.sample_weights, split)
             options["loss_counts"] = self._ask(lambda d: self.sample_loss_counts(d, split), split)

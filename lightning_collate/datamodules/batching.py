@@ -90,7 +90,8 @@ class BatchingOptions(SubclassableDataModule):
             return None
         return Fold(self.fold or 0, self.folds or DEFAULT_FOLDS)
 
-    def _plan_options(self, split: str, sizes: Any) -> dict[str, Any]:
+    def plan_options(self, split: str, sizes: Any) -> dict[str, Any]:
+        """The keyword arguments of a split's `BatchPlan`, given its sizes or `None`."""
         if np.ndim(sizes) == 0 and (self.pad_multiple != 1 or self.pad_widths is not None):
             warnings.warn(
                 "pad_multiple and pad_widths round the samples' sizes, and these samples have "

@@ -121,10 +121,14 @@ class TaskSources(CollateDataModule):
             self.raw_datasets  # noqa: B018  (our own `load_datasets` prepares the data)
         return self._prepared
 
-    def use_schema(self, schema: Schema, *, inputs: Any = None) -> None:
-        """Encode with a checkpoint's schema, and read only `inputs` or `test_path` if given."""
+    def fix_schema(self, schema: Schema) -> None:
+        """From now on encode with this schema, in place of one that `fit_schema` learns."""
         self._forget_data()
         self._fixed_schema = schema
+
+    def use_schema(self, schema: Schema, *, inputs: Any = None) -> None:
+        """Encode with a checkpoint's schema, and read only `inputs` or `test_path` if given."""
+        self.fix_schema(schema)
         if inputs is not None or self.test_path is not None:
             self._only = ("test", self.test_path) if inputs is None else ("predict", inputs)
             if self.prepared_data is None:

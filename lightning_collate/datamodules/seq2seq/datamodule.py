@@ -127,8 +127,7 @@ class Seq2SeqDataModule(TextDataModule):
         # A model that was trained on our SOS and EOS must go on getting those.
         if not state_dict.get(OWN_TOKENS) and self._has_own_tokens:
             schema = {key: value for key, value in self.data_schema.items() if key != OWN_TOKENS}
-            self._forget_data()
-            self._fixed_schema = schema
+            self.fix_schema(schema)
         super().load_state_dict(state_dict)
 
     @property
@@ -172,8 +171,8 @@ class Seq2SeqDataModule(TextDataModule):
         move = partial(move_data_to_device, device=device)
         return batch.moved(move) if isinstance(batch, Seq2SeqBatch) else move(batch)
 
-    def _plan_options(self, split: str, sizes: Any) -> dict[str, Any]:
-        options = super()._plan_options(split, sizes)
+    def plan_options(self, split: str, sizes: Any) -> dict[str, Any]:
+        options = super().plan_options(split, sizes)
         if self.row_length is None or split == "train" or self.batch_size is None:
             return options
         # `batch_size` counts shared rows: padded batches get as many cells as those have.
