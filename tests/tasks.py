@@ -7,6 +7,7 @@ CLASSES = {
     "seq2seq": "Seq2SeqDataModule",
     "mixup": "MixUpDataModule",
     "detection": "DetectionDataModule",
+    "lm": "LanguageModelDataModule",
 }
 QUICK = ["trainer.max_epochs=1", "trainer.limit_train_batches=6", "logger=none"]
 SMALL = {

@@ -9,7 +9,7 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from PIL import Image
 from processes import ROOT, _main, cli, on_ranks
-from tasks import QUICK, SMALL
+from tasks import CLASSES, QUICK, SMALL
 
 import lightning_collate as lc
 from lightning_collate.app.building import build_datamodule
@@ -89,7 +89,7 @@ def test_each_experiment_composes_with_its_tasks_model(name):
     with initialize_config_dir(str(CONFIGS), version_base="1.3"):
         config = compose("train", [f"experiment={name}", "datamodule.path=x"])
     built = build_datamodule(OmegaConf.to_container(config.datamodule))
-    task = type(built).__name__.removesuffix("DataModule").lower()
+    task = next(task for task, kind in CLASSES.items() if kind == type(built).__name__)
     assert (
         config.model._target_
         == yaml.safe_load((CONFIGS / f"model/{task}.yaml").read_text())["_target_"]
