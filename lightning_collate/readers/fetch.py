@@ -15,11 +15,12 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers.archives import is_archive, unpack
 from lightning_collate.readers.faults import explained
 from lightning_collate.readers.layout import data_entries, listing
+from lightning_collate.readers.mirror import mirror_folder
+from lightning_collate.readers.remote import BUSY_STATUSES, has_protocol, is_http
 
 ALGORITHMS_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 TIMEOUT_SECONDS = 60
 RETRIES = 3
-BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
 def fetch(
@@ -32,7 +33,7 @@ def fetch(
     """`member` is a path inside the archive or folder, or several of which the first found wins."""
     expected = None if checksum is None else _parse_checksum(str(checksum))
     with explained(f"{location} cannot be fetched", OSError):
-        if is_url(str(location)):
+        if is_http(str(location)):
             path = _download(str(location), _download_folder(str(location), cache_dir), expected)
         else:
             path = _local(location, expected)
@@ -41,11 +42,10 @@ def fetch(
 
 
 def needs_download(location: str, cache_dir: Path) -> bool:
-    return is_url(location) and not any(_download_folder(location, cache_dir).glob("*"))
-
-
-def is_url(location: str) -> bool:
-    return bool(re.match(r"https?://", location, re.IGNORECASE))
+    """Whether it is a URL that has not been fetched into this cache before."""
+    if is_http(location):
+        return not any(_download_folder(location, cache_dir).glob("*"))
+    return has_protocol(location) and not mirror_folder([location], cache_dir).exists()
 
 
 def _download_folder(url: str, cache_dir: Path) -> Path:

@@ -1,22 +1,42 @@
 """The one place where bytes become text."""
 
+import bz2
 import gzip
+import io
+import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
 from lightning_collate.readers.faults import explained
 
 CHUNK_CHARACTERS = 2**18
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+
+def _open_zstd(file: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+# Each of these raises if the file ends early.
+UNPACKERS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
 
 
 def plain(path: Path) -> Path:
-    """The path without a final `.gz`."""
-    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+    """The path without a final `.gz`, `.zst` or the like."""
+    return path.with_suffix("") if path.suffix.lower() in UNPACKERS else path
 
 
 def suffix_of(path: Path) -> str:
@@ -24,11 +44,13 @@ def suffix_of(path: Path) -> str:
 
 
 def _chunks(path: Path, encoding: str) -> Iterator[str]:
-    unreadable = explained(f"{path} cannot be read", OSError, EOFError, zlib.error)
-    is_packed = plain(path) != path
-    opener: Any = gzip.open if is_packed else open
+    unpack = UNPACKERS.get(path.suffix.lower())
     try:
-        with unreadable, opener(path, "rt", encoding=encoding, newline="") as file:
+        with (
+            explained(f"{path} cannot be read", *DAMAGE),
+            open(path, "rb") as raw,
+            io.TextIOWrapper(unpack(raw) if unpack else raw, encoding, newline="") as file,
+        ):
             allowed, total = limits.unpacked_limit(path.stat().st_size), 0
             while chunk := file.read(CHUNK_CHARACTERS):
                 # UTF-16 with no byte-order mark is often valid UTF-8, with NUL between letters.
@@ -36,7 +58,7 @@ def _chunks(path: Path, encoding: str) -> Iterator[str]:
                     raise UnicodeError
                 yield chunk if total else chunk.removeprefix("\ufeff")
                 total += len(chunk)
-                if is_packed and total > allowed:
+                if unpack and total > allowed:
                     raise InputError(f"{path} unpacks past the limit of {allowed:,} bytes")
     except LookupError:
         raise InputError(f"datamodule.encoding={encoding} is not a known encoding") from None
