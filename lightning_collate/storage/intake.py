@@ -28,6 +28,7 @@ class Intake:
     keys: np.ndarray  # a hash of each row's input
     groups: np.ndarray | None  # a hash of each row's group; 0 where it has none
     training_digest: bytes
+    held_out_digest: bytes  # of the validation and test records that the data states
 
 
 def take_in(
@@ -40,6 +41,7 @@ def take_in(
     """The digest counts a class by what it is `stored_as`, where the file numbers its classes."""
     rows: dict[str, array[int]] = defaultdict(lambda: array("q"))
     keys, groups, digest = bytearray(), bytearray(), hashlib.blake2b(digest_size=16)
+    held_out = hashlib.blake2b(digest_size=16)
     for row, (split, record) in enumerate(records):
         spool.append(record)
         rows[split].append(row)
@@ -47,10 +49,10 @@ def take_in(
         group = getattr(record.where, "group", None) if record.group is None else record.group
         if group is not None and group != "":
             groups += bytes(8 * row - len(groups)) + input_key(str(group))
-        if split == "train":
+        if split != "predict":
             is_named = stored_as and isinstance(record.target, str)
             target = stored_as.get(record.target, record.target) if is_named else record.target
-            digest.update(key + content_bytes(target))
+            (digest if split == "train" else held_out).update(key + content_bytes(target))
         if split == "predict":
             labels.add_unknown()
         else:
@@ -60,6 +62,7 @@ def take_in(
         np.frombuffer(keys, "<u8"),
         np.frombuffer(groups.ljust(len(keys), b"\0"), "<u8") if groups else None,
         digest.digest(),
+        held_out.digest(),
     )
 
 

@@ -95,6 +95,7 @@ def prepare(
         "findings": findings,
         "stored_classes": [stored_as.get(name, name) for name in classes],
         "training_digest": hashlib.blake2b(content, digest_size=16).hexdigest(),
+        "held_out_digest": intake.held_out_digest.hex(),
     }
 
 

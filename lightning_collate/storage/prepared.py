@@ -26,6 +26,7 @@ class PreparedData:
         findings: What the checks found: a text, and whether it makes the scores meaningless.
         stored_classes: The classes as the files hold them: numbers, if only metadata names them.
         training_digest: Changes when the training samples do.
+        held_out_digest: Changes when the validation or test samples that the files state do.
 
     >>> from lightning_collate import RNNDataModule
     >>> rows = [("hello", "greeting"), ("bye", "parting")]
@@ -43,6 +44,7 @@ class PreparedData:
     training_digest: str
     findings: Sequence[tuple[str, bool]] = ()
     stored_classes: Sequence[str] = ()
+    held_out_digest: str = ""
 
     @property
     def warnings(self) -> list[str]:
