@@ -17,6 +17,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.seeding import derive_seed, seed_globals
 from lightning_collate.training import checkpoint_files as files
+from lightning_collate.training.direction import mode_by_name
 from lightning_collate.training.divergence import Divergence
 from lightning_collate.training.lightning_internals import slurm_requeuer
 from lightning_collate.training.shards import shard_of
@@ -38,7 +39,8 @@ class ExactCheckpoint(Checkpoint):
     Args:
         folder: A local folder, or a URL that fsspec can write to, such as `s3://bucket/run`.
         monitor: The logged score that `best.ckpt` is best at.
-        mode: `"min"` or `"max"`. By default `"min"` if `monitor` has "loss" in its name.
+        mode: `"min"` or `"max"`. By default `"min"` if `monitor` is named like a loss or an
+            error, such as `val/mae`, `val/wer` or `val/perplexity`.
         every_minutes: Also save `last.ckpt` this often. `None` turns that off.
         every_n_steps: Also save it after each so many optimiser steps.
         check_finite: End the run, and save no more, once the loss is not finite.
@@ -68,7 +70,7 @@ class ExactCheckpoint(Checkpoint):
             raise InputError(f"the checkpoint's mode must be min or max, not {mode!r}")
         self.folder = files.located(folder)
         self.monitor = monitor
-        self.mode = mode or ("min" if "loss" in monitor else "max")
+        self.mode = mode or mode_by_name(monitor) or "max"
         self.every_minutes = every_minutes
         self.every_n_steps = every_n_steps
         self.check_finite = check_finite
