@@ -38,11 +38,11 @@ class EpochBatcher:
         if self.cumulative_weights is not None:
             mean_size = len(self.kept) / self.batch_count(version)
             size = mean_size if self.cost.max_tokens else self.cost.max_rows
-            batches = self._order_and_cut(self._draw(math.ceil(count * size), random), random)
+            batches = self.order_and_cut(self._draw(math.ceil(count * size), random), random)
             chosen = shuffled(len(batches.spans), random)[:count]
             return batches._replace(spans=batches.spans[chosen])
         for _ in range(ATTEMPTS_TO_FIT):
-            batches = self._order_and_cut(self.kept, random)
+            batches = self.order_and_cut(self.kept, random)
             if count < self.batch_count(version=1):
                 batches = merge_lone(batches, count, self.cost)
             if len(batches.spans) <= count:
@@ -80,15 +80,15 @@ class EpochBatcher:
         """The batches of a trial epoch, which depends on no seed."""
         random = keyed_random("probe", number)
         if self.cumulative_weights is None:
-            return self._order_and_cut(self.kept, random)
-        return self._order_and_cut(self._draw(len(self.kept), random), random)
+            return self.order_and_cut(self.kept, random)
+        return self.order_and_cut(self._draw(len(self.kept), random), random)
 
     def _draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         assert self.cumulative_weights is not None
         draws = np.sort(random.random(count))  # searching in order is much faster
         return self.kept[self.cumulative_weights.searchsorted(draws, side="right")]
 
-    def _order_and_cut(self, samples: np.ndarray, random: np.random.Generator) -> Batches:
+    def order_and_cut(self, samples: np.ndarray, random: np.random.Generator) -> Batches:
         everything = samples is self.kept and len(samples) == self.widths.shape[1]
         if self.group:
             groups = self._groups if everything else self._groups[samples]

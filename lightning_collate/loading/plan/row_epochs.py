@@ -43,7 +43,7 @@ class RowBatcher(EpochBatcher):
     def evaluation(self) -> Batches:
         if not self.group:
             return self._cut(self.kept)
-        return self._order_and_cut(self.kept, keyed_random("evaluation"))
+        return self.order_and_cut(self.kept, keyed_random("evaluation"))
 
     @cached_property
     def _count(self) -> int:
@@ -63,7 +63,7 @@ class RowBatcher(EpochBatcher):
         packing.settle(keyed_random("lasting rows"))
         return packing
 
-    def _order_and_cut(self, samples: np.ndarray, random: Generator) -> Batches:
+    def order_and_cut(self, samples: np.ndarray, random: Generator) -> Batches:
         """The oversized samples come last."""
         widths = self.widths.take(samples, axis=1)
         alone = self.cost.oversized(widths)
