@@ -180,7 +180,8 @@ def _open_classes(
         for file, _ in found:
             if not is_image(file):
                 notes.drop("not an image", str(file))
-        for (file, label), frame in zip(images, check_images(f for f, _ in images), strict=True):
+        frames = check_images((file for file, _ in images), decode=options.skip_corrupt)
+        for (file, label), frame in zip(images, frames, strict=True):
             with skippable(file, options, notes):
                 frame.result()
                 yield LabelledImage(file, label, str(file))

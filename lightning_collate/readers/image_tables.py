@@ -48,7 +48,8 @@ def open_image_table(
 
     def checked(notes: Notes) -> Iterator[LabelledImage]:
         ours, ahead = tee(rows(notes))
-        for record, frame in zip(ours, check_images(row[0] for row in ahead), strict=True):
+        frames = check_images((row[0] for row in ahead), decode=options.skip_corrupt)
+        for record, frame in zip(ours, frames, strict=True):
             with skippable(record.where, options, notes):
                 if fault := frame.exception():
                     raise InputError(f"{record.where}: {fault}")

@@ -1,10 +1,9 @@
 """Image files -> pixels as they are displayed."""
 
-import os
+import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import islice
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -13,6 +12,7 @@ from PIL import ExifTags, Image
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.limits import MAX_IMAGE_PIXELS
+from lightning_collate.readers.threads import in_threads
 
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -29,6 +29,11 @@ UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# In a JPEG's compressed data, the next marker that is no restart. A progressive one has more scans.
+JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+PROGRESSIVE_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff\xc4\xda\xdd]")
+JPEG_END = b"\xff\xd9"
+PNG_METADATA = (b"eXIf", b"Raw profile type", b"XML:com.adobe.xmp")  # each may hold an orientation
 
 
 class Frame(NamedTuple):
@@ -53,7 +58,7 @@ def load_image(path: Path, channels: int = 3) -> np.ndarray:
 
 
 def decode(file: Path | IO[bytes], where: str, channels: int | None = None) -> np.ndarray:
-    with _opened(file, where) as image:
+    with opened(file, where) as image:
         return to_pixels(image, channels)
 
 
@@ -62,8 +67,13 @@ def to_pixels(image: Image.Image, channels: int | None = None) -> np.ndarray:
     if channels not in (None, 1, 3):
         raise InputError(f"images have 1 or 3 channels, not {channels}")
     image.load()
-    if (orientation := _orientation(image)) != 1:
+    if (orientation := orientation_of(image)) != 1:
         image = image.transpose(UPRIGHT[orientation])
+    return upright_pixels(image, channels)
+
+
+def upright_pixels(image: Image.Image, channels: int | None) -> np.ndarray:
+    """`to_pixels` of an image that has been turned upright already."""
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
@@ -77,31 +87,53 @@ def to_pixels(image: Image.Image, channels: int | None = None) -> np.ndarray:
     return pixels.reshape(image.height, image.width, channels)
 
 
-def check_images(paths: Iterable[Path]) -> Iterator[Future[Frame]]:
-    """Decode each file in a thread. `result()` gives its frame, or raises its `InputError`."""
-    remaining = iter(paths)
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        while batch := list(islice(remaining, 256)):
-            yield from [pool.submit(_check, path) for path in batch]
+def check_images(paths: Iterable[Path], decode: bool = True) -> Iterator[Future[Frame]]:
+    """Check each file in a thread. `result()` gives its frame, or raises its `InputError`.
+
+    Without `decode`, a JPEG or PNG whose structure is whole is taken to be sound.
+    """
+    return in_threads(_decoded_frame if decode else read_frame, paths)
 
 
-def _orientation(image: Image.Image) -> int:
+def read_frame(path: Path) -> Frame:
+    """From the header, if the file is neither cut short nor garbled. Else decoding decides."""
+    with suppress(InputError, OSError), open(path, "rb") as file, opened(file, "") as image:
+        if is_jpeg(image):
+            marker = PROGRESSIVE_JPEG_MARKER if "progressive" in image.info else JPEG_MARKER
+            found = marker.search(file.read())
+            if found and found[0] == JPEG_END:
+                return Frame(*image.size, orientation_of(image))
+        elif image.format == "PNG":
+            image.verify()  # each chunk's checksum
+            file.seek(0)
+            content = file.read()
+            if not any(name in content for name in PNG_METADATA):
+                return Frame(*image.size, 1)
+    return _decoded_frame(path)
+
+
+def is_jpeg(image: Image.Image) -> bool:
+    return image.format in ("JPEG", "MPO")  # cameras add a preview, which makes it an MPO
+
+
+def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation, 1 if absent or invalid. Both pixels and boxes are turned by it."""
     stated = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(stated) if stated in UPRIGHT else 1
 
 
-def _check(path: Path) -> Frame:
-    with _opened(path, str(path)) as image:
+def _decoded_frame(path: Path) -> Frame:
+    with opened(path, str(path)) as image:
         size = image.size
         image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
         image.load()
         # Pillow turns a TIFF upright while it loads, and then removes the tag.
-        return Frame(*(image.size if image.format == "TIFF" else size), _orientation(image))
+        return Frame(*(image.size if image.format == "TIFF" else size), orientation_of(image))
 
 
 @contextmanager
-def _opened(file: Path | IO[bytes], where: str) -> Iterator[Image.Image]:
+def opened(file: Path | IO[bytes], where: str) -> Iterator[Image.Image]:
+    """An image whose header is read. Whatever fails within is an `InputError` that names it."""
     too_large = f"{where} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
     Image.init()
     try:

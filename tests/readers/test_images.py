@@ -5,7 +5,7 @@ from readers.reading import read, rows, write
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.classified_images import open_images
-from lightning_collate.readers.images import check_images, load_image
+from lightning_collate.readers.images import check_images, load_image, read_frame
 from lightning_collate.readers.records import Notes
 from lightning_collate.readers.torchvision_sets import open_torchvision
 
@@ -41,7 +41,7 @@ def test_exif_rotation(tmp_path, orientation, suffix):
     with Image.open(path) as stored:
         upright = ImageOps.exif_transpose(stored)
     np.testing.assert_array_equal(load_image(path), upright)
-    [frame] = check_images([path])
+    [frame] = check_images([path], decode=False)
     assert frame.result().displayed == upright.size == ((16, 24) if orientation > 4 else (24, 16))
 
 
@@ -123,3 +123,26 @@ def test_torchvision_downloads_only_when_read_and_explains_a_failure(tmp_path, m
         source.splits["test"](Notes())
     with pytest.raises(InputError, match="no data set 'Cifar11'"):
         open_torchvision("Cifar11", tmp_path, {})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"format": "JPEG"}, {"format": "JPEG", "progressive": True}, {"format": "PNG"}],
+    ids=str,
+)
+def test_set_up_decodes_no_sound_file_and_misses_no_cut_one(tmp_path, monkeypatch, options):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 48, 3), np.uint8))
+    image.save(file := tmp_path / "a", **options)
+    content = file.read_bytes()
+    with monkeypatch.context() as undecodable:
+        undecodable.delattr("PIL.ImageFile.ImageFile.load_prepare")
+        for trailer in (b"", b"a phone's own data"):
+            file.write_bytes(content + trailer)
+            assert read_frame(file) == (48, 40, 1)
+    middle = len(content) // 2
+    damaged = [content[:end] for end in range(0, len(content) - 40, 97)]
+    damaged += [content[:middle] + b"\xff\xc0\xff\xff" + content[middle + 4 :]]
+    for each in damaged:
+        file.write_bytes(each)
+        with pytest.raises(InputError, match="/a is not a readable image"):
+            read_frame(file)
