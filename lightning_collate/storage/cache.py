@@ -2,25 +2,29 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from lightning_collate.errors import InputError
 from lightning_collate.storage.flat import Store, StoreWriter
+
+log = logging.getLogger(__name__)
 
 # Raise this when the arrays, or the records that a reader gives, change: it is part of the key.
 CACHE_FORMAT = 4
 # Up to this size a file is hashed at every start; past it, only once its timestamps have moved.
 ALWAYS_HASHED_BYTES = 16 * 2**20
 TIMESTAMP_TICK_NS = 2 * 10**9  # the coarsest of common file systems
+SILENT_WAIT_SECONDS = 5
 
 
 def default_cache_dir() -> Path:
@@ -28,17 +32,17 @@ def default_cache_dir() -> Path:
 
 
 def open_or_build(
-    cache_dir: Path, key: Any, build: Callable[[StoreWriter], dict[str, Any]]
+    cache_dir: Path, key: Any, build: Callable[[StoreWriter], dict[str, Any]], kind: str = "data"
 ) -> tuple[Store, dict[str, Any]]:
     """The store for `key` and the facts that `build` returned, built by one process at most."""
-    folder = cache_dir / "data" / json_digest([CACHE_FORMAT, key])
+    folder = cache_dir / kind / json_digest([CACHE_FORMAT, key])
     manifest = _sound_manifest(folder)
     if manifest is None:
         with building(folder) as draft:
             manifest = _sound_manifest(folder)  # another job may have built it while we waited
             if manifest is None:
-                manifest = _write(draft, build)
                 shutil.rmtree(folder, ignore_errors=True)
+                manifest = _write(draft, build)
                 draft.rename(folder)
     return Store(folder, manifest["layouts"]), manifest["facts"]
 
@@ -60,7 +64,7 @@ def building(folder: Path) -> Iterator[Path]:
     draft = folder.with_name(f"{folder.name}.draft")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f"{folder.name}.lock")):
+        with _locked(folder):
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             try:
@@ -98,6 +102,15 @@ def file_digest(file: Path) -> str:
 
 def json_digest(value: Any) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _locked(folder: Path) -> AbstractContextManager[Any]:
+    lock = FileLock(folder.with_name(f"{folder.name}.lock"))
+    try:
+        return lock.acquire(SILENT_WAIT_SECONDS)
+    except Timeout:
+        log.info("Data: waiting for another process, which is building %s", folder)
+        return lock.acquire()
 
 
 def _write(draft: Path, build: Callable[[StoreWriter], dict[str, Any]]) -> dict[str, Any]:

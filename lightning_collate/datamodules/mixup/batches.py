@@ -4,18 +4,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.transforms.v2 import Resize
 from torchvision.transforms.v2.functional import resize
 
 from lightning_collate import InputError, MixupCollator, collate
+from lightning_collate.core.batches import MixedBatch
 from lightning_collate.datamodules.images.base import as_image
+from lightning_collate.datamodules.images.buffers import recycled
+from lightning_collate.datamodules.images.first_resize import first_resize
 from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.storage.flat import Store, label_flags
 
 LONGEST_UNSTATED_SIDE = 128
+CACHED_VALUES = 2**17  # so many floats stay in the processor's cache from one pass to the next
 
 
 class StoredClassifiedImages(StoredImages):
@@ -25,11 +31,12 @@ class StoredClassifiedImages(StoredImages):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int | Tensor]:
         row = self.rows[index]
+        return self.image(row), self.label(row)
+
+    def label(self, row: Any) -> int | Tensor:
         if self.store.is_ragged("labels"):
-            return self.image(row), torch.from_numpy(
-                label_flags(self.store, row[None], self.classes)[0]
-            )
-        return self.image(row), int(self.store.array("labels")[row])
+            return torch.from_numpy(label_flags(self.store, row[None], self.classes)[0])
+        return int(self.store.array("labels")[row])
 
 
 @dataclass
@@ -40,14 +47,23 @@ class TransformedImages(Dataset[Any]):
     transform: Callable[..., Any] | None
     size: list[int]
 
+    def __post_init__(self) -> None:
+        self._last_resize = Resize(self.size)
+
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
-        image, label = self.dataset[index]
-        image = as_image(image)
-        if self.transform is not None:
-            image = as_image(self.transform(image))
+        stored = self.dataset
+        may_reduce = type(stored) is StoredClassifiedImages and stored.may_reduce
+        if may_reduce and (read := first_resize(self.transform, self._last_resize)):
+            row = stored.rows[index]
+            image, label = as_image(read(stored, row)), stored.label(row)
+        else:
+            image, label = stored[index]
+            image = as_image(image)
+            if self.transform is not None:
+                image = as_image(self.transform(image))
         return image if list(image.shape[1:]) == self.size else resize(image, self.size), label
 
 
@@ -67,7 +83,15 @@ class Normalizer:
         scale, shift = (
             factor.to(images.device, non_blocking=True) for factor in (1 / (255 * std), -mean / std)
         )
-        return images.float().mul_(scale).add_(shift)
+        if not images.is_cpu or images.ndim != 4:
+            return images.float().mul_(scale).add_(shift)
+        floats, rows = (
+            recycled(images.shape, np.float32),
+            max(1, CACHED_VALUES // images[0].numel()),
+        )
+        for part, source in zip(floats.split(rows), images.split(rows), strict=True):
+            part.copy_(source).mul_(scale).add_(shift)
+        return floats
 
 
 @dataclass
@@ -85,12 +109,31 @@ class ImageCollator:
             self.mixer.set_epoch(epoch)
 
     def stack(self, samples: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        images, labels = collate(samples)
+        if len({(image.shape, image.dtype) for image, _ in samples}) == 1 and _is_interleaved(
+            samples[0][0]
+        ):
+            images = recycled((len(samples), *samples[0][0].shape), np.uint8)
+            for row, (image, _) in zip(images.numpy(), samples, strict=True):
+                row[...] = image.numpy()  # NumPy separates the channels twice as fast as torch
+            [labels] = collate([(label,) for _, label in samples])
+        else:
+            images, labels = collate(samples)
         return images, labels.float() if labels[0].numel() > 1 else labels.long()
 
     def finish(self, batch: tuple[Tensor, Tensor]) -> Any:
         images = self.normalize(batch[0])
-        return (images, batch[1]) if self.mixer is None else self.mixer.mix(images, batch[1])
+        mixer = self.mixer
+        if mixer is None:
+            return images, batch[1]
+        if mixer.prob and (mixer.alpha or mixer.cutmix_alpha):
+            return mixer.mix(images, batch[1])
+        # With mixing off, `mix` would only copy the images. One pixel of each gives the targets.
+        return MixedBatch(images, mixer.mix(images[..., :1, :1], batch[1])[1])
+
+
+def _is_interleaved(image: Tensor) -> bool:
+    """Whether it is uint8 with each pixel's channels side by side, as decoding leaves them."""
+    return image.is_cpu and image.dtype == torch.uint8 and image.stride(0) == 1
 
 
 def output_size(
