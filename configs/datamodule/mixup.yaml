@@ -15,10 +15,13 @@ torchvision_dataset: null  # read where path is null, as in CIFAR10
 torchvision_arguments: {}
 skip_corrupt: false
 normalize_on_device: false
+store_size: null  # keep decoded images in the cache, their short side at most this
+reduced_decoding: true
 train_transforms: []  # like [{_target_: torchvision.transforms.v2.RandomHorizontalFlip}]
 eval_transforms: []
-image_size: null
-mean: null  # null takes the training split's
+image_size: null  # null follows the transforms, else the model's weights, else the data
+eval_crop: null  # the share of a side that the centre crop keeps; false squashes
+mean: null  # null takes the weights', else the training split's
 std: null
 
 alpha: 0.25

@@ -1,25 +1,23 @@
 """Images with a class each -> `(mixed, (y, y_partner, lam))` in training, `(images, y)` else."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import Subset
 
 from lightning_collate import InputError, MixupCollator, Notes, PreparedData, Record, Source
 from lightning_collate.datamodules.classes import class_labels, ready_labels
 from lightning_collate.datamodules.images import stored
-from lightning_collate.datamodules.images.base import ImageDataModule, Transforms, as_image
+from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.samples import write_shapes
-from lightning_collate.datamodules.mixup import batches
+from lightning_collate.datamodules.mixup import batches, ready_datasets
 from lightning_collate.datamodules.mixup.pictures import draw_mixed_images
+from lightning_collate.datamodules.mixup.preprocessing import PreprocessedImages
 from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.errors import require_count
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.options import with_options
@@ -30,14 +28,13 @@ from lightning_collate.storage.labels import RecordLabels
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import Schema
 
-log = logging.getLogger(__name__)
-
 MOST_IMAGES_TO_FIT = 1000
+MOST_READY_FILES_TO_FIT = 32  # no cache keeps the result, so each rank of each run decodes them
 MIXING = ("alpha", "cutmix_alpha", "cutmix_prob", "prob", "per_sample", "off_epoch")
 
 
 @with_options
-class MixUpDataModule(ImageDataModule):
+class MixUpDataModule(PreprocessedImages):
     """Image classification: `(mixed (B, C, H, W), (y, y_partner, lam))`, 64 images by default.
 
     Outside training a batch is `(images, y)`. Ready Datasets hold `(image, class number)`. Images
@@ -49,6 +46,9 @@ class MixUpDataModule(ImageDataModule):
         eval_transforms: The same outside training.
         skip_corrupt: Drop and count the images that do not decode.
         normalize_on_device: Keep images uint8 until they are on the device, and mix there.
+        store_size: Keep decoded images in the cache, their short side at most this.
+        reduced_decoding: In training and validation, decode a JPEG at 1/2, 1/4 or 1/8 of its size
+            where the first resize needs no more.
         image_column: Of a table that lists or holds the images: its name or number.
         label_column: Its name or number, or a list of columns that each flag a class.
         multi_label: A sample has any number of labels, and its target is a float32 0 or 1 for each
@@ -57,9 +57,11 @@ class MixUpDataModule(ImageDataModule):
         header: Whether a table has one, where that is not recognised.
         torchvision_dataset: A class in `torchvision.datasets`, read if `path` is unset.
         torchvision_arguments: For that class's constructor.
-        image_size: A side, or `[height, width]`. By default what `train_transforms` give, else the
-            median size, at most 128 a side.
-        mean: From 0 to 1, one or one a channel. By default the training split's.
+        image_size: A side, or `[height, width]`. By default what the transforms give, else what
+            the model's weights expect, else the median size, at most 128 a side.
+        eval_crop: The share of a side that the centre crop keeps; `False` squashes the whole
+            image. By default it matches the crop of `train_transforms`, or the weights'.
+        mean: From 0 to 1, one or one a channel. By default the weights', else the training split's.
         std: Likewise.
         alpha: This and the options down to `off_epoch` are `MixupCollator`'s.
         soft_labels: Give training targets as probabilities `(B, classes)`.
@@ -84,10 +86,6 @@ class MixUpDataModule(ImageDataModule):
     header: bool | None = None
     torchvision_dataset: str | None = None
     torchvision_arguments: Mapping[str, Any] | None = None
-    eval_transforms: Transforms = None
-    image_size: int | Sequence[int] | None = None
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
     alpha: float = 0.25
     cutmix_alpha: float = 0.0
     cutmix_prob: float = 0.5
@@ -99,19 +97,10 @@ class MixUpDataModule(ImageDataModule):
 
     def check_options(self) -> None:
         super().check_options()
-        self.eval_transform = self._composed("eval_transforms")
-        given = self.image_size
-        size = list(given) if isinstance(given, Sequence) else [given] * 2
-        for side in size:
-            require_count(image_size=side)
-        if len(size) != 2:
-            raise InputError(f"image_size must be a number or [height, width], not {given}")
         if self.label_smoothing and not self.soft_labels:
             raise InputError(
                 "datamodule.label_smoothing needs soft_labels=true; or set model.label_smoothing"
             )
-        stated: dict[str, Any] = {"size": given and size, "mean": self.mean, "std": self.std}
-        self._stated = {k: np.atleast_1d(v).tolist() for k, v in stated.items() if v is not None}
         if self.path is None and self.torchvision_dataset is not None:
             arguments = dict(self.torchvision_arguments or {})
             self.path = TorchvisionSet(self.torchvision_dataset, arguments)
@@ -120,19 +109,6 @@ class MixUpDataModule(ImageDataModule):
     def data_info(self) -> dict[str, Any]:
         info = {"num_classes": self.num_classes, "in_channels": self.data_schema["channels"]}
         return info | ({"multi_label": True} if self.multi_label else {})
-
-    @cached_property
-    def data_schema(self) -> Schema:
-        schema = super().data_schema | self._stated
-        if not {len(schema["mean"]), len(schema["std"])} <= {1, schema["channels"]}:
-            raise InputError(f"mean and std need {schema['channels']} value(s), one a channel")
-        image = as_image(next(iter(self.raw_datasets.values()))[0][0])
-        if len(self.raw_datasets) > 1:
-            batches.require_same_scale(self.train_transform, self.eval_transform, image)
-        if "size" not in schema:
-            schema["size"] = batches.output_size(self.train_transform, image, schema["median_size"])
-            log.info("Data: images are %d x %d; image_size= sets another size", *schema["size"])
-        return schema
 
     def write_sample(self, folder: Path) -> Path:
         return write_shapes(folder)
@@ -148,11 +124,6 @@ class MixUpDataModule(ImageDataModule):
     def record_labels(self, record: Record) -> RecordLabels:
         return class_labels(record, self.multi_label)
 
-    def fit_schema(self, records: Sequence[Record]) -> Schema:
-        channels = max(stored.array_of(record).shape[2] for record in records)
-        some = spread(records, MOST_IMAGES_TO_FIT)
-        return stored.image_statistics(stored.as_pixels(record.input, channels) for record in some)
-
     def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
         return stored.image_columns(records)
 
@@ -160,18 +131,17 @@ class MixUpDataModule(ImageDataModule):
         channels, classes = data.schema["channels"], len(data.schema["classes"])
         return batches.StoredClassifiedImages(data.store, split, channels, classes)
 
-    def wrap_dataset(self, dataset: Any, split: str) -> batches.TransformedImages:
-        transform = self.train_transform if split == "train" else self.eval_transform
-        return batches.TransformedImages(dataset, transform, self.data_schema["size"])
-
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         dataset = datasets.get("train") or next(iter(datasets.values()))
-        some = Subset(dataset, spread(range(len(dataset)), MOST_IMAGES_TO_FIT))
+        is_slow = ready_datasets.reads_files(dataset) and not self.is_released_run
+        count = MOST_READY_FILES_TO_FIT if is_slow else MOST_IMAGES_TO_FIT
+        some = Subset(dataset, spread(range(len(dataset)), count))
         images = read_each(some, lambda sample: as_image(sample[0]))
         schema = stored.image_statistics(image.permute(1, 2, 0).float().numpy() for image in images)
         if self.train_transform is None and len({image.shape for image in images}) == 1:
             schema["size"] = schema["median_size"]
-        return schema | super().infer_schema(datasets)
+        numbers = super().infer_schema(datasets)["classes"]
+        return schema | {"classes": ready_datasets.class_names(datasets, len(numbers)) or numbers}
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         collator = self._image_collator(split)
@@ -182,6 +152,10 @@ class MixUpDataModule(ImageDataModule):
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
         labels = super().sample_labels(dataset, split)
+        if labels is None and not self.multi_label:
+            if id(dataset) not in self._listed_labels:
+                self._listed_labels[id(dataset)] = dataset, ready_datasets.listed_labels(dataset)
+            labels = self._listed_labels[id(dataset)][1]
         return ready_labels(dataset, self.multi_label) if labels is None else labels
 
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
@@ -197,6 +171,11 @@ class MixUpDataModule(ImageDataModule):
         with globals_restored():  # the draws that the worker would have made
             torch.default_generator.manual_seed(self.batch_info.step.seed)
             return self.trainer.precision_plugin.convert_input(collator.finish(batch))
+
+    @cached_property
+    def _listed_labels(self) -> dict[int, tuple[Any, Any]]:
+        """By a Dataset's id. The entry holds the Dataset, so that no other gets its id."""
+        return {}
 
     def _image_collator(self, split: str) -> batches.ImageCollator:
         normalizer = batches.Normalizer(self.data_schema["mean"], self.data_schema["std"])

@@ -1,0 +1,109 @@
+"""What a ready Dataset such as `ImageFolder` says of itself without decoding its images."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.errors import InputError
+from lightning_collate.storage.prepare import spread
+
+SAMPLES_TO_CHECK = 4
+
+
+def parts_of(dataset: Any) -> Iterator[Any]:
+    """The Datasets beneath any Subset and ConcatDataset."""
+    if not isinstance(dataset, Subset | ConcatDataset):
+        yield dataset
+        return
+    for inner in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+        yield from parts_of(inner)
+
+
+def listed_labels(dataset: Any) -> np.ndarray | None:
+    """Each sample's class, if the Dataset lists them."""
+    if type(dataset).__getitem__ is Subset.__getitem__:
+        whole = listed_labels(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices, int)]
+    if type(dataset).__getitem__ is ConcatDataset.__getitem__:
+        parts = list(map(listed_labels, dataset.datasets))
+        return None if any(part is None for part in parts) else np.concatenate(parts)
+    is_torchvisions = getattr(type(dataset).__getitem__, "__module__", "").startswith(
+        "torchvision."
+    )
+    labels = _label_list(dataset)
+    if labels is None and is_torchvisions and hasattr(dataset, "loader"):  # such as Food101
+        blind = copy.copy(dataset)
+        blind.loader, blind.transform = str, None
+        return np.array(read_each(blind, lambda sample: int(sample[1])))
+    if labels is None or is_torchvisions:
+        return labels
+    # Another `__getitem__` may give other labels than it lists.
+    some = spread(range(len(labels)), SAMPLES_TO_CHECK)
+    given = read_each(Subset(dataset, some), lambda sample: int(sample[1]))
+    return labels if given == labels[some].tolist() else None
+
+
+def class_names(datasets: Mapping[str, Any], count: int) -> list[str] | None:
+    """The Datasets' own names for the first `count` classes. They must number them alike."""
+    named = [
+        (split, names)
+        for split, dataset in datasets.items()
+        for names in (_names(part, count) for part in parts_of(dataset))
+        if names
+    ]
+    if not named:
+        return None
+    first_split, longest = max(named, key=lambda each: (len(each[1]), each[0] == "train"))
+    numbers = {name: number for number, name in enumerate(longest)}
+    for split, names in named:
+        for number, name in enumerate(names):
+            if numbers.get(name, number) != number:
+                raise InputError(
+                    f"the class {name!r} is {numbers[name]} in a {first_split} Dataset and "
+                    f"{number} in a {split} Dataset: give them the same class folders, or give "
+                    "the folders as path and val_path, which match classes by name"
+                )
+        if other := [pair for pair in zip(longest, names, strict=False) if pair[0] != pair[1]]:
+            message = f"{other[0][1]!r} of a {split} Dataset counts as the class {other[0][0]!r}"
+            warnings.warn(f"{message}, whose number it has", stacklevel=2)
+    return longest[:count] if len(longest) >= count else None
+
+
+def own_transforms(dataset: Any) -> list[Any]:
+    return [p.transform for p in parts_of(dataset) if callable(getattr(p, "transform", None))]
+
+
+def reads_files(dataset: Any) -> bool:
+    return any(hasattr(part, "loader") or hasattr(part, "samples") for part in parts_of(dataset))
+
+
+def _label_list(dataset: Any) -> np.ndarray | None:
+    # `samples` first: ImageFolder reads those, and people who filter them leave `targets` stale.
+    samples = getattr(dataset, "samples", None)
+    is_pairs = isinstance(samples, list) and all(type(s) is tuple and len(s) == 2 for s in samples)
+    lists = [[label for _, label in samples]] if is_pairs else []  # type: ignore[union-attr]
+    for labels in chain(lists, (getattr(dataset, name, None) for name in ("targets", "labels"))):
+        try:
+            array = np.asarray(labels)
+        except (ValueError, TypeError):  # of different lengths, or on a GPU
+            continue
+        if array.shape == (len(dataset),) and array.dtype.kind in "iu":
+            transform = getattr(dataset, "target_transform", None)
+            return np.array(read_each(array.tolist(), transform), int) if transform else array
+    return None
+
+
+def _names(dataset: Any, count: int) -> list[str] | None:
+    classes = getattr(dataset, "classes", None)
+    if not isinstance(classes, list | tuple) or getattr(dataset, "target_transform", None):
+        return None
+    if len(classes) != count and listed_labels(dataset) is None:  # it may have merged some
+        return None
+    names = [", ".join(each) if isinstance(each, tuple) else str(each) for each in classes]
+    return names if len(set(names)) == len(names) else [f"{n} {s}" for n, s in enumerate(names)]

@@ -1,0 +1,159 @@
+"""Reads how a user's transforms size and scale images, and makes the crop that matches."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torchvision.transforms import InterpolationMode, v2
+
+from lightning_collate.datamodules.images.base import as_image
+from lightning_collate.loading.seeding import globals_restored
+
+Transform = Callable[..., Any] | None
+# Scale to `resize`, or with `keep_aspect` until that box is covered; then crop the centre.
+Crop = dict[str, Any]
+
+RANDOM_SCALES = (
+    "ResizedCrop",
+    "SizedCrop",
+    "RandomResize",
+    "ShortestSize",
+    "ScaleJitter",
+    "MaxSize",
+)
+TO_FLOAT = ("ToDtype", "ToTensor", "ConvertImageDtype", "Normalize")
+CONVERSIONS = (*TO_FLOAT, "ToImage", "PILToTensor", "ToPureTensor")
+
+
+@dataclass
+class Cover:
+    """Scales an image, keeping its aspect ratio, until it covers `box`."""
+
+    box: Sequence[int]
+    interpolation: InterpolationMode
+
+    def __call__(self, image: Tensor) -> Tensor:
+        sides = list(zip(self.box, image.shape[1:], strict=True))
+        scale = max(wanted / side for wanted, side in sides)
+        size = [max(wanted, int(side * scale)) for wanted, side in sides]
+        return v2.functional.resize(image, size, self.interpolation)
+
+
+def centre_crop(resize: Sequence[int], keep_aspect: bool = True, mode: str = "bilinear") -> Crop:
+    return {"resize": list(resize), "keep_aspect": keep_aspect, "interpolation": mode}
+
+
+def crop_steps(crop: Crop, size: list[int]) -> list[Any]:
+    box, mode = crop["resize"], InterpolationMode(crop["interpolation"])
+    if crop["keep_aspect"] and box[0] != box[1]:
+        return [Cover(box, mode), v2.CenterCrop(size)]
+    return [v2.Resize(box[0] if crop["keep_aspect"] else box, mode), v2.CenterCrop(size)]
+
+
+def rescaled(crop: Crop, size: Sequence[int], new_size: Sequence[int]) -> Crop:
+    """The same share of the image, at another size."""
+    sides = zip(crop["resize"], size, new_size, strict=True)
+    return crop | {"resize": [max(new, side * new // old) for side, old, new in sides]}
+
+
+def crop_of_share(share: float, size: Sequence[int], mode: str) -> Crop:
+    return centre_crop([math.floor(side / share) for side in size], mode=mode)
+
+
+def steps_of(transform: Any) -> list[Any]:
+    """The transforms inside any Compose, Sequential or list."""
+    inner = getattr(transform, "transforms", transform)
+    if isinstance(inner, list | tuple | nn.Sequential | nn.ModuleList):
+        return [step for each in inner for step in steps_of(each)]
+    return steps_of(inner) if inner is not transform else [] if inner is None else [inner]
+
+
+def sizes_images(steps: list[Any]) -> bool:
+    return any("Crop" in _name(step) or len(_size_of(step, "Resize")) == 2 for step in steps)
+
+
+def matching_crop(
+    steps: list[Any], size: list[int], median: Sequence[int], usual: Crop | None
+) -> Crop | None:
+    """The centre crop that shows as much as `steps` do; `None` if they squash whole images.
+
+    Where they choose the scale at random, it is `usual`, or else the largest.
+    """
+    crop = centre_crop([min(median)] * 2)
+    for step in steps:
+        name = _name(step)
+        if any(word in name for word in RANDOM_SCALES):
+            is_cropped = any("Crop" in _name(each) for each in steps)
+            return (usual or centre_crop(size)) if is_cropped else None
+        if box := _size_of(step, "Resize"):
+            crop = centre_crop((box * 2)[:2], len(box) == 1, interpolation_of([step]))
+        elif "Crop" in name:
+            view = (_size_of(step, name) * 2)[:2]
+            return rescaled(crop, view, size) if view else usual or centre_crop(size)
+    return None
+
+
+def interpolation_of(steps: list[Any]) -> str:
+    modes = (str(getattr(step, "interpolation", "")).lower() for step in steps)
+    return "bicubic" if any("bicubic" in mode for mode in modes) else "bilinear"
+
+
+def shown(step: Any) -> str:
+    """Its `repr`, unless that holds an address, which differs between runs."""
+    return getattr(step, "__name__", _name(step)) if " at 0x" in repr(step) else repr(step)
+
+
+def normalization(steps: list[Any]) -> dict[str, list[float]] | None:
+    """The mean and std of float images after `steps`, from 0 to 1, if that can be told."""
+    names = list(map(_name, steps))
+    is_scaled = "ToTensor" in names or "ConvertImageDtype" in names
+    if not (is_scaled or any(getattr(s, "scale", None) is True for s in steps)):
+        return None
+    found = [step for step in steps if _name(step) == "Normalize"]
+    if len(found) == 1:
+        return {key: [float(x) for x in getattr(found[0], key)] for key in ("mean", "std")}
+    is_plain = all(type(step).__module__.startswith("torchvision.") for step in steps)
+    return (
+        {"mean": [0.0], "std": [1.0]} if is_plain and not found and "Lambda" not in names else None
+    )
+
+
+def makes_floats(steps: list[Any]) -> bool:
+    return any(_name(step) in TO_FLOAT and "uint8" not in str(vars(step)) for step in steps)
+
+
+def only_crops_and_converts(steps: list[Any], size: list[int]) -> bool:
+    """Whether a `Crop` to `size`, a mean and a std say all that `steps` do."""
+    sizing = [step for step in steps if _name(step) not in CONVERSIONS]
+    if any(getattr(step, "max_size", None) for step in sizing):
+        return False
+    if [_name(step) for step in sizing] not in ([], ["Resize"], ["Resize", "CenterCrop"]):
+        return False
+    return not sizing or _size_of(sizing[-1], _name(sizing[-1])) == size
+
+
+def fixed_size(transform: Transform, image: Tensor, median: Sequence[int]) -> list[int] | None:
+    """The size that the transform gives to images of any shape, if there is one."""
+    if transform is None:
+        return None
+    height, width = median
+    shapes = ([n * height, m * width] for n, m in ((2, 3), (3, 2)))
+    sizes = {tried(transform, v2.functional.resize(image, shape)).shape[1:] for shape in shapes}
+    return list(sizes.pop()) if len(sizes) == 1 else None
+
+
+def tried(transform: Transform, image: Tensor) -> Tensor:
+    with globals_restored():
+        return image if transform is None else as_image(transform(image.clone()))
+
+
+def _name(step: Any) -> str:
+    """By name, so that torchvision's two versions, timm and albumentations are read alike."""
+    return type(step).__name__
+
+
+def _size_of(step: Any, name: str) -> list[int]:
+    size = getattr(step, "size", None) if _name(step) == name else None
+    return [size] if isinstance(size, int) else list(size or ())
