@@ -1,5 +1,6 @@
 """Imports of the packages that only an extra installs."""
 
+import importlib
 from typing import Any
 
 from lightning_collate.errors import InputError
@@ -14,3 +15,12 @@ def import_transformers() -> Any:
             "pip install '.[transformers]'"
         ) from error
     return transformers
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{needed_by} needs the {extra} extra: in the checkout, run pip install '.[{extra}]'"
+        ) from error

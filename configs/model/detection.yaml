@@ -1,7 +1,9 @@
 _target_: lightning_collate.Detector
-architecture: small  # or a torchvision builder, such as fasterrcnn_resnet50_fpn
-weights: null  # DEFAULT downloads pretrained ones
-min_size: null  # images are scaled to this short side
+architecture: small  # or torchvision's, as fasterrcnn_resnet50_fpn; or a backbone, as timm/resnet18.a1_in1k
+weights: null  # DEFAULT downloads pretrained ones; or a local file
+freeze_backbone: false
+backbone_lr: null  # null is lr
+min_size: null  # images are scaled to this short side; of a list, one at random in training
 dropout: 0.0
 lr: 0.002
 weight_decay: 0.01

@@ -1,6 +1,8 @@
 _target_: lightning_collate.ImageClassifier
-architecture: small_cnn  # or a torchvision classifier, such as resnet18
-weights: null  # DEFAULT downloads pretrained ones
+architecture: small_cnn  # or torchvision's, as resnet18; or timm's, as timm/resnet18.a1_in1k
+weights: null  # DEFAULT downloads pretrained ones; or a local file
+freeze_backbone: false  # train only the last layer
+backbone_lr: null  # null is lr
 width: 32
 dropout: 0.1
 label_smoothing: 0.0

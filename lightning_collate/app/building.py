@@ -39,6 +39,14 @@ def build_model(options: Config | None, data_info: dict[str, Any]) -> Any:
     return _build("model", options, LightningModule, data_info)
 
 
+def takes_option(options: Config, name: str) -> bool:
+    """Whether the constructor that `options` name has this keyword."""
+    try:
+        return name in _parameters(get_object(str(options.get("_target_"))))[0]
+    except ImportError:  # building it says why
+        return False
+
+
 def build_trainer(config: Config, callbacks: list[Callback], *, logs: bool = False) -> Trainer:
     """`callbacks` are the app's own. Without `logs`, only a logger that was typed is used."""
     logs = logs or any(key.startswith("logger") for key in config.get("overridden", ()))

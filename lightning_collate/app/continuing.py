@@ -13,7 +13,7 @@ from lightning_collate.training.checkpoint_files import Location, copy_whole, lo
 
 log = logging.getLogger(__name__)
 
-KEPT_BY_THE_OPTIMISER = ("lr", "weight_decay")
+KEPT_BY_THE_OPTIMISER = ("lr", "weight_decay", "backbone_lr", "freeze_backbone")
 FREE_TO_CHANGE = ("num_workers", "pin_memory", "multiprocessing_context", "cache_dir", "path")
 
 

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 import lightning_collate
-from lightning_collate.app.building import Config, build_datamodule, build_model
+from lightning_collate.app.building import Config, build_datamodule, build_model, takes_option
 from lightning_collate.datamodules.base import CHECKPOINT_FORMAT, require_known_format
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
@@ -31,7 +31,7 @@ class StoreRun(Callback):
             location = stored["datamodule"].get(option)
             if location is not None:
                 stored["datamodule"][option] = _absolute(location)
-        schema = datamodule.data_schema
+        self.datamodule, schema = datamodule, datamodule.data_schema
         self.stored = {
             "format_version": CHECKPOINT_FORMAT,
             "config": stored,
@@ -43,7 +43,8 @@ class StoreRun(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint[KEY] = self.stored
+        # The schema may have followed the model, or a checkpoint, since the run was set up.
+        checkpoint[KEY] = self.stored | {"schema": self.datamodule.data_schema}
         # Objects there would stop the file loading safely, and the stored config rebuilds them.
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if key in checkpoint:
@@ -96,12 +97,24 @@ def rebuild(
         raise InputError("the checkpoint lacks the vocabulary and classes of its data")
     data_info = checkpoint[KEY]["data_info"]
     model_options = stored["model"] | changes.get("model", {})
-    if issubclass(_imported(model_options["_target_"]) or object, ReferenceModel):
+    data_info.pop("restored", None)
+    if takes_option(model_options, "restored"):
+        data_info |= _restored(checkpoint)
+    elif issubclass(_imported(model_options["_target_"]) or object, ReferenceModel):
         for options in (model_options, data_info):
             options.pop("weights", None)  # no download: the checkpoint has them all
     model = build_model(model_options, data_info)
     load_weights(model, checkpoint)
     return datamodule, model
+
+
+def model_to_train(config: Config, datamodule: Any, checkpoint: dict[str, Any] | None) -> Any:
+    """A run that continues from `checkpoint` does not read its pretrained weights again."""
+    options, offered = config.get("model"), getattr(datamodule, "data_info", {})
+    then = checkpoint[KEY]["config"]["model"] if checkpoint else {}
+    if checkpoint and options and options.get("architecture") == then.get("architecture"):
+        offered = offered | _restored(checkpoint)
+    return build_model(options, offered)
 
 
 def forbid_stored_downloads(stored: Config, typed: Config) -> None:
@@ -123,11 +136,17 @@ def forbid_stored_downloads(stored: Config, typed: Config) -> None:
 
 
 def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
+    if isinstance(model, ReferenceModel):  # the checkpoint may say how the network is built
+        model.on_load_checkpoint(checkpoint)
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:
         first = " ".join(str(error).split()[:40])
         raise InputError(f"the checkpoint is of another model or other data: {first}") from error
+
+
+def _restored(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return {"restored": checkpoint.get("hyper_parameters", {}).get("restored") or {}}
 
 
 def _absolute(location: Any) -> Any:

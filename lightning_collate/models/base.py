@@ -69,12 +69,16 @@ class ReferenceModel(SuggestsOptions, LightningModule):
         self._unknown_samples = 0
         self.class_results: dict[str, ClassResults] = {}  # of each split's last scoring
 
-    def configure_optimizers(self) -> Any:
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The optimiser's. Biases and norms have no weight decay."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
+        return [
             {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
         ]
+
+    def configure_optimizers(self) -> Any:
+        groups = self.parameter_groups()
         # Lightning cannot clip gradients for a fused optimiser under loss scaling.
         fused = "mixed" not in str(self.trainer.precision)
         # In float16 the squared gradients underflow to 0, and dividing by 1e-8 would overflow.

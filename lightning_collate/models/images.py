@@ -1,6 +1,10 @@
 """An image classifier, for mixed and plain batches alike."""
 
+import warnings
+from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 import torchvision
@@ -8,32 +12,44 @@ from torch import Tensor, nn
 
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base
+from lightning_collate.models.image_checks import warn_of_other_images
+from lightning_collate.models.networks import build_network
+from lightning_collate.models.onnx_export import write_onnx
+from lightning_collate.models.published import find_model, timm_preprocessing
+from lightning_collate.models.vision import Blueprint, VisionModel, refuse_weights
+from lightning_collate.models.weight_files import WeightFile, is_path, load_fitting, read_weights
 
+SIDE_OUTPUTS = ("aux1.", "aux2.", "AuxLogits.")  # GoogLeNet's and Inception's, which have no loss
 WIDTH = 32
 
 
-class ImageClassifier(base.Classifier):
-    """Classifies images, with a small CNN or one of torchvision's classifiers.
+class ImageClassifier(VisionModel, base.Classifier):
+    """Classifies images, with a small CNN or a model of torchvision or timm.
 
     `forward` takes floats `(B, C, H, W)` and gives logits `(B, num_classes)`. It trains on plain or
-    mixed targets. `MixUpDataModule.data_info` supplies the first two arguments.
+    mixed targets. `MixUpDataModule.data_info` supplies the first two arguments. That DataModule
+    follows `image_preprocessing`: the size, crop, mean and std that the weights expect.
 
     Args:
         num_classes: The number of classes.
-        in_channels: The images' channels. For torchvision's networks, grey is repeated three times.
-        architecture: `"small_cnn"`, or the name of a torchvision classifier, such as `"resnet18"`.
-        weights: torchvision's name of the pretrained weights to download, such as `"DEFAULT"`.
+        in_channels: The images' channels. Other networks than `small_cnn` repeat grey three times.
+        architecture: `"small_cnn"`; a torchvision classifier, such as `"resnet18"`; or a timm
+            model, such as `"timm/resnet18.a1_in1k"`, whose tag also names its weights.
+        weights: The name of published weights to download, such as `"DEFAULT"`; or a local file.
+        freeze_backbone: Train only the last layer.
+        backbone_lr: The highest learning rate of all other layers, in place of `lr`.
         width: The channels of `small_cnn`'s first layer.
-        dropout: The dropout rate before the last layer. A torchvision network also keeps its own.
+        dropout: The dropout rate before the last layer. A network also keeps its own.
         label_smoothing: The share of each training target that is spread over all classes.
         multi_label: Targets are a 0 or 1 for each class. The DataModule's `data_info` supplies it.
         lr: AdamW's highest learning rate. The default is 0.001; the config's is 0.002.
         weight_decay: AdamW's weight decay, for all parameters but biases and norms.
         warmup_steps: Steps until the rate reaches `lr`. The default is 50; the config's is 10.
         decay_epochs: Epochs over which the rate falls in a line to 1%. `None` keeps it level.
+        restored: A checkpoint supplies it, so that `weights` are not read again.
 
     Raises:
-        InputError: If an option is out of range or names nothing known.
+        InputError: If an option is out of range or names nothing known, or `weights` do not fit.
         TypeError: If an option does not exist. The message suggests the nearest.
 
     Example:
@@ -47,7 +63,9 @@ class ImageClassifier(base.Classifier):
         num_classes: int,
         in_channels: int = 3,
         architecture: str = "small_cnn",
-        weights: str | None = None,
+        weights: str | Path | None = None,
+        freeze_backbone: bool = False,
+        backbone_lr: float | None = None,
         width: int = WIDTH,
         dropout: float = 0.1,
         label_smoothing: float = 0.0,
@@ -56,107 +74,132 @@ class ImageClassifier(base.Classifier):
         weight_decay: float = base.WEIGHT_DECAY,
         warmup_steps: int = base.WARMUP_STEPS,
         decay_epochs: float | None = None,
+        restored: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(label_smoothing, multi_label, lr, weight_decay, warmup_steps, decay_epochs)
         require_count(width=width)
         base.require_number(at_most=1, dropout=dropout)
+        self.set_up_backbone(freeze_backbone, backbone_lr)
         self.needs_colour = architecture != "small_cnn"
+        self._small_cnn = {"in_channels": in_channels, "width": width, "dropout": dropout}
+        self._classes, self._dropout, self._checked = num_classes, dropout, set[Any]()
+        self._published: Any = None
         if self.needs_colour:
-            self.network = _from_torchvision(architecture, weights, num_classes)
+            known = torchvision.models.list_models(torchvision.models)
+            self._published = find_model(architecture, known, "small_cnn")
             base.warn_if_set("width", width, WIDTH, f"on {architecture}")
-            # A hook, not a layer: the state dict keeps torchvision's keys.
-            *_, head = (m for m in self.network.modules() if isinstance(m, nn.Linear | nn.Conv2d))
-            head.register_forward_pre_hook(partial(_drop_inputs, dropout))
-        else:
-            refuse_weights(architecture, weights)
-            self.network = _small_cnn(in_channels, width, dropout, num_classes)
+        named = str(weights) if weights else self._published and self._published.tag
+        origin, tensors = (restored, None) if restored is not None else self._start(named)
+        self.build_for(origin.get("pretrained"))
+        self.image_preprocessing = origin.get("preprocessing")
+        if self._fixed_size and not self.image_preprocessing:
+            self.image_preprocessing = {"size": self._fixed_size}
+        if tensors is not None:
+            heads = (*(f"{name}." for name in self._heads()), *SIDE_OUTPUTS)
+            source = named if is_path(named) else f"{self._published.name}.{self.pretrained}"
+            load_fitting(self.network, tensors, heads, source)
+        elif restored is None:
+            self.warn_of_frozen_noise()
 
     def forward(self, images: Tensor) -> Tensor:
+        if self._fixed_size not in (None, size := list(images.shape[2:])):
+            raise InputError(
+                f"{self._published.name} takes only images of {self._fixed_size}, not {size}: "
+                "unset datamodule.image_size, and let the transforms crop to that size"
+            )
         if self.needs_colour:
             images = images.expand(-1, 3, -1, -1)
         logits = self.network(images.to(self.dtype, memory_format=torch.channels_last))
         return logits if isinstance(logits, Tensor) else logits[0]  # Inception has side outputs
 
+    def export(self, folder: str | Path, datamodule: Any) -> list[Path]:
+        """Writes `weights.pt`, `model.json`, `network.py` and, with the onnx extra, `model.onnx`.
 
-class GridMeans(nn.Module):
-    """`nn.AdaptiveAvgPool2d(cells)` as a matrix product.
+        Args:
+            folder: Where to write them.
+            datamodule: The one that the model was trained with. It names the classes.
+        """
+        if hasattr(datamodule, "follow_model"):
+            datamodule.follow_model(self)
+        preprocessing, onnx = datamodule.image_preprocessing, Path(folder, "model.onnx")
+        if "transforms" in preprocessing or preprocessing["mean"] is None:
+            message = "model.json only names your own transforms: repeat them where the model runs"
+            warnings.warn(message, stacklevel=2)
+        channels = 3 if self.needs_colour else self._small_cnn["in_channels"]
+        shape = (channels, *preprocessing["size"])
+        facts = {"classes": datamodule.classes, "multi_label": self.multi_label}
+        facts |= {"input_shape": shape, "preprocessing": preprocessing}
+        files = self.write_export(Path(folder), self.blueprint, facts)
+        onnx.unlink(missing_ok=True)
+        write_onnx(self, shape, onnx)
+        return [*files, onnx]
 
-    On MPS, torch's layer needs sizes that `cells` divides. On CUDA, it is not deterministic.
-    """
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        heads = tuple(f"{name}." for name in self._heads())
+        return [p for name, p in self.network.named_parameters() if not name.startswith(heads)]
 
-    def __init__(self, cells: int) -> None:
-        super().__init__()
-        self.cells = cells
+    def build_for(self, pretrained: str | None) -> None:
+        self.pretrained = pretrained
+        blueprint = Blueprint("own", "small_cnn", {"num_classes": self._classes} | self._small_cnn)
+        self._fixed_size = self._published and self._published.fixed_size(pretrained)
+        if self._published:
+            blueprint = Blueprint(*self._published.blueprint(pretrained, self._classes))
+        if blueprint == getattr(self, "blueprint", None):
+            return
+        self.blueprint, self.network = blueprint, build_network(*blueprint).to(self.device)
+        for head in self._heads().values() if self._published else ():
+            # A hook, not a layer: the state dict keeps the library's keys.
+            head.register_forward_pre_hook(partial(_drop_inputs, self._dropout))
+        for name, parameter in self.network.named_parameters() if pretrained else ():
+            parameter.requires_grad &= not name.startswith(SIDE_OUTPUTS)  # or DDP would wait for it
+        self.apply_freezing()
 
-    def forward(self, maps: Tensor) -> Tensor:
-        """`(B, C, H, W)` -> `(B, C, cells, cells)`."""
-        rows, columns = (self._shares(size, maps.device) for size in maps.shape[2:])
-        shares = torch.kron(rows, columns).to(maps.dtype)  # (cells * cells, H * W)
-        means = shares @ maps.flatten(2).transpose(1, 2)
-        return means.transpose(1, 2).unflatten(2, (self.cells, self.cells))
+    def on_train_batch_start(self, batch: Any, *_: Any) -> None:
+        stage, images = self.trainer.state.stage, batch[0]
+        if self.image_preprocessing and stage not in self._checked and isinstance(images, Tensor):
+            self._checked.add(stage)
+            warn_of_other_images(images, self.image_preprocessing, self.trainer)
 
-    def _shares(self, size: int, device: torch.device) -> Tensor:
-        """`(cells, size)`: each cell averages the places that it overlaps."""
-        cell = torch.arange(self.cells, device=device)[:, None]
-        place = torch.arange(size, device=device)
-        starts_before_end = place * self.cells < (cell + 1) * size
-        overlaps = (starts_before_end & ((place + 1) * self.cells > cell * size)).float()
-        return overlaps / overlaps.sum(dim=1, keepdim=True)
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
+
+    def _heads(self) -> dict[str, nn.Module]:
+        """The last layer, by its name. A distilled timm model has two."""
+        if self.blueprint.library == "timm":
+            found = self.network.get_classifier()
+        else:
+            *_, found = (m for m in self.network.modules() if isinstance(m, nn.Linear | nn.Conv2d))
+        heads = found if isinstance(found, tuple) else (found,)
+        return {name: module for name, module in self.network.named_modules() if module in heads}
+
+    def _start(self, weights: str | None) -> tuple[dict[str, Any], Mapping[str, Tensor] | None]:
+        """What a checkpoint keeps as `restored`, and the tensors to start from."""
+        if not weights:
+            return {}, None
+        if is_path(weights):
+            file = read_weights(weights)
+            return _origin_of(file, self._published), file.tensors
+        if self._published is None:
+            refuse_weights("small_cnn", weights)
+        name = self._published.weights_named(weights)
+        origin = {"pretrained": name, "preprocessing": self._published.preprocessing(name)}
+        return origin, self._published.download(name)
 
 
-def refuse_weights(architecture: str, weights: str | None) -> None:
-    if weights is not None:
-        raise InputError(f"model.weights needs a torchvision architecture: {architecture} has none")
+def _origin_of(file: WeightFile, published: Any) -> dict[str, Any]:
+    if file.origin or published is None:
+        return file.origin or {}
+    name = published.weights_in(file.path)
+    if file.timm_config and published.library == "timm":
+        return {"pretrained": name, "preprocessing": timm_preprocessing(file.timm_config)}
+    if name is None:
+        name = published.default_weights()
+        warnings.warn(
+            f"{file.path} does not say how its images were prepared: where you set no size, mean "
+            f"or std, those of the default weights of {published.name} are assumed",
+            stacklevel=4,
+        )
+    return {"pretrained": name, "preprocessing": published.preprocessing(name)}
 
 
 def _drop_inputs(rate: float, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return nn.functional.dropout(inputs[0], rate, layer.training)
-
-
-def convolution(inputs: int, outputs: int, stride: int = 1, pool: bool = False) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
-        # Pooling first leaves a quarter of the values to normalise.
-        nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
-    )
-
-
-def _small_cnn(channels: int, width: int, dropout: float, classes: int) -> nn.Module:
-    return nn.Sequential(
-        convolution(channels, width, pool=True),
-        convolution(width, 2 * width),
-        convolution(2 * width, 2 * width, pool=True),
-        convolution(2 * width, 4 * width),
-        GridMeans(3),
-        nn.Flatten(),
-        nn.Dropout(dropout),
-        nn.Linear(4 * width * 3 * 3, classes),
-    )
-
-
-def _from_torchvision(name: str, weights: str | None, classes: int) -> nn.Module:
-    if name not in torchvision.models.list_models(torchvision.models):
-        raise InputError(
-            f"model.architecture must be small_cnn or a torchvision classifier such as resnet18, "
-            f"not {name!r}"
-        )
-    network = torchvision.models.get_model(name, num_classes=classes)
-    if weights is not None:
-        load_pretrained(network, name, weights)
-    return network
-
-
-def load_pretrained(network: nn.Module, architecture: str, weights: str) -> None:
-    """Copy in each pretrained tensor that fits, which leaves out a head for other classes."""
-    known = torchvision.models.get_model_weights(architecture).__members__
-    if weights not in known:
-        raise InputError(f"model.weights must be one of {', '.join(known)}, not {weights!r}")
-    try:
-        pretrained = torchvision.models.get_model(architecture, weights=weights).state_dict()
-    except OSError as error:
-        raise InputError(f"cannot download the weights of {architecture}: {error}") from error
-    own = network.state_dict()
-    fitting = {k: v for k, v in pretrained.items() if k in own and v.shape == own[k].shape}
-    network.load_state_dict(fitting, strict=False)

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback
 from toys import make_trainer
 
 import lightning_collate as lc
-from lightning_collate.models.images import GridMeans
+from lightning_collate.models.networks import GridMeans
 from lightning_collate.models.transformer import _waves
 
 HALF = ["bf16-true", "16-true", "bf16-mixed"]

@@ -1,0 +1,150 @@
+"""What the image models share: a pretrained start, a slower backbone, and the export."""
+
+import inspect
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_collate.errors import InputError
+from lightning_collate.models import networks
+from lightning_collate.models.base import ReferenceModel
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
+
+
+class Blueprint(NamedTuple):
+    """The arguments of `networks.build_network`."""
+
+    library: str
+    architecture: str
+    arguments: dict[str, Any]
+
+
+class VisionModel(ReferenceModel):
+    """Pretrained weights also decide how a network is built, and which images it expects.
+
+    A checkpoint keeps both as the option `restored`, with which no weights are read again.
+    """
+
+    network: Any
+    blueprint: Blueprint
+    pretrained: str | None = None  # the name of the weights that the network is built for
+    image_preprocessing: dict[str, Any] | None = None
+    backbone_lr: float | None = None
+
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        raise NotImplementedError
+
+    def build_for(self, pretrained: str | None) -> None:
+        """Make `network` what these weights need, without loading them."""
+        raise NotImplementedError
+
+    def set_up_backbone(self, freeze_backbone: bool, backbone_lr: float | None) -> None:
+        if not isinstance(freeze_backbone, bool):
+            raise InputError(
+                f"model.freeze_backbone must be true or false, not {freeze_backbone!r}"
+            )
+        if backbone_lr is not None and not (
+            isinstance(backbone_lr, int | float) and backbone_lr > 0
+        ):
+            raise InputError(
+                f"model.backbone_lr must be a number above 0, not {backbone_lr!r}; "
+                "model.freeze_backbone=true stops the backbone from training"
+            )
+        if freeze_backbone and backbone_lr is not None:
+            raise InputError("a frozen backbone has no rate: unset model.backbone_lr")
+        self.freeze_backbone, self.backbone_lr = freeze_backbone, backbone_lr
+
+    def apply_freezing(self, keep_statistics: bool = False) -> None:
+        """A frozen BatchNorm keeps its statistics; with `keep_statistics`, every one does."""
+        for parameter in self.backbone_parameters() if self.freeze_backbone else ():
+            parameter.requires_grad_(False)
+        if hook := vars(self).pop("_statistics_hook", None):
+            hook.remove()
+        if keep_statistics or self.freeze_backbone:
+            keep = _keep_all_statistics if keep_statistics else _keep_frozen_statistics
+            self._statistics_hook = self.network.register_forward_pre_hook(keep)
+
+    def warn_of_frozen_noise(self) -> None:
+        if self.freeze_backbone:
+            warnings.warn("the frozen backbone has random weights: set model.weights", stacklevel=3)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        groups = super().parameter_groups()
+        if self.backbone_lr is None:
+            return groups
+        slow = set(self.backbone_parameters())
+        return [
+            group | {"params": [p for p in group["params"] if (p in slow) == is_slow], "lr": lr}
+            for is_slow, lr in ((False, self.lr), (True, self.backbone_lr))
+            for group in groups
+        ]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        options = checkpoint.setdefault("hyper_parameters", {})
+        options["restored"] = self._origin()
+        if isinstance(options.get("weights"), Path):  # it would stop the file loading safely
+            options["weights"] = str(options["weights"])
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Older checkpoints have no entry: their networks were built alike for any weights.
+        restored = checkpoint.get("hyper_parameters", {}).get("restored") or {}
+        self.image_preprocessing = restored.get("preprocessing")
+        if restored.get("pretrained") != self.pretrained:
+            self.build_for(restored.get("pretrained"))
+
+    def write_export(
+        self, folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]
+    ) -> list[Path]:
+        """Writes `weights.pt`, `model.json` and `network.py`."""
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            plain = networks.build_network(*blueprint)
+        try:
+            plain.load_state_dict(self.plain_tensors(plain))
+        except RuntimeError as error:
+            raise InputError(
+                f"{type(self).__name__}.network is no longer a plain {blueprint.architecture}, so "
+                f"it needs an export() of its own: {' '.join(str(error).split()[:40])}"
+            ) from error
+        folder.mkdir(parents=True, exist_ok=True)
+        files = [folder / name for name in ("weights.pt", "model.json", "network.py")]
+        source = inspect.getsource(networks)
+        if files[2].exists() and "def load_network(" not in files[2].read_text(errors="replace"):
+            raise InputError(f"{files[2]} is not from an export: choose another folder")
+        torch.save(plain.state_dict(), files[0])
+        described = blueprint._asdict() | {"pretrained": self.pretrained} | dict(facts)
+        files[1].write_text(json.dumps(described, indent=2) + "\n", encoding="utf-8")
+        files[2].write_text(source, encoding="utf-8")
+        return files
+
+    def plain_tensors(self, plain: nn.Module) -> dict[str, Tensor]:
+        """The state with which `plain`, built with no weights, computes what `network` does."""
+        return self.network.state_dict()
+
+    def _origin(self) -> dict[str, Any]:
+        return {"pretrained": self.pretrained, "preprocessing": self.image_preprocessing}
+
+
+def refuse_weights(architecture: str, weights: str) -> None:
+    raise InputError(
+        f"model.weights={weights} is no file, and {architecture} has no published weights: "
+        "set model.architecture to a torchvision or timm model"
+    )
+
+
+# Hooks, since `train()` is called by users' loops but not by Lightning.
+def _keep_all_statistics(network: nn.Module, inputs: Any) -> None:
+    for module in network.modules():
+        if isinstance(module, BATCH_NORMS):
+            module.training = False
+
+
+def _keep_frozen_statistics(network: nn.Module, inputs: Any) -> None:
+    for module in network.modules():
+        if isinstance(module, BATCH_NORMS):
+            module.training &= any(p.requires_grad for p in module.parameters())
