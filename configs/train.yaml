@@ -11,10 +11,10 @@ defaults:
   - override hydra/help: lightning_collate
   - override hydra/job_logging: none
 
-mode: train  # train, test, predict or inspect
+mode: train  # train, test, predict, inspect or export
 output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S}}  # under SLURM, the job's id
 seed: 0
-ckpt_path: null  # to continue, test or predict from; `last` continues output_dir's run, if any
+ckpt_path: null  # to continue, test, predict or export from; `last` continues output_dir's run, if any
 input: null  # what mode=predict reads
 probabilities: false  # mode=predict gives each class's too
 score_before: false  # also score the model before it trains, as before/val/... and before/test/...

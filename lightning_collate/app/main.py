@@ -119,6 +119,6 @@ def _require_local(*output_dirs: Any) -> None:
 def _loosened(arguments: list[str]) -> list[str]:
     """Accepts `+callbacks=x`, and with a checkpoint any key: it has a config of its own."""
     arguments = [a[1:] if a.startswith(("+callbacks=", "+debug=")) else a for a in arguments]
-    if not {"mode=test", "mode=predict"} & set(arguments):
+    if not {"mode=test", "mode=predict", "mode=export"} & set(arguments):
         return arguments
     return [f"++{a}" if a.startswith(("datamodule.", "model.")) else a for a in arguments]

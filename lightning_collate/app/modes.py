@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_collate.app.building import Config, build_datamodule
 from lightning_collate.app.cluster import is_first_rank
+from lightning_collate.app.exporting import export
 from lightning_collate.app.inspection import inspect_data
 from lightning_collate.app.messages import printable
 from lightning_collate.app.predicting import write_predictions
@@ -19,7 +20,13 @@ from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.app.training import test, train
 from lightning_collate.errors import InputError, did_you_mean
 
-MODES = {"train": train, "test": test, "predict": write_predictions, "inspect": inspect_data}
+MODES = {
+    "train": train,
+    "test": test,
+    "predict": write_predictions,
+    "inspect": inspect_data,
+    "export": export,
+}
 LATE_REFUSALS = "`val_check_interval`|^Early stopping conditioned"
 
 
@@ -31,7 +38,7 @@ def run(config: Config) -> float | None:
         raise InputError("probabilities=true has an effect only with mode=predict")
     with quiet_frameworks():
         _set_up_process(config)
-        if config["mode"] == "inspect" and not is_first_rank():
+        if config["mode"] in ("inspect", "export") and not is_first_rank():
             return None
         for key in config["overridden"] if config["mode"] == "train" else ():
             warnings.filterwarnings("error", f"{re.escape(key)}=.* has no effect")

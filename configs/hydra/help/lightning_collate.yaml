@@ -12,12 +12,13 @@ template: |-
     lightning-collate ... ckpt_path=runs/a/checkpoints/last.ckpt
     lightning-collate mode=test ckpt_path=runs/a/checkpoints/best.ckpt
     lightning-collate mode=predict ckpt_path=runs/a/checkpoints/best.ckpt input=new.txt
+    lightning-collate mode=export ckpt_path=runs/a/checkpoints/best.ckpt
     lightning-collate -m datamodule=seq2seq datamodule.max_tokens=2000,4000 seed=1,2
 
   What there is (group=option; --config-dir adds your own)
     datamodule  rnn, seq2seq, mixup, detection, lm
     model       rnn, seq2seq, mixup, detection, lm; by default the datamodule's
-    experiment  surnames, vowels, tatoeba, fashion_mnist, cifar10, bccd, gsm8k
+    experiment  surnames, vowels, tatoeba, fashion_mnist, cifar10, flowers, bccd, gsm8k
     trainer     default, ddp
     logger      csv, tensorboard, wandb, mlflow, many_loggers, none; several as [csv,wandb]
     callbacks   early_stopping, ema, lr_monitor, model_summary, default, none; several likewise
