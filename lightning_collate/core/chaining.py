@@ -40,8 +40,7 @@ def chain_rows(rows: Sequence[Any], field: Field) -> Flat:
 
 def _chain_alike(rows: Sequence[Any]) -> Flat | None:
     """Rows of one plain kind need no Python loop: the call that joins them also checks them."""
-    kinds = set(map(type, rows))
-    if kinds == {Tensor}:
+    if type(rows[0]) is Tensor:
         values = torch.cat(rows)  # type: ignore[arg-type]
         sizes = np.fromiter(map(Tensor.numel, rows), np.int64, len(rows))
         # torch.cat lets an empty float row turn token ids into floats.
@@ -49,6 +48,7 @@ def _chain_alike(rows: Sequence[Any]) -> Flat | None:
             return None
         lengths = sizes if values.ndim == 1 else sizes // values.shape[1:].numel()
         return Flat(prefer_numpy(values), lengths)
+    kinds = set(map(type, rows))
     if kinds == {list}:
         numbers: list[Any] = reduce(iadd, rows, [])
         if not numbers or type(numbers[0]) not in (int, float):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from lightning_collate.core import wrappers
 from lightning_collate.core.containers import family, rebuild
 from lightning_collate.core.errors import Field
-from lightning_collate.core.recipes import ArrayRecipe, Recipe, Wrapped
+from lightning_collate.core.plain_dicts import collate_dicts
+from lightning_collate.core.recipes import ArrayRecipe, Layout, Pad, Recipe, Wrapped
 from lightning_collate.core.rows import RowLength
 from lightning_collate.core.trackers import TRACKERS, Tracker
 from lightning_collate.core.walk import Walk, as_samples, innermost
@@ -52,9 +53,17 @@ class Collator:
             raise InputError(f"a Collator takes a mapping of paths to recipes, not {fields!r}.")
         self.entries = {str(path): _parse(str(path), spec) for path, spec in fields.items()}
         self.row_length = row_length
+        self._only_pads_keys = all(
+            path and "." not in path and type(entry.recipe) is Pad
+            for path, entry in self.entries.items()
+        )
 
     def __call__(self, batch: Sequence[Any]) -> Any:
-        return KeyedWalk(self.entries).run(as_samples(batch), self.row_length)
+        samples = as_samples(batch)
+        is_plain = self._only_pads_keys and self.row_length is None
+        if is_plain and (batched := collate_dicts(samples, self.entries, Walk())) is not None:
+            return batched
+        return KeyedWalk(self.entries).run(samples, self.row_length)
 
     def __repr__(self) -> str:
         rows = "" if self.row_length is None else f", row_length={self.row_length}"
@@ -116,7 +125,7 @@ class KeyedWalk(Walk):
 
 
 def _check_new_key(key: Any, container: Any, batch: dict[Any, Any], field: Field) -> None:
-    if isinstance(container, Mapping):
+    if isinstance(container, (dict, Mapping)):  # the abstract class alone is slow to check
         if key in batch:
             raise field.error(
                 f"cannot add the key {key!r}: it is there already. Choose another key, or give "
@@ -142,7 +151,10 @@ def _parse(path: str, spec: Any) -> Entry:
             raise InputError("a tracker takes the name of its new key, such as mask: 'x_mask'.")
         if trackers and not path:
             raise InputError("the whole sample has no container to add a key to.")
-        return Entry(_recipe(options.pop("recipe", "pad"), options), trackers)
+        recipe = _recipe(options.pop("recipe", "pad"), options)
+        if isinstance(recipe, Layout):
+            trackers = {key: Tracker(each.kind, recipe) for key, each in trackers.items()}
+        return Entry(recipe, trackers)
     except InputError as error:
         raise InputError(f"field '{path}': {error}") from None
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import lru_cache
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,14 @@ def parts_of(container: Any) -> Mapping[Any, Any]:
 
 def transpose(containers: Sequence[Any], field: Field, allow_missing_keys: bool) -> Parts:
     """One container a sample -> one list of values a key."""
-    first = containers[0]
+    first, count = containers[0], len(containers)
+    # Plain dicts of one size have equal keys unless a lookup fails. A defaultdict's never does,
+    # so other mappings take the slow path.
+    if countOf(map(type, containers), dict) == count == countOf(map(len, containers), len(first)):
+        try:
+            return {key: ([each[key] for each in containers], field.child(key)) for key in first}
+        except KeyError:
+            pass
     kind = family(type(first))
     if any(family(other) != kind for other in set(map(type, containers))):
         row = next(i for i, other in enumerate(containers) if family(type(other)) != kind)
@@ -54,15 +62,9 @@ def transpose(containers: Sequence[Any], field: Field, allow_missing_keys: bool)
         )
     if kind == "sequence":
         return _transpose_sequences(containers, field)
-    mappings = containers if kind == "mapping" else [parts_of(each) for each in containers]
-    # Plain dicts of one size have equal keys unless a lookup fails. A defaultdict's never does,
-    # so other mappings take the slow path.
-    if set(map(type, mappings)) == {dict} and len(set(map(len, mappings))) == 1:
-        try:
-            return {key: ([m[key] for m in mappings], field.child(key)) for key in mappings[0]}
-        except KeyError:
-            pass
-    return _transpose_mappings(mappings, field, allow_missing_keys)
+    if kind == "dataclass":
+        return transpose([parts_of(each) for each in containers], field, allow_missing_keys)
+    return _transpose_mappings(containers, field, allow_missing_keys)
 
 
 def rebuild(like: Any, parts: dict[Any, Any]) -> Any:

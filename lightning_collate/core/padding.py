@@ -18,6 +18,7 @@ from lightning_collate.core.widths import WidthRule
 
 # Up to this width, mask rows are copied into a table. Wider ones stay views, to save memory.
 _TABLE_WIDTH = 256
+_AS_LONGEST = WidthRule()
 
 
 @dataclass(frozen=True)
@@ -26,41 +27,30 @@ class Padding:
 
     value: Any = 0
     left: bool = False
-    rules: tuple[WidthRule, ...] = (WidthRule(),)
+    rules: tuple[WidthRule, ...] = (_AS_LONGEST,)
     axes: tuple[int, ...] = (0,)
     cut_left: bool = False
     batch_first: bool = True
     dtype: torch.dtype | None = None
 
-    def pad(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
-        """The padded batch, and the size of each row in it, as from `sizes`."""
+    def pad(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray, Tensor | None]:
+        """The padded batch, its `sizes` and, if padding has made it anyway, its `mask`."""
         if self.axes != (0,):
-            return self._pad_blocks(rows, field)
+            return *self._pad_blocks(rows, field), None
         if self.rules[0].max_length is not None:
             rows = self.cut_rows(rows, field, self.rules[0].max_length)
         views = long_numpy_rows(rows) if self.dtype is None else None
         if views is not None:
-            return self._pad_long(views, field)
+            return *self._pad_long(views, field), None
         flat = chain_rows(rows, field)
-        return self.pad_flat(flat, field), flat.lengths
+        mask = prefix_mask(flat.lengths, self._width(flat.lengths, 0, field), self.left)
+        is_usable = self.batch_first and type(flat.values) is np.ndarray
+        made = torch.from_numpy(mask) if is_usable else None
+        return self._scatter(flat, mask, field), flat.lengths, made
 
     def pad_flat(self, flat: Flat, field: Field) -> Tensor:
-        """Pad chained rows, already cut to length, by one masked scatter."""
-        values = flat.values
-        if self.dtype is not None:
-            values = prefer_numpy(_converted(to_torch(values), self.dtype, flat.lengths, field))
-        self._check_value(values.dtype, field)
-        mask = self._axis_mask(flat.lengths, 0, field)
-        if isinstance(values, Tensor):
-            padded = values.new_full(mask.shape + values.shape[1:], self.value)
-            cells = torch.from_numpy(np.flatnonzero(mask)).to(values.device)
-            padded = padded.flatten(0, 1).index_copy_(0, cells, values).view(padded.shape)
-            return self._in_axis_order(padded)
-        out = np.zeros(mask.shape + values.shape[1:], values.dtype)
-        if self.value:
-            out.fill(self.value)
-        out[mask] = values
-        return self._in_axis_order(torch.from_numpy(out))
+        """Pad chained rows, already cut to length."""
+        return self._scatter(flat, self._axis_mask(flat.lengths, 0, field), field)
 
     def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
         """What is kept of each row: `(B,)`, or `(B, len(axes))` for several axes."""
@@ -77,6 +67,23 @@ class Padding:
             other = self._axis_mask(sizes[:, i], i, field)
             mask = mask[..., None] & np.expand_dims(other, tuple(range(1, mask.ndim)))
         return self._in_axis_order(torch.from_numpy(mask))
+
+    def _scatter(self, flat: Flat, mask: np.ndarray, field: Field) -> Tensor:
+        values = flat.values
+        if self.dtype is not None:
+            values = prefer_numpy(_converted(to_torch(values), self.dtype, flat.lengths, field))
+        if self.value:
+            self._check_value(values.dtype, field)
+        if isinstance(values, np.ndarray):
+            out = np.zeros(mask.shape + values.shape[1:], values.dtype)
+            if self.value:
+                out.fill(self.value)
+            out[mask] = values
+            return self._in_axis_order(torch.from_numpy(out))
+        padded = values.new_full(mask.shape + values.shape[1:], self.value)
+        cells = torch.from_numpy(np.flatnonzero(mask)).to(values.device)
+        padded = padded.flatten(0, 1).index_copy_(0, cells, values).view(padded.shape)
+        return self._in_axis_order(padded)
 
     def _pad_long(self, rows: list[np.ndarray], field: Field) -> tuple[Tensor, np.ndarray]:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -126,7 +133,9 @@ class Padding:
     def _width(self, lengths: np.ndarray, axis_number: int, field: Field) -> int:
         rule = self.rules[axis_number]
         longest = int(lengths.argmax())
-        length = int(lengths[longest])
+        length = lengths.item(longest)
+        if rule == _AS_LONGEST:
+            return length
         if rule.widths is not None and not rule.fits(length):
             raise field.error(f"{field.sample(longest)} has {rule.overflow(length)}")
         return int(rule.allocated(length))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from lightning_collate.core.arrays import to_torch
 from lightning_collate.core.chaining import Flat, chain_rows
@@ -16,16 +17,21 @@ from lightning_collate.core.shapes import row_lengths
 
 
 class Wrapped:
-    """A part of a sample, marked with the recipe that will batch it."""
+    """A part of a sample, marked with the recipe that will batch it. `wrap` makes one."""
 
+    # One is made for each field of each sample, and an `__init__` would take twice the time.
     __slots__ = ("obj", "recipe")
-
-    def __init__(self, obj: Any, recipe: "Recipe") -> None:
-        self.obj = obj
-        self.recipe = recipe
+    obj: Any
+    recipe: "Recipe"
 
     def __repr__(self) -> str:
         return f"Wrapped({self.obj!r}, {self.recipe!r})"
+
+
+def wrap(obj: Any, recipe: "Recipe") -> Wrapped:
+    wrapped = Wrapped()
+    wrapped.obj, wrapped.recipe = obj, recipe
+    return wrapped
 
 
 class Recipe:
@@ -55,7 +61,7 @@ class Recipe:
         raise NotImplementedError(f"{type(self).__name__} must override collate(values)")
 
     def __call__(self, obj: Any) -> Wrapped:
-        return Wrapped(obj, self)
+        return wrap(obj, self)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
@@ -101,8 +107,8 @@ class Pad(Layout, ArrayRecipe):
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
         return replace(self.padding, value=fill, dtype=None).pad_flat(flat, field)
 
-    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
-        return self.padding.pad(values, field)[0]
+    def with_sizes(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
+        return self.padding.pad(rows, field)[:2]
 
 
 @dataclass(frozen=True)
@@ -112,8 +118,9 @@ class Chain(Layout, ArrayRecipe):
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
         return to_torch(flat.values)
 
-    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
-        return to_torch(chain_rows(values, field).values)
+    def with_sizes(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
+        values, lengths = chain_rows(rows, field)
+        return to_torch(values), lengths
 
 
 class Pack(Layout, ArrayRecipe):

@@ -40,7 +40,7 @@ def pad_collate(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
         >>> padded.tolist(), lengths.tolist()
         ([[0.5, 1.5], [2.5, 0.0]], [2, 1])
     """
-    padded, lengths = _right_padding(0).pad(batch, Field.of(batch))
+    padded, lengths, _ = _right_padding(0).pad(batch, Field.of(batch))
     return padded.float() if padded.is_floating_point() else padded, torch.from_numpy(lengths)
 
 
@@ -64,9 +64,8 @@ def collate_variable_length(sequences: Sequence[Any], pad_id: float = 0) -> tupl
         ([[5, 0], [7, 0]], [[True, True], [True, False]])
     """
     field, padding = Field.of(sequences), _right_padding(pad_id)
-    padded, lengths = padding.pad(sequences, field)
-    mask = padding.mask(lengths, field)
-    return padded, mask if padded.is_cpu else mask.to(padded.device)
+    padded, lengths, mask = padding.pad(sequences, field)
+    return padded, padding.mask(lengths, field).to(padded.device) if mask is None else mask
 
 
 def pad_and_pack(batch: Sequence[Any]) -> PackedBatch:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_collate.core.arrays import prefer_numpy
 from lightning_collate.core.chaining import Flat, row_positions
 from lightning_collate.core.errors import Field
-from lightning_collate.core.recipes import ArrayRecipe, Layout, Pad, Recipe, Wrapped
+from lightning_collate.core.recipes import ArrayRecipe, Layout, Pad, Recipe, Wrapped, wrap
 from lightning_collate.core.wrappers import CHAIN, PAD, PAD2D, PAD2D8, PAD8
 
 
@@ -24,6 +24,8 @@ class Tracker(ArrayRecipe):
 
     def following(self, recipe: Recipe, field: Field) -> "Tracker":
         """The same tracker, for a field that has a recipe of its own."""
+        if recipe is self.layout:
+            return self
         if not isinstance(recipe, Layout):
             raise field.error(
                 f"track_{self.kind} cannot follow {recipe!r}. Give it the array itself, or a "
@@ -32,9 +34,11 @@ class Tracker(ArrayRecipe):
         return Tracker(self.kind, recipe)
 
     def collate_field(self, values: Sequence[Any], field: Field) -> Any:
-        sizes = self.layout.sizes(values, field)
+        return self.of_sizes(self.layout.sizes(values, field), values, field)
+
+    def of_sizes(self, sizes: np.ndarray, values: Sequence[Any], field: Field) -> Any:
         if self.kind == "lengths":
-            return torch.from_numpy(sizes)  # on the CPU, where packing wants them
+            return torch.from_numpy(sizes.copy())  # on the CPU, where packing wants them
         if self.kind == "mask" and isinstance(self.layout, Pad):
             return _on_device_of(values, self.layout.padding.mask(sizes, field))
         if sizes.ndim > 1:
@@ -76,7 +80,9 @@ def track_mask(input: Any) -> Wrapped:
         >>> collate([track_mask(pad(x, side="left")) for x in ([0, 0], [7])]).tolist()
         [[True, True], [False, True]]
     """
-    return Wrapped(input, _MASK)
+    wrapped = Wrapped()  # `wrap`, without its call: this runs for every sample
+    wrapped.obj, wrapped.recipe = input, _MASK
+    return wrapped
 
 
 def track_mask8(input: Any) -> Wrapped:
@@ -93,7 +99,7 @@ def track_mask8(input: Any) -> Wrapped:
         >>> collate([track_mask8([1, 2, 3])]).int().tolist()
         [[1, 1, 1, 0, 0, 0, 0, 0]]
     """
-    return Wrapped(input, _MASK8)
+    return wrap(input, _MASK8)
 
 
 def track_mask2d(input: Any) -> Wrapped:
@@ -110,7 +116,7 @@ def track_mask2d(input: Any) -> Wrapped:
         >>> collate([track_mask2d([[1, 2]]), track_mask2d([[3], [4]])]).int().tolist()
         [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
     """
-    return Wrapped(input, _MASK2D)
+    return wrap(input, _MASK2D)
 
 
 def track_mask2d8(input: Any) -> Wrapped:
@@ -127,7 +133,7 @@ def track_mask2d8(input: Any) -> Wrapped:
         >>> collate([track_mask2d8([[1, 2]])]).int().tolist()
         [[[1, 1, 0, 0, 0, 0, 0, 0]]]
     """
-    return Wrapped(input, _MASK2D8)
+    return wrap(input, _MASK2D8)
 
 
 def track_batch(input: Any) -> Wrapped:
@@ -145,7 +151,7 @@ def track_batch(input: Any) -> Wrapped:
         >>> collate([track_batch([5, 6]), track_batch([]), track_batch([7])]).tolist()
         [0, 0, 2]
     """
-    return Wrapped(input, TRACKERS["batch"])
+    return wrap(input, TRACKERS["batch"])
 
 
 def track_lengths(input: Any) -> Wrapped:
@@ -162,7 +168,7 @@ def track_lengths(input: Any) -> Wrapped:
         >>> collate([track_lengths(pad(x, max_length=2)) for x in ([1, 2, 3], [4])]).tolist()
         [2, 1]
     """
-    return Wrapped(input, TRACKERS["lengths"])
+    return wrap(input, TRACKERS["lengths"])
 
 
 def track_offsets(input: Any) -> Wrapped:
@@ -180,7 +186,7 @@ def track_offsets(input: Any) -> Wrapped:
         >>> collate([track_offsets([1, 2, 3]), track_offsets([4, 5])]).tolist()
         [0, 3, 5]
     """
-    return Wrapped(input, TRACKERS["offsets"])
+    return wrap(input, TRACKERS["offsets"])
 
 
 def track_positions(input: Any) -> Wrapped:
@@ -198,7 +204,7 @@ def track_positions(input: Any) -> Wrapped:
         >>> collate([track_positions([1, 2, 3]), track_positions([4, 5])]).tolist()
         [0, 1, 2, 0, 1]
     """
-    return Wrapped(input, TRACKERS["positions"])
+    return wrap(input, TRACKERS["positions"])
 
 
 _MASK, _MASK8, _MASK2D, _MASK2D8 = (Tracker("mask", pad) for pad in (PAD, PAD8, PAD2D, PAD2D8))

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from lightning_collate.core.arrays import is_array
 from lightning_collate.core.containers import Parts, family, parts_of, rebuild, transpose
-from lightning_collate.core.errors import MAX_DEPTH, Field
+from lightning_collate.core.errors import MAX_DEPTH, CollateError, Field
+from lightning_collate.core.plain_dicts import are_the_same, collate_dicts
 from lightning_collate.core.recipes import ArrayRecipe, BuiltInRecipe, Chain, Pad, Recipe, Wrapped
 from lightning_collate.core.row_fields import PaddedField, SharedRows
 from lightning_collate.core.rows import RowLength
@@ -42,6 +45,8 @@ def collate(batch: Sequence[Any], *, row_length: RowLength | None = None) -> Any
         [[1, 2, 3, 0], [4, 5, 0, 0]]
     """
     samples = as_samples(batch)
+    if row_length is None and (batched := collate_dicts(samples, {}, Walk())) is not None:
+        return batched
     return Walk().run(samples, row_length)
 
 
@@ -60,6 +65,8 @@ class Walk:
     rows: SharedRows | None = None
     # Rows depend on every padded field, so a first pass only collects those.
     padded: list[PaddedField] | None = None
+    # The fields padded or chained so far, with their sizes, which trackers need not measure again.
+    measured: tuple[tuple[Recipe, Sequence[Any], np.ndarray], ...] = ()
 
     def run(self, samples: Sequence[Any], row_length: RowLength | None = None) -> Any:
         if row_length is not None:
@@ -75,16 +82,22 @@ class Walk:
         return 0
 
     def visit(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
-        while Wrapped in (kinds := set(map(type, values))):
-            if len(kinds) > 1:
-                raise _partly_wrapped(values, field)
-            recipe = innermost(recipe, _shared_recipe(values, field), field)
-            values = [value.obj for value in values]
-        if recipe is not None and self.applies(recipe, values, field):
-            return self.apply(recipe, values, field)
-        if family(type(values[0])) is None:
-            return self.stack(values, field)
-        return self.descend(values, field, recipe)
+        while type(values[0]) is Wrapped:
+            inner, values = values[0].recipe, _unwrapped(values, field)
+            recipe = inner if recipe is None else innermost(recipe, inner, field)
+        # Arrays and containers refuse a stray wrapper anyway, so only their errors look for one.
+        try:
+            if recipe is not None and self.applies(recipe, values, field):
+                if not isinstance(recipe, ArrayRecipe):
+                    _require_wrapped_alike(values, field)
+                return self.apply(recipe, values, field)
+            if family(type(values[0])) is not None:
+                return self.descend(values, field, recipe)
+        except CollateError:
+            _require_wrapped_alike(values, field)
+            raise
+        _require_wrapped_alike(values, field)
+        return self.stack(values, field)
 
     def applies(self, recipe: Recipe, values: Sequence[Any], field: Field) -> bool:
         """Whether `recipe` takes this field whole. If not, the walk opens the field."""
@@ -98,10 +111,19 @@ class Walk:
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> Any:
         if self.padded is not None:
+            _require_wrapped_alike(values, field)
             self.padded += [PaddedField(recipe, values, field)] if isinstance(recipe, Pad) else []
             return None
         if self.rows is not None:
             recipe = self.rows.recipe_for(recipe, values, field)
+        if isinstance(recipe, (Pad, Chain)):
+            batched, sizes = recipe.with_sizes(values, field)
+            self.measured += ((recipe, values, sizes),)
+            return batched
+        if isinstance(recipe, Tracker):
+            for layout, rows, sizes in self.measured:
+                if layout is recipe.layout and are_the_same(rows, values):
+                    return recipe.of_sizes(sizes, values, field)
         if isinstance(recipe, BuiltInRecipe):
             return recipe.collate_field(values, field)
         try:
@@ -124,26 +146,37 @@ class Walk:
         return {key: self.visit(values, field, recipe) for key, (values, field) in parts.items()}
 
 
-def _shared_recipe(values: Sequence[Wrapped], field: Field) -> Recipe:
-    recipes = [value.recipe for value in values]
-    if recipes.count(recipes[0]) < len(recipes):
-        row = next(i for i, recipe in enumerate(recipes) if recipe != recipes[0])
-        raise field.error(
-            f"{field.sample(0)} has the recipe {recipes[0]!r} but {field.sample(row)} has "
-            f"{recipes[row]!r}. Wrap the field the same way in every sample."
-        )
-    return recipes[0]
+def _unwrapped(values: Sequence[Any], field: Field) -> list[Any]:
+    """What the wrappers hold. Their recipes must be equal, and are nearly always one object."""
+    recipe = values[0].recipe
+    try:
+        held = [value.obj for value in values if value.recipe is recipe]
+        if len(held) == len(values):
+            return held
+    except AttributeError:
+        pass
+    _require_wrapped_alike(values, field)
+    for row, value in enumerate(values):
+        if value.recipe is not recipe and value.recipe != recipe:
+            raise field.error(
+                f"{field.sample(0)} has the recipe {recipe!r} but {field.sample(row)} has "
+                f"{value.recipe!r}. Wrap the field the same way in every sample."
+            )
+    return [value.obj for value in values]
 
 
-def _partly_wrapped(values: Sequence[Any], field: Field) -> Exception:
+def _require_wrapped_alike(values: Sequence[Any], field: Field) -> None:
+    kinds = set(map(type, values))
+    if Wrapped not in kinds or len(kinds) == 1:
+        return
     wrapped = [isinstance(value, Wrapped) for value in values]
     bare = wrapped.index(False)
     if values[bare] is None:
-        return field.is_none(bare)
-    return field.error(
+        raise field.is_none(bare) from None
+    raise field.error(
         f"{field.sample(wrapped.index(True))} has a recipe but {field.sample(bare)} has none. "
         "Wrap the field the same way in every sample."
-    )
+    ) from None
 
 
 def _holds_wrapper(value: Any, depth: int) -> bool:

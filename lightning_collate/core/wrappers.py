@@ -1,23 +1,39 @@
 """The verbs that mark a field of a sample: `pad`, `chain`, `pack` and `keep`."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, wraps
 from numbers import Integral
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
 
 from lightning_collate.core.arrays import NUMBERS, describe
 from lightning_collate.core.padding import Padding
-from lightning_collate.core.recipes import Chain, Keep, Pack, Pad, Wrapped
+from lightning_collate.core.recipes import Chain, Keep, Pack, Pad, Wrapped, wrap
 from lightning_collate.core.widths import WidthRule
 from lightning_collate.errors import InputError
 
 Side = Literal["left", "right"]
 PerAxis = int | Sequence[int]
+Verb = TypeVar("Verb", bound=Callable[..., Wrapped])
 
 
+def _quick_without_options(verb: Verb) -> Verb:
+    """Filling in ten defaults takes longer than the rest of the call, made for every sample."""
+
+    @wraps(verb)
+    def quick(obj: Any, **options: Any) -> Wrapped:
+        if options:
+            return verb(obj, **options)
+        wrapped = Wrapped()  # `wrap`, without its call
+        wrapped.obj, wrapped.recipe = obj, PAD
+        return wrapped
+
+    return cast(Verb, quick)
+
+
+@_quick_without_options
 def pad(
     obj: Any,
     *,
@@ -63,10 +79,10 @@ def pad(
     """
     given = value, side, multiple, width, widths, max_length, truncate, axes, batch_first, dtype
     try:
-        recipe = PAD if given == _DEFAULTS else _pad_recipe(*given)
+        recipe = _pad_recipe(*given)
     except (TypeError, ValueError):  # an option is a list or an array, which cannot be hashed
         recipe = None
-    return Wrapped(obj, _pad_recipe(*map(_hashable, given)) if recipe is None else recipe)
+    return wrap(obj, _pad_recipe(*map(_hashable, given)) if recipe is None else recipe)
 
 
 def pad8(obj: Any) -> Wrapped:
@@ -83,7 +99,7 @@ def pad8(obj: Any) -> Wrapped:
         >>> collate([pad8([1, 2, 3]), pad8([4])]).shape
         torch.Size([2, 8])
     """
-    return Wrapped(obj, PAD8)
+    return wrap(obj, PAD8)
 
 
 def pad2d(obj: Any) -> Wrapped:
@@ -100,7 +116,7 @@ def pad2d(obj: Any) -> Wrapped:
         >>> collate([pad2d([[1, 2]]), pad2d([[3], [4]])]).tolist()
         [[[1, 2], [0, 0]], [[3, 0], [4, 0]]]
     """
-    return Wrapped(obj, PAD2D)
+    return wrap(obj, PAD2D)
 
 
 def pad2d8(obj: Any) -> Wrapped:
@@ -117,7 +133,7 @@ def pad2d8(obj: Any) -> Wrapped:
         >>> collate([pad2d8(torch.ones(1, 2)), pad2d8(torch.ones(3, 1))]).shape
         torch.Size([2, 3, 8])
     """
-    return Wrapped(obj, PAD2D8)
+    return wrap(obj, PAD2D8)
 
 
 def chain(obj: Any, allow_missing_keys: bool = False) -> Wrapped:
@@ -137,10 +153,10 @@ def chain(obj: Any, allow_missing_keys: bool = False) -> Wrapped:
         [1, 2, 3]
     """
     if not allow_missing_keys:
-        return Wrapped(obj, CHAIN)
+        return wrap(obj, CHAIN)
     if not isinstance(obj, Mapping):
         raise TypeError(f"allow_missing_keys needs a dict, not {describe(obj)}.")
-    return Wrapped(obj, _CHAIN_PRESENT)
+    return wrap(obj, _CHAIN_PRESENT)
 
 
 def pack(obj: Any) -> Wrapped:
@@ -157,7 +173,7 @@ def pack(obj: Any) -> Wrapped:
         >>> collate([pack([1]), pack([2, 3])]).data.tolist()
         [2, 1, 3]
     """
-    return Wrapped(obj, _PACK)
+    return wrap(obj, _PACK)
 
 
 def keep(obj: Any) -> Wrapped:
@@ -174,7 +190,7 @@ def keep(obj: Any) -> Wrapped:
         >>> collate([keep(["a", "b"]), keep(None)])
         [['a', 'b'], None]
     """
-    return Wrapped(obj, _KEEP)
+    return wrap(obj, _KEEP)
 
 
 # Cached: it runs for every sample, and the walk compares identical objects fastest.
@@ -231,8 +247,7 @@ def _hashable(option: Any) -> Any:
     return tuple(option) if isinstance(option, Iterable) and not isinstance(option, str) else option
 
 
-_DEFAULTS = tuple((pad.__kwdefaults__ or {}).values())
-PAD = _pad_recipe(*_DEFAULTS)
+PAD = cast(Pad, pad(None, value=0).recipe)
 PAD8 = cast(Pad, pad(None, multiple=8).recipe)
 PAD2D = cast(Pad, pad(None, axes=(0, 1)).recipe)
 PAD2D8 = cast(Pad, pad(None, axes=(0, 1), multiple=(1, 8)).recipe)
