@@ -24,7 +24,9 @@ def unused_files(
     for folder in {os.path.dirname(path) for path in (*files, *known)}:
         above |= {folder, *map(os.fspath, Path(folder).parents)}
     unused: dict[str, list[str]] = {}
-    found = [path for root in roots if root.is_dir() for path in _others(root, files, above)]
+    # A root that is itself `used` has all its unused paths among the `reasons`.
+    folders = [root for root in roots if root.is_dir() and os.fspath(root) not in files]
+    found = [path for root in folders for path in _others(root, files, above)]
     for path in dict.fromkeys(found + [p for p in known if p not in files and p not in above]):
         unused.setdefault(known.get(path) or _reason(Path(path)), []).append(path)
     return unused
@@ -48,7 +50,7 @@ def offer_prediction(paths: list[str]) -> str:
 def _others(folder: Path | str, files: set[str], above: set[str]) -> Iterator[str]:
     for name in sorted(os.listdir(folder)):
         path = os.path.join(folder, name)
-        if path in above:
+        if path in above and path not in files:
             yield from _others(path, files, above)
         elif path not in files:
             yield path

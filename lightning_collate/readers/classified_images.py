@@ -143,7 +143,7 @@ def _open_tables(tables: dict[Path, ImageIndex], options: ReadOptions) -> Source
 
 
 def _has_images(folder: Path) -> bool:
-    return any(map(is_image, layout.walk(folder)))
+    return any(map(is_image, layout.each_file(folder)))
 
 
 def _class_root(split: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lightning_collate.errors import InputError
@@ -34,13 +34,17 @@ def is_document(path: Path) -> bool:
 
 def entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """The visible files and folders, each sorted by name."""
-    try:
-        with os.scandir(folder) as scan:
-            found = sorted((e.name, e.is_dir()) for e in scan if not is_hidden(e.name))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}") from None
+    found = _listed(folder)
     files = [folder / name for name, is_folder in found if not is_folder]
     return files, [folder / name for name, is_folder in found if is_folder]
+
+
+def _listed(folder: Path) -> list[tuple[str, bool]]:
+    try:
+        with os.scandir(folder) as scan:
+            return sorted((e.name, e.is_dir()) for e in scan if not is_hidden(e.name))
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}") from None
 
 
 def data_entries(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -49,13 +53,18 @@ def data_entries(folder: Path) -> tuple[list[Path], list[Path]]:
     return [file for file in files if not is_document(file)], folders
 
 
-def walk(folder: Path, _above: tuple[Path, ...] = ()) -> list[Path]:
+def walk(folder: Path) -> list[Path]:
     """Every visible file beneath a folder. Links are followed, but not round a loop."""
+    return list(each_file(folder))
+
+
+def each_file(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """`walk`, for a caller that may stop early."""
     real = folder.resolve()
-    if real in _above:
-        return []
-    files, folders = entries(folder)
-    return files + [file for inner in folders for file in walk(inner, (*_above, real))]
+    found = [] if real in _above else _listed(folder)
+    yield from (folder / name for name, is_folder in found if not is_folder)
+    for inner in (folder / name for name, is_folder in found if is_folder):
+        yield from each_file(inner, (*_above, real))
 
 
 def unwrap(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """The data cache: one folder of flat arrays for each data set and settings."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -15,6 +16,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.threads import in_threads
 from lightning_collate.storage.flat import Store, StoreWriter
 
 log = logging.getLogger(__name__)
@@ -80,14 +82,15 @@ def building(folder: Path) -> Iterator[Path]:
 
 def content_digest(files: Iterable[Path], cache_dir: Path) -> str:
     """A digest of the files' names and bytes, remembered for as long as their timestamps stand."""
-    stamps = {str(file.resolve()): _stamp(file) for file in files}
+    stamps = {name: _stamp(name) for name in _resolved(files)}
     memo = cache_dir / "digests" / json_digest(stamps)
     large = sum(size for size, _, _ in stamps.values()) > ALWAYS_HASHED_BYTES
     if large and memo.is_file():
         return memo.read_bytes().hex()  # were it damaged, the key would only be a new one
     # A write within the same tick as the last would leave the timestamps as they are.
     settled = all(time.time_ns() - changed > TIMESTAMP_TICK_NS for _, _, changed in stamps.values())
-    digest = json_digest({name: file_digest(Path(name)) for name in stamps})
+    each = (future.result() for future in in_threads(file_digest, stamps))
+    digest = json_digest(dict(zip(stamps, each, strict=True)))
     if large and settled:
         with building(memo) as draft:
             (draft / "digest").write_bytes(bytes.fromhex(digest))
@@ -95,7 +98,7 @@ def content_digest(files: Iterable[Path], cache_dir: Path) -> str:
     return digest
 
 
-def file_digest(file: Path) -> str:
+def file_digest(file: Path | str) -> str:
     with open(file, "rb") as stream:
         return hashlib.file_digest(stream, "blake2b").hexdigest()[:32]
 
@@ -143,6 +146,15 @@ def _is_sound(file: Path, stamp: list[int], digest: str) -> bool:
     return untouched or file_digest(file) == digest
 
 
-def _stamp(file: Path) -> list[int]:
-    status = file.stat()
+def _resolved(files: Iterable[Path]) -> Iterator[str]:
+    """`Path.resolve` of each, with each folder resolved only once."""
+    real_folder = functools.cache(os.path.realpath)
+    for file in map(os.fspath, files):
+        folder, name = os.path.split(file)
+        is_link = os.path.islink(file)
+        yield os.path.realpath(file) if is_link else os.path.join(real_folder(folder), name)
+
+
+def _stamp(file: Path | str) -> list[int]:
+    status = os.stat(file)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

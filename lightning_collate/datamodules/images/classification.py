@@ -1,17 +1,21 @@
 """How images with classes are decoded and measured, and how a run keeps to that when it resumes."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from attrs import field
 
-from lightning_collate import Record
+from lightning_collate import Notes, Record, Source
 from lightning_collate.datamodules.images.base import ImageDataModule
 from lightning_collate.datamodules.images.statistics import fit_statistics, released_statistics
 from lightning_collate.datamodules.images.stored import StoredImages
+from lightning_collate.datamodules.subclassing import is_users
 from lightning_collate.options import with_options
+from lightning_collate.readers.classified_images import open_images
 from lightning_collate.storage.prepared import Schema
+from lightning_collate.storage.remembered import open_remembered
 
 RULES = {"image_rules": 2}  # in the schema and in the state; those of the first release lack it
 
@@ -37,6 +41,13 @@ class ImageClassificationBase(ImageDataModule):
         if is_newly_fitted and isinstance(training, StoredImages):
             schema = schema | released_statistics(training)
         return {name: value for name, value in schema.items() if name not in RULES}
+
+    def read_records(self, path: Any, notes: Notes) -> Source[Any]:
+        open_source = partial(open_images, path, self.read_options)
+        # A subclass that reads may wrap this source, and needs to be told each of its files.
+        if not isinstance(path, Path) or is_users(self, "read_records"):
+            return open_source()
+        return open_remembered(path, open_source, ascii(self.read_options), self._cache)
 
     def fit_schema(self, records: Sequence[Record]) -> Schema:
         return fit_statistics(records)
