@@ -118,6 +118,7 @@ def merged(parts: Sequence[Source[Item]]) -> Source[Item]:
         classes=list(dict.fromkeys(name for part in parts for name in part.classes)),
         category_ids={name: ids[name] for part in parts for name in part.category_ids},
         unused={path: reason for part in parts for path, reason in part.unused.items()},
+        version=" ".join(p.version for p in parts) if all(p.version for p in parts) else "",
     )
     return source if len(parts) > 1 else parts[0]
 
