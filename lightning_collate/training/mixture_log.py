@@ -2,6 +2,7 @@
 
 import logging
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +10,17 @@ from numpy.typing import ArrayLike
 from lightning_collate.loading.mixture import Mixture
 
 log = logging.getLogger(__name__)
+_logged_epochs: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def log_planned_shares(trainer: Any, loader: Any) -> None:
+    """At a loader's first batch of an epoch of an indexed mixture: that epoch's, on all ranks."""
+    quotas = getattr(loader.plan, "quotas", None)
+    if quotas is None or (trainer is not None and not trainer.is_global_zero):
+        return
+    if _logged_epochs.get(quotas) != (epoch := loader.batch_info.step.epoch):
+        _logged_epochs[quotas] = epoch
+        log_shares(trainer, quotas.mixture, *quotas.counts(loader.plan.samples_of(epoch)))
 
 
 def log_shares(

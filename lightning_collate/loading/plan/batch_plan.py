@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from lightning_collate.core.rows import RowLength
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.callers import is_sharded_by_accelerate
 from lightning_collate.loading.identity import digest
+from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan import checks, shards
 from lightning_collate.loading.plan.batches import Batches
 from lightning_collate.loading.plan.cost import RowCost, SummedCost, sample_counts
@@ -22,6 +23,7 @@ from lightning_collate.loading.plan.epochs import EpochBatcher
 from lightning_collate.loading.plan.lone import lend_to_lone
 from lightning_collate.loading.plan.order import shuffled
 from lightning_collate.loading.plan.position import PLAN_VERSION, Position, Shard, StepsRun
+from lightning_collate.loading.plan.quotas import Quotas
 from lightning_collate.loading.plan.row_epochs import RowBatcher
 from lightning_collate.loading.seeding import derive_seed, keyed_random
 
@@ -77,7 +79,8 @@ class BatchPlan(DistributedSampler[Any]):
         randomness: How far a sample may stray from its place in the size order, in batches.
         oversized: What happens to a sample that exceeds `max_tokens` alone, or `row_length`: a
             batch of its own, being left out of training, or an error. The first two warn.
-        weights: `(N,)`. Draw training samples with replacement, in proportion to these.
+        weights: `(N,)`. Draw training samples with replacement, in proportion to these. Or the
+            `Mixture` that is the dataset: each source then gets exactly its share.
         loss_counts: `(N,)`, the units that each sample adds to a mean loss, such as its label
             tokens; 1 by default. `batch_info.loss_scale` is worked out from them.
         steps_per_epoch: The length of an epoch, with `weights`.
@@ -118,7 +121,7 @@ class BatchPlan(DistributedSampler[Any]):
         group: bool = True,
         randomness: float = DEFAULT_RANDOMNESS,
         oversized: Literal["alone", "drop", "error"] = "alone",
-        weights: ArrayLike | None = None,
+        weights: ArrayLike | Mixture | Quotas | None = None,
         loss_counts: ArrayLike | None = None,
         steps_per_epoch: int | None = None,
         largest_first: bool = False,
@@ -151,6 +154,12 @@ class BatchPlan(DistributedSampler[Any]):
         self.seed, self.epoch, self.training = seed, 0, training
         self.cost = checks.as_cost(cost, row_length, batch_size, max_tokens, len(widths))
         self.kept = kept = checks.settle_oversized(widths, self.cost, oversized, training)
+        if isinstance(weights, Mixture):
+            tokens = widths.sum(axis=0) if np.ndim(sizes) else None
+            weights = Quotas(weights, weights.source_numbers(), tokens)
+        self.quotas = weights if isinstance(weights, Quotas) else None
+        if isinstance(weights, Quotas):
+            weights = weights.settle(kept, self.sample_count)
         self._batcher = (EpochBatcher if row_length is None else RowBatcher)(
             widths,
             kept,
@@ -222,6 +231,11 @@ class BatchPlan(DistributedSampler[Any]):
         allocated = self.cost.cells(batches.spans, batches.widths).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
+    def samples_of(self, epoch: int) -> np.ndarray:
+        """The dataset indices of an epoch's batches, over all ranks."""
+        order, _, spans, _ = self._rest_of(Position(epoch))
+        return np.concatenate([order[start:end] for start, end in spans.tolist()])
+
     def shape_of(self, indices: ArrayLike) -> tuple[int, list[int]]:
         """The rows that the cost rule counts for a batch, and their width on each side."""
         widths = self.widths[:, np.asarray(indices)]
@@ -285,7 +299,8 @@ class BatchPlan(DistributedSampler[Any]):
     def _whole_epoch(self, position: Position, world_size: int) -> Batches:
         count = self._step_count(world_size, position.version) * world_size
         random = keyed_random(self.seed, position.epoch, "plan")
-        batches = self._batcher.training(count, random, position.version)
+        draw = self.quotas and partial(self.quotas.draw, self.seed, position.epoch)
+        batches = self._batcher.training(count, random, position.version, draw)
         spares = self._samples_to_repeat(position.epoch, count - len(batches.order))
         batches = self._cut_to_count(batches, count, spares, position.version)
         return shards.in_steps(batches, world_size, self.cost, self._largest_first, random)
@@ -334,6 +349,7 @@ class BatchPlan(DistributedSampler[Any]):
             "cost": "summed" if isinstance(self.cost, SummedCost) else None,
             "row_length": self.cost.limit[1] if isinstance(self.cost, RowCost) else None,
             "the loss counts": digest(self.loss_counts),
+            **(self.quotas.mixture.identity() if self.quotas else {}),
         }
         return {name: value for name, value in newer.items() if value} | {
             "the number of samples": self.sample_count,

@@ -1,7 +1,7 @@
 """Orders an epoch's samples and cuts them into batches, with no regard to ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from lightning_collate.loading.plan.lone import merge_lone, most_batches_without
 from lightning_collate.loading.plan.order import blurred_order, shuffled, size_groups
 from lightning_collate.loading.seeding import keyed_random
 
+Draw = Callable[[int], np.ndarray]  # gives so many samples, in place of drawing them by weight
 ATTEMPTS_TO_FIT = 8  # random orders to try, for one that needs no more than the fixed batch count
 
 
@@ -33,12 +34,16 @@ class EpochBatcher:
         ample, without_lone = self._counts
         return ample if version == 1 else without_lone
 
-    def training(self, count: int, random: np.random.Generator, version: int) -> Batches:
+    def training(
+        self, count: int, random: np.random.Generator, version: int, draw: Draw | None = None
+    ) -> Batches:
         """At most `count` batches. Without weights, they hold every kept sample once."""
         if self.cumulative_weights is not None:
             mean_size = len(self.kept) / self.batch_count(version)
             size = mean_size if self.cost.max_tokens else self.cost.max_rows
-            batches = self.order_and_cut(self._draw(math.ceil(count * size), random), random)
+            draws = math.ceil(count * size)
+            samples = draw(draws) if draw else self._draw(draws, random)
+            batches = self.order_and_cut(samples, random)
             chosen = shuffled(len(batches.spans), random)[:count]
             return batches._replace(spans=batches.spans[chosen])
         for _ in range(ATTEMPTS_TO_FIT):

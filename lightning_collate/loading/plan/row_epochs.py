@@ -9,7 +9,7 @@ from lightning_collate.core.rows import row_starts
 from lightning_collate.loading.plan.batches import Batches
 from lightning_collate.loading.plan.cost import RowCost, sample_counts
 from lightning_collate.loading.plan.cut import as_spans
-from lightning_collate.loading.plan.epochs import EpochBatcher
+from lightning_collate.loading.plan.epochs import Draw, EpochBatcher
 from lightning_collate.loading.plan.order import shuffled
 from lightning_collate.loading.plan.packing import Packing
 from lightning_collate.loading.seeding import keyed_random
@@ -26,8 +26,10 @@ class RowBatcher(EpochBatcher):
     def batch_count(self, version: int) -> int:
         return self._count
 
-    def training(self, count: int, random: Generator, version: int) -> Batches:
-        batches = super().training(count, random, version)
+    def training(
+        self, count: int, random: Generator, version: int, draw: Draw | None = None
+    ) -> Batches:
+        batches = super().training(count, random, version, draw)
         order, widths, spans, _ = batches
         if sample_counts(spans).sum() < len(order):
             return batches  # a choice of the batches of weighted draws
