@@ -23,3 +23,6 @@ completion_column: null
 messages_column: null
 delimiter: null
 header: null
+
+streaming: false  # train on JSON Lines or Parquet shards where they lie
+head_rows: 10000  # of a stream: read first, to train a tokenizer on and to hold out from

@@ -19,3 +19,6 @@ max_vocab_size: 8000
 min_frequency: 1
 lowercase: false
 max_length: null
+
+streaming: false  # train on JSON Lines or Parquet shards where they lie
+head_rows: 10000  # of a stream: read first, to train a tokenizer on and to hold out from

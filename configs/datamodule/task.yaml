@@ -1,7 +1,7 @@
 # The keys of every TaskDataModule. A task's config extends this one, and sets the target.
 _target_: ???
 
-path: null  # a file, folder, archive, URL, glob or list; null for a generated sample
+path: null  # a file, folder, archive, URL, glob, list or mixture; null for a generated sample
 val_path: null
 test_path: null
 member: null  # a path inside the archive

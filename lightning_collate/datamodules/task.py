@@ -13,12 +13,13 @@ from lightning_collate.datamodules.classes import flagged_classes
 from lightning_collate.datamodules.splits import SPLITS
 from lightning_collate.datamodules.task_sources import TaskSources
 from lightning_collate.loading.identity import UNSHOWN
+from lightning_collate.loading.mixture import Mixture
 from lightning_collate.options import with_options
 from lightning_collate.readers.records import Notes, Record
 from lightning_collate.storage.cache import json_digest
 from lightning_collate.storage.flat import FlatDataset, StoredSplit
 from lightning_collate.storage.labels import RecordLabels, strata
-from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.storage.prepared import PreparedData, Schema, record_numbers
 
 
 @with_options
@@ -30,7 +31,7 @@ class TaskDataModule(TaskSources):
 
     Args:
         path: A file, folder, archive or URL; a glob; or a list of those. Each is fetched and
-            unpacked before `read_records`.
+            unpacked before `read_records`. Or a `Mixture` of such paths, or its arguments.
         val_path: The validation data, where `path` has none or another.
         test_path: The same for the test data.
         train_dataset: In place of paths. Pairs that start with a text or a `Path` are encoded like
@@ -191,3 +192,13 @@ class TaskDataModule(TaskSources):
         self.raw_datasets["predict"] = dataset if indices is None else Subset(dataset, indices)
         self.datasets["predict"] = self.wrap_dataset(self.raw_datasets["predict"], "predict")
         self._sizes.pop("predict", None)
+
+    def _training_mixture(self) -> tuple[Mixture, np.ndarray] | None:
+        data, mixture = self.prepared_data, self._mixture
+        if not (mixture and data and "where.source" in data.store.layouts):
+            return super()._training_mixture()
+        return mixture, self._source_numbers(self._unwrapped("train"))
+
+    def _source_numbers(self, training: Any) -> np.ndarray:
+        sources = self._prepared.store.array("where.source")[self._prepared.rows("train")]  # type: ignore[union-attr]
+        return sources[record_numbers(training, len(sources))]

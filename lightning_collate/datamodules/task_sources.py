@@ -2,8 +2,7 @@
 
 import inspect
 import marshal
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,8 @@ import attrs
 from attrs import field
 
 from lightning_collate.datamodules.base import CollateDataModule
+from lightning_collate.datamodules.mixing import as_mixture
+from lightning_collate.datamodules.ready_records import needs_encoding, records_in
 from lightning_collate.datamodules.splits import SPLITS, one_by_one, split_of
 from lightning_collate.datamodules.subclassing import is_users, users_classes
 from lightning_collate.datamodules.task_findings import (
@@ -21,7 +22,7 @@ from lightning_collate.datamodules.task_findings import (
     with_unused_files,
 )
 from lightning_collate.errors import InputError
-from lightning_collate.loading.loader import require_indexable
+from lightning_collate.loading.mixture import Mixture
 from lightning_collate.options import with_options
 from lightning_collate.readers.choices import PATH_OPTIONS, Choice
 from lightning_collate.readers.joining import (
@@ -34,9 +35,11 @@ from lightning_collate.readers.joining import (
 )
 from lightning_collate.readers.layout import walk
 from lightning_collate.readers.locations import is_location, locate, open_paths
+from lightning_collate.readers.mixed import open_mixed
 from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
 from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import records_digest, settings_digest
+from lightning_collate.storage.flat import Store, StoreWriter
 from lightning_collate.storage.prepare import Encoder, Splitting, prepare
 from lightning_collate.storage.prepared import PreparedData, Schema
 from lightning_collate.training.lightning_internals import is_reloading
@@ -76,6 +79,9 @@ class TaskSources(CollateDataModule):
             raise InputError(f"data_checks must be stop or warn, not {self.data_checks!r}")
         if self._given() and not (self.path is self.val_path is self.test_path is None):
             raise InputError("give paths or ready Datasets, not both")
+        if as_mixture(self.val_path) or as_mixture(self.test_path):
+            raise InputError("a mixture is for training: evaluation counts each sample once")
+        as_mixture(self.path)  # it refuses wrong weights
         super().__attrs_post_init__()
         self.cache_dir = self._cache
 
@@ -147,6 +153,11 @@ class TaskSources(CollateDataModule):
     def _cache(self) -> Path:
         return Path(self.cache_dir or cache.default_cache_dir()).expanduser()
 
+    @property
+    def _mixture(self) -> Mixture | None:
+        ready = (self._given() | self._assigned()).get("train")
+        return as_mixture(self.path if ready is None else ready)
+
     def _given(self) -> dict[str, Any]:
         found = {split: getattr(self, f"_{split}_dataset") for split in SPLITS}
         return {split: dataset for split, dataset in found.items() if dataset is not None}
@@ -160,7 +171,7 @@ class TaskSources(CollateDataModule):
                 f"a task takes one {split_of(several[0])} Dataset: join them in a ConcatDataset, "
                 "or give the Trainer the loaders of several DataModules"
             )
-        if not ready or _needs_encoding(next(iter(ready.values()))):
+        if not ready or needs_encoding(next(iter(ready.values()))):
             # A subclass that sets its training data has made its own splits.
             return {}, self._cached(encoder, ready, 0 if "train" in assigned else HELD_OUT_FRACTION)
         if "train" in ready or self.path is None:
@@ -182,17 +193,20 @@ class TaskSources(CollateDataModule):
             )
         fractions = partial(self._fractions_to_make, default=share)
         splitting = Splitting(fractions, self.split_seed, self._fold, self.group_column)
-        key = [
-            next(kind.__name__ for kind in type(self).__mro__ if not users_classes(kind)),
-            settings_digest(self.cache_key()),
-            [schema, splitting[1:], self.val_fraction, self.test_fraction, share],
-            [[part.format, list(part.splits), part.classes] for part in parts],
-            [str(at) for at in (self.path, self.val_path, self.test_path) if is_location(at)],
-            list(map(str, self._roots)),
-            [part.version or self._content_of(part) for part in parts if part.splits],
-        ]
+
+        def key() -> list[Any]:
+            return [
+                next(kind.__name__ for kind in type(self).__mro__ if not users_classes(kind)),
+                settings_digest(self.cache_key()),
+                [schema, splitting[1:], self.val_fraction, self.test_fraction, share],
+                [[part.format, list(part.splits), part.classes] for part in parts],
+                [str(at) for at in (self.path, self.val_path, self.test_path) if is_location(at)],
+                list(map(str, self._roots)),
+                [self._content_of(part) for part in parts if part.splits],
+            ]
+
         build = partial(prepare, encoder=encoder, source=source, splitting=splitting, schema=schema)
-        store, facts = cache.open_or_build(self._cache, key, build)
+        store, facts = self._store(key, build)
         if lone and lone not in source.splits:
             facts["schema"] |= {"lone_split": lone}
         data = with_unused_files(PreparedData(store, **facts), source, self._roots)
@@ -201,7 +215,14 @@ class TaskSources(CollateDataModule):
         report(data, type(self).__name__ if self._is_generated else None)
         return data
 
+    def _store(
+        self, key: Callable[[], Any], build: Callable[[StoreWriter], dict[str, Any]]
+    ) -> tuple[Store, dict[str, Any]]:
+        return cache.open_or_build(self._cache, key(), build)
+
     def _content_of(self, source: Source[Any]) -> str:
+        if source.version:
+            return source.version
         files = source.files
         return cache.content_digest(files, self._cache) if files else records_digest(source)
 
@@ -217,7 +238,7 @@ class TaskSources(CollateDataModule):
             first = next(iter(parts), None)
             part = open_alike(partial(self._as_split, split, data), first, split)
             if part is None:
-                paths = locate(data, self._cache) if is_location(data) else [Path(split)]
+                paths = self._unused_paths(data) if is_location(data) else [Path(split)]
                 part = leaving(Source("unlabelled", [], {}), paths, UNLABELLED)
             elif first and split in first.splits:
                 part = telling(
@@ -226,46 +247,66 @@ class TaskSources(CollateDataModule):
             parts.append(part)
         return parts
 
+    def _unused_paths(self, location: Any) -> list[Path]:
+        return locate(location, self._cache)
+
     def _main(self, taken: list[str]) -> Source[Any]:
-        if not is_location(self.path):
-            return self._open(self._main_data(has_other_splits=bool(taken)))
+        def open_one(data: Any) -> Source[Any]:
+            is_files = is_location(data)
+            return self._open_location(data, "train", taken) if is_files else self._open(data)
+
+        if mixture := as_mixture(self.path):
+            return self._mixed(mixture, open_one)
+        if self.path is None:
+            return self._open_sample(has_other_splits=bool(taken))
+        return open_one(self.path)
+
+    def _mixed(self, mixture: Mixture, open_one: Callable[[Any], Source[Any]]) -> Source[Any]:
+        def version_of(parts: list[Source[Any]]) -> str:
+            return cache.json_digest(
+                [[p.format, list(p.splits), self._content_of(p)] for p in parts]
+            )
+
+        openers = [partial(open_one, source) for source in mixture.sources]
+        return open_mixed(mixture.names, openers, version_of)
+
+    def _open_location(self, location: Any, split: str, taken: Sequence[str]) -> Source[Any]:
+        """The files that are given for `split`. `taken` are the splits that are given elsewhere."""
+        is_main = split == "train"
 
         def amend(choice: Choice) -> Choice:
+            if not is_main:
+                return {f"{split}_path": choice["path"]}
             # The offered paths lie inside the archive's unpacked copy.
             unset = {name: None for name in ("member", "checksum") if getattr(self, name)}
             stated = [PATH_OPTIONS.get(split) for split in taken]
             return {k: v for k, v in choice.items() if k not in stated} | unset
 
-        paths = locate(self.path, self._cache, checksum=self.checksum, member=self.member)
+        within: Any = {"checksum": self.checksum, "member": self.member} if is_main else {}
+        paths = locate(location, self._cache, **within)
         self._roots += paths
         return amended(partial(open_paths, open_one=self._open, taken=taken), paths, amend)
 
-    def _main_data(self, has_other_splits: bool) -> Any:
-        if self.path is not None:
-            return self.path
+    def _open_sample(self, has_other_splits: bool) -> Source[Any]:
         if has_other_splits:
             raise InputError("val_path and test_path need training data too: set datamodule.path")
         self._is_generated = True
         owner = next(kind for kind in type(self).__mro__ if "write_sample" in vars(kind))
         version = settings_digest(_code_of(owner)) if users_classes(owner) else SAMPLE_VERSION
         folder = self._cache / "samples" / f"{owner.__name__}-{version}"
-        return cache.written_once(folder, self.write_sample)
+        return self._open(cache.written_once(folder, self.write_sample))
 
     def _as_split(self, split: str, data: Any) -> Source[Any]:
         if self._only and split == "predict":
             return Source("inputs", [], {split: partial(self._inputs, data)})
+        if isinstance(data, Mixture) and split == "train":
+            return self._mixed(data, partial(self._as_split, split))
         if hasattr(data, "column_names"):
             source = self._open(data)
         elif is_location(data):
-            paths = locate(data, self._cache)
-            self._roots += paths
-            source = amended(
-                partial(open_paths, open_one=self._open, taken=SPLITS),
-                paths,
-                lambda choice: {f"{split}_path": choice["path"]},
-            )
+            source = self._open_location(data, split, SPLITS)
         else:
-            return Source("Dataset", [], {split: lambda _: _records_in(data, split)})
+            return Source("Dataset", [], {split: lambda _: records_in(data, split)})
         if split not in source.splits and len(source.splits) > 1:
             raise InputError(f"{data} holds {list(source.splits)}, and none of them is {split}")
         read = source.splits.get(split) or next(iter(source.splits.values()))
@@ -283,34 +324,6 @@ class TaskSources(CollateDataModule):
             return source
         files = (walk(data) if data.is_dir() else [data]) if isinstance(data, Path) else []
         return Source("records", files, {"train": partial(self.read_records, data)})  # type: ignore[dict-item]
-
-
-def _is_text_or_path(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike)
-
-
-def _needs_encoding(dataset: Any) -> bool:
-    if hasattr(dataset, "column_names"):  # Hugging Face's
-        return True
-    first = dataset[0] if hasattr(dataset, "__len__") and len(dataset) else None
-    return isinstance(first, Record) or (
-        isinstance(first, tuple | list) and _is_text_or_path(first[0])
-    )
-
-
-def _records_in(dataset: Any, split: str) -> Iterator[Record]:
-    require_indexable(dataset)
-    for index in range(len(dataset)):
-        sample, where = dataset[index], f"{split} sample {index}"
-        if isinstance(sample, Record):
-            yield sample._replace(where=sample.where or where)
-            continue
-        if len(sample) != 2 or not _is_text_or_path(sample[0]):
-            raise InputError(f"{where} is not a pair that starts with a text or a Path")
-        if not str(sample[0]).strip():
-            raise InputError(f"{where} has an empty text: remove it")
-        target = sample[1].tolist() if hasattr(sample[1], "tolist") else sample[1]
-        yield Record(sample[0], target, where)
 
 
 def _code_of(kind: type) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 from attrs import field
 
-from lightning_collate import InputError, Notes, Record, TaskDataModule
+from lightning_collate import InputError, Notes, Record
+from lightning_collate.datamodules.streaming_task import StreamingTask
 from lightning_collate.loading.identity import digest
 from lightning_collate.options import with_options
 from lightning_collate.readers.choices import Ambiguous
@@ -24,7 +25,7 @@ LONG_WORD = re.compile(r"(?<!\S)(\S{10000})\S+")
 
 
 @with_options
-class TextDataModule(TaskDataModule):
+class TextDataModule(StreamingTask):
     """Keeps each side twice: as token ids under `<side>`, and as written under `<side>.text`."""
 
     default_tokenizer: ClassVar[str]

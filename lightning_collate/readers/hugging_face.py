@@ -14,7 +14,9 @@ from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, fla
 
 
 def open_dataset(data: Any, open_one: Callable[[Table], Source[Item]]) -> Source[Item]:
-    """Open a Dataset, or each split of a DatasetDict, as a table."""
+    """Open a Dataset, or each split of a DatasetDict, as a table. A `Table` is one already."""
+    if isinstance(data, Table):
+        return open_one(data)
     datasets = dict(data) if isinstance(data, Mapping) else {"dataset": data}
     if not datasets or not all(hasattr(d, "with_format") for d in datasets.values()):
         raise InputError(f"expected a path or a Hugging Face Dataset, not {type(data).__name__}")

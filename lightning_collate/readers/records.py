@@ -21,6 +21,7 @@ class Place(str):
 
     id: tuple[str, str] | None = None
     group: str | None = None
+    source: int = -1  # in a mixture
 
 
 def placed(where: str, *, id: tuple[str, str] | None = None, group: str | None = None) -> Place:

@@ -27,7 +27,7 @@ class LabelCollector:
         self._values, self._lengths = array("i"), array("i")
         self._declared = declared
         self._withheld: set[str] = set()
-        self._unknown: dict[str, str] = {}  # a class that the schema lacks -> its first place
+        self.unknown: dict[str, str] = {}  # a class that the schema lacks -> its first place
         # A checkpoint may know the classes by the numbers that the data now gives names to.
         is_numbered = self._numbers.keys() <= set(map(str, range(len(declared))))
         self._aliases = {name: str(n) for n, name in enumerate(declared) if schema and is_numbered}
@@ -43,7 +43,7 @@ class LabelCollector:
                 if self._aliases.get(name) in self._numbers:
                     name = self._aliases[name]
                 else:
-                    self._unknown[name] = where
+                    self.unknown[name] = where
             self._values.append(self._numbers.setdefault(name, len(self._numbers)))
         if kind == "several":
             self._lengths.append(len(names))
@@ -68,7 +68,7 @@ class LabelCollector:
         if self.kind != "one" or not suspects:
             return np.zeros(len(rows), bool)
         values = np.asarray(self._values)
-        known = [n for n, name in suspects.items() if name not in self._unknown]
+        known = [n for n, name in suspects.items() if name not in self.unknown]
         known = known if training is None else values[training].tolist()
         withheld = suspects.keys() - set(known)
         self._withheld |= {suspects[n] for n in withheld}
@@ -76,7 +76,7 @@ class LabelCollector:
 
     def write(self, writer: StoreWriter) -> list[str]:
         """Write the column `labels`, and return the classes: the declared ones come first."""
-        for name, where in self._unknown.items():
+        for name, where in self.unknown.items():
             if name not in self._withheld:
                 raise InputError(f"{where}: the checkpoint was not trained on the class {name!r}")
         found = sorted(self._numbers.keys() - set(self._declared), key=_natural_order)

@@ -156,6 +156,7 @@ def _encode(
 ) -> list[str]:
     """Write the task's columns, and return the names of the numeric ones."""
     keeps_ids = getattr(records[0].where, "id", None) is not None
+    is_mixed = getattr(records[0].where, "source", -1) >= 0
     waiting, start, names = _progress(records, "Encoding"), 0, None
     while chunk := list(islice(waiting, CHUNK_ROWS)):
         columns = encoder.encode_records(chunk, schema, notes)
@@ -175,6 +176,9 @@ def _encode(
         writer.append_texts("where", ["" if hidden else place for place, hidden in shown])
         if keeps_ids:  # the input's id column, which the answers keep
             writer.append_texts("where.id", [json.dumps(getattr(p, "id", None)) for p in places])
+        if is_mixed:
+            sources = [getattr(place, "source", -1) for place in places]
+            writer.append("where.source", np.array(sources, np.int32))
         start += len(chunk)
     return [name for name, column in columns.items() if not isinstance(column[0], str)]
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Subset
 
+from lightning_collate.errors import InputError
 from lightning_collate.storage.flat import FlatDataset, Store
 
 Schema = dict[str, Any]  # what training fixes about the data: JSON values, kept in checkpoints
@@ -71,3 +73,17 @@ class PreparedData:
         if self.store.is_ragged("labels"):
             return self.store.ragged("labels").gather(self.rows(split)).values
         return self.store.array("labels")[self.rows(split) if self.schema["classes"] else []]
+
+
+def record_numbers(dataset: Any, records: int) -> np.ndarray:
+    """For each sample of a split with so many records, the place of the one that it came from."""
+    if isinstance(dataset, Subset):
+        return record_numbers(dataset.dataset, records)[np.asarray(dataset.indices, int)]
+    if hasattr(dataset, "record_numbers"):
+        return dataset.record_numbers
+    if len(dataset) != records:
+        raise InputError(
+            f"a stream or a mixture must know each sample's record, and {type(dataset).__name__} "
+            f"has {len(dataset)} samples for {records}: give it an array `record_numbers`"
+        )
+    return np.arange(records)

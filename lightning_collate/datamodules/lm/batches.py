@@ -28,6 +28,10 @@ class Pieces(StoredSplit):
         pieces = self.store.ragged("pieces").gather(self.rows)
         return np.column_stack([pieces.values, np.arange(len(self.rows)).repeat(pieces.lengths)])
 
+    @property
+    def record_numbers(self) -> np.ndarray:
+        return self.table[:, 3]
+
     def __len__(self) -> int:
         return len(self.table)
 

@@ -30,7 +30,7 @@ from lightning_collate.datamodules.lm.tokenizer import (
     tokenizer_key,
 )
 from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.datamodules.streaming_task import StreamingTask
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.extras import import_transformers
 from lightning_collate.loading.identity import UNSHOWN
@@ -52,7 +52,7 @@ CHARACTERS_A_TOKEN = 16  # of a part of a long file: so a part fills about four 
 
 
 @with_options
-class LanguageModelDataModule(TaskDataModule):
+class LanguageModelDataModule(StreamingTask):
     """Batches for a transformers causal model, to be called as `model(**batch)`; 4 rows by default.
 
     It reads plain text, prompts with completions, and chat messages. Only answers count for the
@@ -79,6 +79,8 @@ class LanguageModelDataModule(TaskDataModule):
         messages_column: The same for the list of messages.
         delimiter: Of a table, where it is not recognised.
         header: Whether a table has one, where that is not recognised.
+        streaming: Train on JSON Lines or Parquet shards where they lie, with no local copy.
+        head_rows: With `streaming`, the rows that are read first, to fit to and to hold out from.
 
     Raises:
         InputError: Without the transformers extra; for data that cannot be read; and before the

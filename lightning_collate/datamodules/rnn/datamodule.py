@@ -1,6 +1,7 @@
 """Texts or numeric series, with a class each -> `(PackedSequence, labels)`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
 from lightning_collate.options import with_options
 from lightning_collate.readers.records import Column
 from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.tables.table import cell_text
 from lightning_collate.readers.unlabelled import read_series
 from lightning_collate.storage.flat import FlaggedDataset, FlatDataset
 from lightning_collate.storage.labels import RecordLabels
@@ -38,11 +40,15 @@ class RNNDataModule(TextDataModule):
         max_length: Longer rows are cut at their end, and counted.
         delimiter: Of a table, where it is not recognised.
         header: Whether a table has one, where that is not recognised.
+        streaming: Train on JSON Lines or Parquet shards where they lie, with no local copy.
+        head_rows: With `streaming`, the rows that are read first, to fit to and to hold out from.
         text_column: Its name or number, or a list of columns to join.
         label_column: Its name or number, or a list of columns that each flag a class.
         label_separator: Keep the part of each label before this.
         multi_label: A sample has any number of labels, and its target is a float32 0 or 1 for each
             class. A text is the separator between the labels in a cell.
+        class_names: These classes come first, in this order, whether or not the data has them. A
+            stream needs them where its head may lack a class.
 
     Raises:
         InputError: For data that cannot be read, or an empty sequence.
@@ -61,6 +67,15 @@ class RNNDataModule(TextDataModule):
     label_column: Column = None
     label_separator: str | None = None
     multi_label: bool | str = False
+    class_names: Sequence[str | int] | None = None
+
+    def check_options(self) -> None:
+        super().check_options()
+        names = self.class_names
+        if names is not None and (isinstance(names, str) or not isinstance(names, Sequence)):
+            raise InputError(f"class_names must be a list, not {names!r}")
+        if names is not None and self.path is None:
+            raise InputError("class_names has an effect only with path")
 
     @property
     def data_info(self) -> dict[str, Any]:
@@ -74,7 +89,10 @@ class RNNDataModule(TextDataModule):
         return write_requests(folder)
 
     def read_records(self, path: Path, notes: Notes) -> Source[Any]:
-        return open_sequences(path, self.read_options)
+        source: Source[Any] = open_sequences(path, self.read_options)
+        # Labels are read as text, in which a config's True is `true`.
+        stated = [cell_text(name, "class_names", "class_names") for name in self.class_names or ()]
+        return replace(source, classes=list(dict.fromkeys(stated + source.classes)))
 
     def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
         if "tokenizer" in self.data_schema:

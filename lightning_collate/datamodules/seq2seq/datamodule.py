@@ -44,6 +44,8 @@ class Seq2SeqDataModule(TextDataModule):
         max_length: Longer rows are cut at their end, and counted. SOS and EOS stay.
         delimiter: Of a table, where it is not recognised.
         header: Whether a table has one, where that is not recognised.
+        streaming: Train on JSON Lines or Parquet shards where they lie, with no local copy.
+        head_rows: With `streaming`, the rows that are read first, to fit to and to hold out from.
         source: A column's name or number, a list of them, or the suffix of a parallel file.
         target: The same for the other side.
         row_length: Training pairs share rows of this length: one number, or `(source, target)`.

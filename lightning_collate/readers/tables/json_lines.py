@@ -25,11 +25,14 @@ def open_json_lines(path: Path, encoding: str) -> Table:
     return record_table("jsonl", str(path), head, lambda _, notes: _records(path, encoding, notes))
 
 
+def as_record(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f'{where}: expected a record such as {{"text": ..., "label": ...}}')
+    return flatten(value)
+
+
 def _records(path: Path, encoding: str, notes: Notes) -> Iterator[tuple[dict[str, Any], str]]:
-    for value, where in _values(path, encoding, notes):
-        if not isinstance(value, dict):
-            raise InputError(f'{where}: expected a record such as {{"text": ..., "label": ...}}')
-        yield flatten(value), where
+    return ((as_record(value, at), at) for value, at in _values(path, encoding, notes))
 
 
 def _values(path: Path, encoding: str, notes: Notes) -> Iterator[tuple[Any, str]]:

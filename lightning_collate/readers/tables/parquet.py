@@ -12,34 +12,34 @@ from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, fla
 
 
 def open_parquet(path: Path) -> Table:
-    with _opened(path) as file:
+    with opened(path, str(path)) as file:
         batch = next(file.iter_batches(HEAD_ROWS), None)
-        head = [] if batch is None else _rows(batch, lenient=True)
-        classes = _declared_classes(file.schema_arrow.metadata or {})
+        head = [] if batch is None else rows_of(batch, lenient=True)
+        classes = class_labels(file.schema_arrow)
     field_of = {name: key for row in head for key in row for name in flatten({key: row[key]})}
 
     def records(keys: Sequence[str], notes: Notes) -> Iterator[tuple[Fields, str]]:
-        with _opened(path) as file:
+        with opened(path, str(path)) as file:
             batches = file.iter_batches(HEAD_ROWS, columns=sorted({field_of[key] for key in keys}))
-            for number, row in enumerate((row for each in batches for row in _rows(each)), 1):
+            for number, row in enumerate((row for each in batches for row in rows_of(each)), 1):
                 yield flatten(row), f"{path}:row {number}"
 
     return record_table("parquet", str(path), [flatten(row) for row in head], records, classes)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(source: Any, name: str, **options: Any) -> Iterator[Any]:
     from pyarrow import ArrowException, parquet
 
     damage = (ArrowException, OSError, ValueError, OverflowError)
     with (
-        explained(f"{path} is not a readable Parquet file", *damage),
-        parquet.ParquetFile(path) as file,
+        explained(f"{name} is not a readable Parquet file", *damage),
+        parquet.ParquetFile(source, **options) as file,
     ):
         yield file
 
 
-def _rows(batch: Any, lenient: bool = False) -> list[Fields]:
+def rows_of(batch: Any, lenient: bool = False) -> list[Fields]:
     """With `lenient`, a column that Python cannot hold is blank: it may never be used."""
     from pyarrow import types
 
@@ -53,9 +53,9 @@ def _rows(batch: Any, lenient: bool = False) -> list[Fields]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _declared_classes(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+def class_labels(schema: Any) -> dict[str, list[str]]:
     """The names of the `ClassLabel` columns, which Hugging Face keeps in the file's metadata."""
-    classes = {}
+    classes, metadata = {}, schema.metadata or {}
     with suppress(KeyError, TypeError, ValueError, AttributeError, IndexError):
         for name, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

@@ -1,0 +1,218 @@
+"""`streaming=True`: a task trains on its shards where they lie, and prepares only their head."""
+
+import codecs
+import copy
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_collate.datamodules.subclassing import is_users
+from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.datamodules.task_stream import TaskStream
+from lightning_collate.errors import InputError, require_count
+from lightning_collate.options import with_options
+from lightning_collate.readers import layout
+from lightning_collate.readers.faults import explained
+from lightning_collate.readers.joining import UNLABELLED, merged, open_alike, telling
+from lightning_collate.readers.locations import names_in
+from lightning_collate.readers.records import Notes, Source
+from lightning_collate.readers.remote import ListedFile
+from lightning_collate.readers.streamed.files import FORMATS, list_shards
+from lightning_collate.readers.streamed.json_lines import is_packed
+from lightning_collate.readers.streamed.parts import Parts
+from lightning_collate.readers.streamed.table import ShardedTable
+from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.storage.memory import MemoryWriter
+from lightning_collate.storage.prepared import PreparedData
+
+log = logging.getLogger(__name__)
+
+HEAD_ROWS = 10_000
+LARGE_BYTES = 256 * 2**20  # of a compressed shard, or of evaluation data
+# Each of these needs all rows, or a local copy, before the first step.
+NOT_FOR_STREAMS = ("folds", "fold", "group_column", "balance_classes", "member", "checksum")
+
+
+@with_options
+class StreamingTask(TaskDataModule):
+    """A task whose `read_records` takes a `Table` too. Its `prepared_data` lies in memory."""
+
+    streaming: bool = False
+    head_rows: int = HEAD_ROWS
+
+    def check_options(self) -> None:
+        super().check_options()
+        require_count(head_rows=self.head_rows)
+        if not isinstance(self.streaming, bool):
+            raise InputError(f"streaming must be true or false, not {self.streaming!r}")
+        if not self.streaming:
+            if self.head_rows != HEAD_ROWS:
+                raise InputError("head_rows has an effect only with streaming=true")
+            return
+        for option in NOT_FOR_STREAMS:
+            if getattr(self, option) is not None and getattr(self, option) is not False:
+                raise InputError(
+                    f"{option} needs all the data before the first step, so it does not go with "
+                    "streaming=true: leave one of them unset"
+                )
+        if is_users(self, "read_records"):
+            name = type(self).__name__
+            raise InputError(f"streaming=true cannot use {name}.read_records, which reads files")
+        if self.path is None and self.test_path is None:
+            raise InputError("streaming=true needs datamodule.path=, which names the shards")
+        layout.stated_format(self.read_options, FORMATS)
+        with explained(f"datamodule.encoding={self.encoding} is not a known encoding", LookupError):
+            if codecs.lookup(self.encoding).name.startswith(("utf-16", "utf-32")):
+                raise InputError(f"streaming=true cannot find the lines of {self.encoding} text")
+
+    def load_datasets(self) -> Mapping[str, Any]:
+        self._streamed: list[tuple[ShardedTable, int]] = []  # with the rows that its head has
+        self._is_head_whole, self._stated_splits = True, set[str]()
+        datasets = dict(super().load_datasets())
+        if not (self.streaming and "train" in datasets):
+            return datasets
+        data, mixture = self._prepared, self._mixture
+        if data is None or len(self._streamed) != (len(mixture.names) if mixture else 1):
+            raise InputError(
+                "streaming=true reads the JSON Lines or Parquet files that path names. To train on "
+                "an iterable Dataset, use CollateDataModule.from_datasets"
+            )
+        streams = self._streams(data)
+        if mixture is None:
+            return datasets | {"train": streams[0]}
+        is_measured = mixture.weights is None and mixture.sizes is None
+        sizes = self._estimated_sizes(datasets["train"], mixture.unit) if is_measured else None
+        return datasets | {"train": mixture.with_sources(streams, sizes)}
+
+    def _open_location(self, location: Any, split: str, taken: Sequence[str]) -> Source[Any]:
+        if not self.streaming:
+            return super()._open_location(location, split, taken)
+        listing = list_shards(location, self.format and self.format.lower(), taken)
+        groups, unused = listing.splits, dict(listing.unused)
+        if len(groups) == 1:  # a lone split is what it was given as
+            groups = {split: next(iter(groups.values()))}
+        parts: list[Source[Any]] = []
+        for name, files in groups.items():
+            if name == split or (split == "train" and name not in taken):
+                part = open_alike(partial(self._open_shards, files, name), [*parts, None][0], name)
+                parts += [part] if part else []
+                reason = None if part else UNLABELLED
+            else:
+                reason = f"it is of the {name} split, which is not read from there"
+            unused |= {file.url: reason for file in files if reason}
+        if not parts or split not in parts[0].splits:
+            raise InputError(f"{location} holds {list(groups)}, and none of them is {split}")
+        doubts = listing.doubts + [
+            f"not reading {layout.listing([url for url in unused if unused[url] == why])}: {why}"
+            for why in dict.fromkeys(unused.values())
+        ]
+        return telling(replace(merged(parts), version="streamed"), [], doubts)
+
+    def _open_shards(self, files: list[ListedFile], split: str) -> Source[Any]:
+        reader = partial(self._detached().read_records, notes=Notes())
+        parts = Parts(files, self.format and self.format.lower())
+        table = ShardedTable(parts, self.encoding, reader)  # type: ignore[arg-type]
+        if split != "train":
+
+            def read(notes: Notes) -> Iterator[Any]:
+                return table.source(table.all_rows()).splits["train"](notes)
+
+            self._stated_splits.add(split)
+            _warn_if_large(files, split)
+            return replace(table.source(()), splits={split: read})
+        head = parts.head(self.head_rows)
+        for part in head.parts:
+            table.require_columns(part)
+        self._streamed.append((table, len(head.rows)))
+        self._is_head_whole &= head.is_whole
+        _warn_if_large([file for file in files if is_packed(file)], split)
+        return table.source(head.rows)
+
+    def _unused_paths(self, location: Any) -> list[Path]:
+        if not self.streaming:
+            return super()._unused_paths(location)
+        return [Path(name) for name in names_in(location)]
+
+    def _store(
+        self, key: Callable[[], Any], build: Callable[[StoreWriter], dict[str, Any]]
+    ) -> tuple[Store, dict[str, Any]]:
+        if not self.streaming:
+            return super()._store(key, build)
+        if self._streamed:
+            _say_what_a_stream_lacks(sum(n for _, n in self._streamed), self._is_head_whole)
+        facts = build(writer := MemoryWriter())
+        return writer.written(), facts
+
+    def _streams(self, data: PreparedData) -> list[TaskStream]:
+        def keys_of(splits: set[str]) -> frozenset[bytes]:
+            found = (data.store.array("keys")[data.rows(split)] for split in splits)
+            return frozenset(key.tobytes() for keys in found for key in keys)
+
+        others = set(data.splits) - {"train"}
+        keys = keys_of(others - self._stated_splits), keys_of(others & self._stated_splits)
+        task, tables = self._detached(), [table for table, _ in self._streamed]
+        for table in tables[1:]:
+            table.like = tables[0].source(()).columns
+        return [TaskStream(task, table, data, *keys) for table in tables]
+
+    def _estimated_sizes(self, head: Any, unit: str) -> list[float]:
+        """Each source's size, by what its head holds for each row."""
+        sizes = np.asarray(self.sample_sizes(head, "train")).reshape(len(head), -1).sum(axis=1)
+        weights = sizes if unit == "tokens" else None
+        in_head = np.bincount(self._source_numbers(head), weights, len(self._streamed))
+        estimates = [
+            float(round(amount if self._is_head_whole else amount * t.parts.estimate_rows() / rows))
+            for amount, (t, rows) in zip(in_head, self._streamed, strict=True)
+        ]
+        rank_zero_only(log.info)(
+            "Data: the sources have about %s %s", ", ".join(f"{n:,.0f}" for n in estimates), unit
+        )
+        return estimates
+
+    def _detached(self) -> "StreamingTask":
+        """A copy for workers to read and encode with, which must not take a Trainer along."""
+        task = copy.copy(self)
+        task.trainer, task._streamed = None, []  # noqa: SLF001
+        return task
+
+
+@rank_zero_only
+def _say_what_a_stream_lacks(rows: int, is_whole: bool) -> None:
+    if is_whole:
+        log.warning(
+            "Data: streaming. Its head of %s rows is all of it, so the checks could run. On more "
+            "than head_rows, they see only the head",
+            f"{rows:,}",
+        )
+        return
+    log.warning(
+        "Data: streaming. Only a head of %s training rows (head_rows) is read before the first "
+        "step. The columns, a tokenizer that is trained, the classes and the splits that are held "
+        "out come from it. These checks cannot run on the rest: repeated rows, shards that are "
+        "copies or folds, inputs shared with evaluation data, the share of dropped rows, and "
+        "labels that look wrong. Dropped rows and shared inputs are counted as they come; a bad "
+        "row or a new class stops the run when it is reached",
+        f"{rows:,}",
+    )
+
+
+@rank_zero_only
+def _warn_if_large(files: list[ListedFile], split: str) -> None:
+    if split != "train" and sum(file.size for file in files) > LARGE_BYTES:
+        log.warning(
+            "Data: each rank holds the %s split in memory, and it is large: datamodule.%s_path= "
+            "can name fewer shards",
+            *[split] * 2,
+        )
+    elif split == "train" and (large := [file for file in files if file.size > LARGE_BYTES]):
+        log.warning(
+            "Data: a compressed shard cannot be entered midway, so resuming unpacks it up to the "
+            "place it had reached. %d are large, such as %s",
+            *(len(large), large[0].url),
+        )
