@@ -78,17 +78,6 @@ class LabelledImage(NamedTuple):
     where: str
 
 
-class AnnotatedImage(NamedTuple):
-    path: Path  # known to decode
-    width: int  # as displayed, after EXIF rotation; the boxes are in the same frame
-    height: int
-    boxes: np.ndarray  # float32 (N, 4) xyxy pixels from 0, inside the image, none degenerate
-    labels: list[str]
-    crowd: np.ndarray  # bool (N,)
-    difficult: np.ndarray  # bool (N,)
-    where: str
-
-
 @dataclass(frozen=True)
 class ReadOptions:
     """What the user stated. `None` means: recognise it."""
@@ -107,6 +96,8 @@ class ReadOptions:
     multi_label: bool | str = False  # a text is the separator between a cell's labels
     label_separator: str | None = None  # keep the part of a label before this, as in TREC
     skip_corrupt: bool = False
+    masks: bool = False
+    keypoints: bool = False
 
 
 @dataclass

@@ -11,6 +11,7 @@ PICTURES_A_CLASS = 200
 SCENES = 160
 SHAPES = ("circle", "cross", "square", "triangle")
 CATEGORY_IDS = {"circle": 1, "square": 4, "triangle": 9}
+KEYPOINTS = ["top", "left", "right"]
 Square = tuple[int, int, int]  # left, top, side
 
 
@@ -39,14 +40,34 @@ def write_scenes(folder: Path) -> Path:
             _draw(rng, image, shape, (left, top, side))
             ids = {"id": len(annotations) + 1, "image_id": number}
             box = {"bbox": [left, top, side, side], "area": side * side, "iscrowd": 0}
+            box |= _outline_and_keypoints(shape, (left, top, side))
             annotations.append(ids | {"category_id": CATEGORY_IDS[shape]} | box)
         name, (width, height) = f"{number:03}.png", image.size
         image.save(root / "images" / name, compress_level=1)
         images.append({"id": number, "file_name": name, "width": width, "height": height})
-    categories = [{"id": number, "name": name} for name, number in CATEGORY_IDS.items()]
+    categories = [
+        {"id": number, "name": name, "keypoints": KEYPOINTS}
+        for name, number in CATEGORY_IDS.items()
+    ]
     document = {"images": images, "annotations": annotations, "categories": categories}
     (root / "instances.json").write_text(json.dumps(document), encoding="utf-8")
     return root
+
+
+def _outline_and_keypoints(shape: str, square: Square) -> dict[str, Any]:
+    angles = np.linspace(0, 2 * np.pi, 16, endpoint=False)
+    outlines: dict[str, Any] = {  # in shares of the side
+        "circle": (np.c_[np.cos(angles), np.sin(angles)] + 1) / 2,
+        "square": [(0, 0), (1, 0), (1, 1), (0, 1)],
+        "triangle": [(0.5, 0), (1, 1), (0, 1)],
+    }
+    widest = 1 if shape == "triangle" else 0.5
+    outline, points = (
+        (np.multiply(shares, square[2]) + square[:2]).round(2)
+        for shares in (outlines[shape], [(0.5, 0), (0, widest), (1, widest)])
+    )
+    keypoints = np.c_[points, [2] * len(points)].ravel().tolist()
+    return {"segmentation": [outline.ravel().tolist()], "keypoints": keypoints, "num_keypoints": 3}
 
 
 def _background(rng: np.random.Generator, smallest: int, largest: int) -> Image.Image:

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
+from lightning_collate.readers.detection.boxes import AnnotatedImage
 from lightning_collate.readers.detection.coco import open_coco
 from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.detection.voc import open_voc
 from lightning_collate.readers.detection.yolo import open_yolo
 from lightning_collate.readers.joining import telling
 from lightning_collate.readers.lines import suffix_of
-from lightning_collate.readers.records import AnnotatedImage, ReadOptions, Source
+from lightning_collate.readers.records import ReadOptions, Source
 
 READERS = {"coco": open_coco, "voc": open_voc, "yolo": open_yolo}
 SUFFIXES = {".json": "coco", ".yaml": "yolo", ".yml": "yolo"}

@@ -11,18 +11,29 @@ from typing import Any
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
 from lightning_collate.readers.accounting import describe_unused
-from lightning_collate.readers.detection.boxes import Annotation, Box, box_splits, is_true, numbers
+from lightning_collate.readers.detection.boxes import (
+    AnnotatedImage,
+    Annotation,
+    Box,
+    Legend,
+    box_splits,
+    is_true,
+    numbers,
+)
 from lightning_collate.readers.detection.image_index import ImageIndex
+from lightning_collate.readers.detection.shapes import counterparts
 from lightning_collate.readers.joining import leaving, open_by_split, telling
 from lightning_collate.readers.json_text import parse_json, read_json
 from lightning_collate.readers.lines import read_whole, suffix_of
-from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source, placed
+from lightning_collate.readers.records import Notes, ReadOptions, Source, placed
 
-OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_", "labels_")
+KEYPOINT_FILES = "person_keypoints_"
+OTHER_TASKS = ("captions_", KEYPOINT_FILES, "stuff_", "panoptic_", "image_info_", "labels_")
 
 
 def _without_outlines(record: dict[str, Any]) -> dict[str, Any]:
-    record.pop("segmentation", None)  # most of the memory that a COCO file would take
+    if "segmentation" in record:  # most of the memory that a COCO file would take
+        record["segmentation"] = bool(record["segmentation"])
     return record
 
 
@@ -31,8 +42,9 @@ DECODER = json.JSONDecoder(object_hook=_without_outlines)
 
 def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[AnnotatedImage] | None:
     every = [f for f in index.files if suffix_of(f) == ".json"] if data.is_dir() else [data]
-    wanted = [file for file in every if not file.name.startswith(OTHER_TASKS)] or every
-    categories = {file: _categories(file, options.encoding) for file in wanted}
+    posed = [file for file in every if options.keypoints and file.name.startswith(KEYPOINT_FILES)]
+    wanted = posed or [file for file in every if not file.name.startswith(OTHER_TASKS)] or every
+    categories = {file: categories_in(file, options.encoding) for file in wanted}
     found = [file for file in wanted if categories[file] is not None]
     if not found and not data.is_dir():
         read_json(data, options.encoding, DECODER)  # names the fault, if it is not valid JSON
@@ -41,15 +53,13 @@ def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
 
     def open_file(file: Path) -> Source[AnnotatedImage]:
         listed = categories[file] or {}
-        classes = _classes(listed)
-        ids = {name: number for number, name in reversed(classes.items())}
 
         def annotations(_: object, notes: Notes) -> Iterator[Annotation]:
             return _annotations(file, listed, index, options, notes)
 
         splits = box_splits({"train": [file]}, annotations, options)
-        names = list(dict.fromkeys(classes.values()))
-        return Source("coco", [file], splits, names, {name: ids[name] for name in names})
+        ids = ids_by_name(listed)
+        return Source("coco", [file], splits, list(ids), ids)
 
     if not data.is_dir():
         source = open_file(data)
@@ -67,6 +77,16 @@ def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
     return telling(_counting_unlisted(source, index) if data.is_dir() else source, remarks)
 
 
+def listed_images(path: Path, options: ReadOptions, notes: Notes) -> Iterator[AnnotatedImage]:
+    """The images of a COCO file without their objects, which it need not have."""
+    categories, index = categories_in(path, options.encoding) or {}, ImageIndex(path)
+
+    def annotations(_: object, notes: Notes) -> Iterator[Annotation]:
+        return _annotations(path, categories, index, options, notes, annotated=False)
+
+    return box_splits({"inputs": [path]}, annotations, options)["inputs"](notes)
+
+
 def _counting_unlisted(source: Source[AnnotatedImage], index: ImageIndex) -> Source[AnnotatedImage]:
     """After the last split, report the images that no annotation file lists."""
 
@@ -79,7 +99,7 @@ def _counting_unlisted(source: Source[AnnotatedImage], index: ImageIndex) -> Sou
     return replace(source, splits={split: partial(read, split) for split in source.splits})
 
 
-def _categories(path: Path, encoding: str) -> dict[int, dict[str, Any]] | None:
+def categories_in(path: Path, encoding: str) -> dict[int, dict[str, Any]] | None:
     """The categories by id, or None if the file is not COCO. For speed, only they are parsed."""
     text = read_whole(path, encoding, limits.MAX_DOCUMENT_CHARACTERS)
     if not re.search(r'"images"\s*:\s*\[', text):
@@ -108,14 +128,30 @@ def _classes(categories: dict[int, dict[str, Any]]) -> dict[int, str]:
     return {n: _name(c) for n, c in sorted(categories.items()) if n or not is_parent}
 
 
+def ids_by_name(categories: dict[int, dict[str, Any]]) -> dict[str, int]:
+    """A name that has several ids gets the lowest."""
+    ids: dict[str, int] = {}
+    for number, name in _classes(categories).items():
+        ids.setdefault(name, number)
+    return ids
+
+
+def _legend(categories: dict[int, dict[str, Any]]) -> Legend:
+    posed = [each for each in categories.values() if isinstance(each.get("keypoints"), list)]
+    names = {_name(each): list(map(str, each["keypoints"])) for each in posed}
+    flips = {name: flip for name, points in names.items() if (flip := counterparts(points))}
+    return Legend(ids_by_name(categories), flips, names)
+
+
 def _annotations(
     path: Path,
     categories: dict[int, dict[str, Any]],
     index: ImageIndex,
     options: ReadOptions,
     notes: Notes,
+    annotated: bool = True,
 ) -> Iterator[Annotation]:
-    document = read_json(path, options.encoding, DECODER)
+    document = read_json(path, options.encoding, json.JSONDecoder() if options.masks else DECODER)
     names = {str(number): _name(category) for number, category in categories.items()}
     images = list(_records(document, "images", ("id", "file_name"), path))
     boxes: dict[str, list[Box]] = {}
@@ -123,6 +159,8 @@ def _annotations(
         if _key(image["id"]) in boxes:
             raise InputError(f"{where}: the image id {image['id']} is used twice")
         boxes[_key(image["id"])] = []
+    if not annotated:
+        document["annotations"] = []
     for record, where in _records(document, "annotations", ("image_id", "category_id"), path):
         label, bbox = names.get(_key(record["category_id"])), record.get("bbox")
         if label is None:
@@ -134,10 +172,13 @@ def _annotations(
         elif not isinstance(bbox, list) or len(bbox) != 4:
             raise InputError(f"{where}: 'bbox' must be [x, y, width, height]")
         else:
-            x, y, width, height = numbers(bbox, where)
-            crowd = is_true(record.get("iscrowd"))
-            box = Box((x, y, x + width, y + height), label, where, crowd)
+            box = _box(record, label, where)
+            if options.keypoints:
+                category = categories[int(_key(record["category_id"]))]
+                box = box._replace(keypoints=_keypoints(record, category, where))
+                box = box._replace(area=max(0, *numbers([record.get("area") or 0], where)))
             boxes[_key(record["image_id"])].append(box)
+    legend = _legend(categories)
     for image, where in images:
         name = str(image["file_name"])
         width, height = numbers([image.get("width") or 0, image.get("height") or 0], where)
@@ -145,7 +186,24 @@ def _annotations(
         index.found.add(file)
         if (group := image.get(str(options.group_column))) is not None:
             where = placed(where, group=_key(group))
-        yield Annotation(file, boxes[_key(image["id"])], where, (width, height))
+        own = boxes[_key(image["id"])]
+        yield Annotation(file, own, where, (width, height), image_id=image["id"], legend=legend)
+
+
+def _box(record: dict[str, Any], label: str, where: str) -> Box:
+    x, y, width, height = numbers(record["bbox"], where)
+    unchecked = {"outline": record.get("segmentation"), "keypoints": record.get("keypoints") or ()}
+    crowd = is_true(record.get("iscrowd"))
+    return Box((x, y, x + width, y + height), label, where, crowd, **unchecked)
+
+
+def _keypoints(record: dict[str, Any], category: dict[str, Any], where: str) -> list[float]:
+    listed, names = record.get("keypoints") or [], category.get("keypoints")
+    if not isinstance(listed, list) or len(listed) % 3:
+        raise InputError(f"{where}: 'keypoints' must list x, y and visibility for each point")
+    if listed and names and isinstance(names, list) and len(listed) != 3 * len(names):
+        raise InputError(f"{where} has {len(listed) // 3} keypoints; its category has {len(names)}")
+    return numbers(listed, where)
 
 
 def _key(identifier: Any) -> str:

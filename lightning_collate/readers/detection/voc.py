@@ -8,12 +8,19 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
-from lightning_collate.readers.detection.boxes import Annotation, Box, box_splits, is_true, numbers
+from lightning_collate.readers.detection.boxes import (
+    AnnotatedImage,
+    Annotation,
+    Box,
+    box_splits,
+    is_true,
+    numbers,
+)
 from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.faults import skippable
 from lightning_collate.readers.images import is_image
 from lightning_collate.readers.lines import read_lines, read_whole
-from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
+from lightning_collate.readers.records import Notes, ReadOptions, Source
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 

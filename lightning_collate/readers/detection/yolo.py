@@ -5,13 +5,20 @@ from pathlib import Path
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
-from lightning_collate.readers.detection.boxes import Annotation, Box, box_splits, numbers
+from lightning_collate.readers.detection.boxes import (
+    AnnotatedImage,
+    Annotation,
+    Box,
+    Legend,
+    box_splits,
+    numbers,
+)
 from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.detection.yolo_config import Config, find_config
 from lightning_collate.readers.faults import skippable
 from lightning_collate.readers.joining import UNLABELLED, telling
 from lightning_collate.readers.lines import placed_lines
-from lightning_collate.readers.records import AnnotatedImage, Notes, ReadOptions, Source
+from lightning_collate.readers.records import Notes, ReadOptions, Source
 
 # A box may pass the edge of its image, but one this far out is in pixels.
 LARGEST_FRACTION = 1.5
@@ -38,21 +45,23 @@ def open_yolo(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
         if file not in config.files and not layout.is_document(file)
     ]
 
+    ids = {name: number for number, name in reversed(config.names.items())}
+    legend = Legend(ids, dict.fromkeys(ids, config.keypoint_flip) if config.keypoint_flip else {})
+
     def annotations(group: Sequence[Path], notes: Notes) -> Iterator[Annotation]:
         for image in group:
             file = labels[image]
             if file is None:
                 notes.tell("images without a label file are kept, as images without objects")
             with skippable(file, options, notes):
-                boxes = list(_boxes(file, config, options.encoding)) if file else []
-                yield Annotation(image, boxes, str(file or image), normalised=True)
+                boxes = list(_boxes(file, config, options)) if file else []
+                yield Annotation(image, boxes, str(file or image), normalised=True, legend=legend)
 
     unused = [("label file without an image in any split", file) for file in orphans]
     unused += [("image in no split", image) for image in index.images if image not in labels]
     unused += [("corrupt or missing file", place) for place in config.missing]
     labelled = {split: group for split, group in groups.items() if split not in unlabelled}
     splits = box_splits(labelled, annotations, options, unused)
-    ids = {name: number for number, name in reversed(config.names.items())}
     classes = list(dict.fromkeys(config.names.values()))
     withheld = {image for split in unlabelled for image in groups[split]}
     images = sorted(image for image in {*labels, *index.images} - withheld if image.exists())
@@ -75,12 +84,17 @@ def _label_file(image: Path) -> Path | None:
     return next(filter(Path.is_file, [*candidates, Path(*parts)]), None)
 
 
-def _boxes(path: Path, config: Config, encoding: str) -> Iterator[Box]:
-    for line, where in placed_lines(path, encoding):
+def _boxes(path: Path, config: Config, options: ReadOptions) -> Iterator[Box]:
+    for line, where in placed_lines(path, options.encoding):
         if not line:
             continue
         label, *values = numbers(line.split(), where)
-        values = values[:4] if config.has_keypoints else values
+        points, outline = [], None
+        if config.keypoint_shape:
+            values, points = values[:4], values[4:]
+            points = (
+                _keypoints(points, config.keypoint_shape, where) if options.keypoints else points
+            )
         if len(values) == 5 and values[4].is_integer():
             values.pop()  # CVAT appends a track id
         if not label.is_integer() or label < 0 or (config.names and label not in config.names):
@@ -89,10 +103,24 @@ def _boxes(path: Path, config: Config, encoding: str) -> Iterator[Box]:
             x, y, width, height = values
             corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
         elif len(values) >= 6 and len(values) % 2 == 0:  # an outline, or a rotated box
-            xs, ys = values[::2], values[1::2]
+            xs, ys, outline = values[::2], values[1::2], values
             corners = (min(xs), min(ys), max(xs), max(ys))
         else:
             raise InputError(f"{where}: {len(values) + 1} numbers; expected class x y width height")
         if max(map(abs, values)) > LARGEST_FRACTION:
             raise InputError(f"{where}: YOLO coordinates are fractions of the image, not pixels")
-        yield Box(corners, config.names.get(int(label), str(int(label))), where)
+        name = config.names.get(int(label), str(int(label)))
+        yield Box(corners, name, where, outline=outline, keypoints=points)
+
+
+def _keypoints(values: list[float], shape: tuple[int, int], where: str) -> list[float]:
+    """x, y and visibility of each. Without a visibility, a point at or below 0 is not labelled."""
+    count, width = shape
+    if width not in (2, 3) or len(values) not in (0, count * width):
+        raise InputError(f"{where}: {len(values)} numbers follow the box; kpt_shape is {[*shape]}")
+    points = [values[start : start + width] for start in range(0, len(values), width)]
+    if any(max(point[:2]) > LARGEST_FRACTION for point in points):
+        raise InputError(f"{where}: YOLO coordinates are fractions of the image, not pixels")
+    return [
+        value for point in points for value in [*point, 2 * (min(point) >= 0 and any(point))][:3]
+    ]

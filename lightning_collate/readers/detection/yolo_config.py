@@ -11,6 +11,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
 from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.detection.image_index import ImageIndex
+from lightning_collate.readers.detection.shapes import is_flip
 from lightning_collate.readers.faults import explained, skippable
 from lightning_collate.readers.images import is_image
 from lightning_collate.readers.lines import first_lines, read_lines, read_whole, suffix_of
@@ -29,7 +30,8 @@ class Config:
     doubts: list[str] = field(default_factory=list)
     unused: dict[Path, str] = field(default_factory=dict)
     missing: list[Path] = field(default_factory=list)
-    has_keypoints: bool = False
+    keypoint_shape: tuple[int, int] | None = None  # the points, and 2 or 3 numbers for each
+    keypoint_flip: list[int] | None = None
 
 
 def find_config(data: Path, index: ImageIndex, options: ReadOptions) -> Config:
@@ -50,8 +52,7 @@ def find_config(data: Path, index: ImageIndex, options: ReadOptions) -> Config:
         parent = index.root.parent
         above, _ = layout.entries(parent.parent if parent.name.lower() == "images" else parent)
         for path, settings in _with_names(above, encoding).items():
-            names = _names(settings, path)
-            return Config(names, files=[path], has_keypoints="kpt_shape" in settings)
+            return _described(settings, path)
         files = [*files, *filter(_is_name_list, above)]
     return _from_darknet(index, files, encoding)
 
@@ -87,10 +88,23 @@ def _names(settings: dict[str, Any], path: Path) -> dict[int, str]:
     return dict(sorted((int(n), name.strip() or str(n)) for n, name in pairs.items()))
 
 
+def _described(settings: dict[str, Any], path: Path) -> Config:
+    """The classes and their keypoints."""
+    config = Config(_names(settings, path), files=[path])
+    if "kpt_shape" in settings:
+        problem = f"{path}: 'kpt_shape' must be [points, 2 or 3], and 'flip_idx' their numbers"
+        with explained(problem, TypeError, ValueError):
+            points, width = map(int, settings["kpt_shape"])
+            flip = [int(place) for place in settings.get("flip_idx") or ()]
+        config.keypoint_shape = points, width
+        config.keypoint_flip = flip if len(flip) == points and is_flip(flip) else None
+    return config
+
+
 def _from_yaml(
     path: Path, settings: dict[str, Any], index: ImageIndex, options: ReadOptions
 ) -> Config:
-    config = Config(_names(settings, path), files=[path], has_keypoints="kpt_shape" in settings)
+    config = _described(settings, path)
     if settings.get("nc", str(len(config.names))) != str(len(config.names)):
         config.doubts.append(f"{path}: 'nc' is not the number of 'names', which are used")
     base = settings.get("path")
