@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from lightning_collate import InputError, Notes, Record, TaskDataModule
+from lightning_collate.datamodules.images.albumentations_adapter import seeded
 from lightning_collate.datamodules.images.decoded_store import open_decoded
 from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.errors import require_count
@@ -87,13 +88,13 @@ class ImageDataModule(TaskDataModule):
     def _composed(self, option: str) -> Callable[..., Any] | None:
         transforms = getattr(self, option)
         if not transforms or callable(transforms):
-            return transforms or None
+            return seeded(transforms) if transforms else None
         if not all(map(callable, transforms)):
             raise InputError(
                 f"{option} must be a list of transforms, each in a config like "
                 "{_target_: torchvision.transforms.v2.RandomHorizontalFlip}"
             )
-        return v2.Compose(list(transforms))
+        return v2.Compose(list(map(seeded, transforms)))
 
 
 def _require_stored(dataset: Any, split: str) -> StoredImages:
