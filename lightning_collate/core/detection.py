@@ -1,6 +1,6 @@
 """The ready collator for object detection."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lightning_collate.core.arrays import describe
@@ -35,7 +35,9 @@ def detection_collate(batch: Sequence[Any]) -> DetectionBatch:
     return DetectionBatch([copied(image, field, row) for row, image in enumerate(images)], targets)
 
 
-def with_borrowed_images(batch: Sequence[Any]) -> DetectionBatch:
+def with_borrowed_images(
+    batch: Sequence[Any], prepare: Callable[[dict[str, Any]], Any] = dict
+) -> DetectionBatch:
     """`detection_collate` without copying the images, for a caller that converts them anyway."""
     field = Field.of(batch)
     images, targets = split_pairs(batch, field)
@@ -49,5 +51,5 @@ def with_borrowed_images(batch: Sequence[Any]) -> DetectionBatch:
             )
     return DetectionBatch(
         list(images),
-        [copied(dict(target), field.child(1), row) for row, target in enumerate(targets)],
+        [copied(prepare(dict(each)), field.child(1), row) for row, each in enumerate(targets)],
     )

@@ -1,85 +1,47 @@
-"""From a stored image and its boxes to what Faster R-CNN takes."""
+"""From samples to the two lists that torchvision's detectors take, compact until they arrive."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
-from torchvision import tv_tensors
-from torchvision.transforms.v2.functional import convert_bounding_box_format
 
-from lightning_collate.core.arrays import empty
 from lightning_collate.core.batches import DetectionBatch
 from lightning_collate.core.detection import with_borrowed_images
-from lightning_collate.datamodules.images.base import as_image
-from lightning_collate.datamodules.images.stored import StoredImages
-from lightning_collate.errors import InputError
-
-DROPPED = "dropped_boxes"  # rides in the target from a worker, until the DataModule counts it
-IMAGE_FIELDS = ("image_id",)
+from lightning_collate.datamodules.images.buffers import recycled
 
 
-class StoredAnnotatedImages(StoredImages):
-    def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
-        row = self.rows[index]
-        span = slice(*self.store.array("boxes.offsets")[row : row + 2])
-        crowd, difficult = torch.from_numpy(self.store.array("flags")[span].T.astype(np.int64))
-        return self.image(row), {
-            "boxes": torch.tensor(self.store.array("boxes")[span]),
-            "labels": torch.from_numpy(self.store.array("labels")[span] + 1),
-            "iscrowd": crowd,
-            "difficult": difficult,
-            "image_id": torch.tensor(index),
-        }
+class PackedMasks(NamedTuple):
+    """Masks of 0 and 1 on their way from a worker: a bit a pixel, and equal bytes as one run."""
+
+    values: Tensor
+    lengths: Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def unpacked(self) -> Tensor:
+        packed = self.values.numpy().repeat(self.lengths.numpy())
+        bits = np.unpackbits(packed, count=int(np.prod(self.shape)))
+        return torch.from_numpy(bits).view(self.shape).view(self.dtype)
 
 
-@dataclass
-class TransformedAnnotations(Dataset[Any]):
-    """Moves the boxes with the image, and drops those that lose their area, with their fields."""
-
-    dataset: Any
-    transform: Callable[..., Any] | None
-    training: bool
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Any]]:
-        image, target = self.dataset[index]
-        image = as_image(image)
-        boxes, labels = _boxes_and_labels(target, index)
-        wanted = torch.arange(len(boxes))
-        if self.training and "iscrowd" in target:  # a crowd is a region to ignore, not an object
-            wanted = wanted[torch.as_tensor(target["iscrowd"]) == 0]
-        kept, moved = wanted, boxes[wanted]
-        if self.transform is not None:
-            if unmoved := {"masks", "keypoints"} & set(target):
-                raise InputError(
-                    f"train_transforms move boxes only, and sample {index} has {min(unmoved)}: "
-                    "transform in your Dataset instead"
-                )
-            image, moved, kept = _transformed(self.transform, image, moved, wanted)
-        height, width = image.shape[1:]
-        moved = moved.clamp(min=0).minimum(torch.tensor([width, height, width, height]))
-        has_area = (moved[:, 2:] > moved[:, :2]).all(dim=1)
-        kept, moved = kept[has_area], moved[has_area]
-
-        fields = {name: _rows_of(name, value, kept, len(boxes)) for name, value in target.items()}
-        return image, fields | {
-            "boxes": moved,
-            "labels": labels[kept],
-            "area": (moved[:, 2:] - moved[:, :2]).prod(dim=1),
-            DROPPED: len(wanted) - len(kept),
-        }
-
-
-def collate_for_to_float(samples: Any) -> DetectionBatch:
-    """`detection_collate`, without copying the images that `to_float` will replace."""
-    images, targets = with_borrowed_images(samples)
+def collate_compactly(samples: Any) -> DetectionBatch:
+    """`detection_collate`, with packed masks, and no copy of images that will be converted."""
+    images, targets = with_borrowed_images(samples, _with_packed_masks)
     return DetectionBatch([x if x.dtype == torch.uint8 else x.clone() for x in images], targets)
+
+
+def collate_for_device(samples: Any) -> DetectionBatch:
+    """The same for images that stay uint8 until they are on the device."""
+    images, targets = with_borrowed_images(samples, _with_packed_masks)
+    return DetectionBatch([image.clone() for image in images], targets)
+
+
+def unpack_masks(batch: DetectionBatch) -> DetectionBatch:
+    for target in batch.targets:
+        if isinstance(target.get("masks"), PackedMasks):
+            target["masks"] = target["masks"].unpacked()
+    return batch
 
 
 def to_float(batch: DetectionBatch) -> DetectionBatch:
@@ -88,42 +50,25 @@ def to_float(batch: DetectionBatch) -> DetectionBatch:
     if rows:
         # One allocation is large enough for huge pages. With one an image, page faults dominate.
         sizes = [images[row].numel() for row in rows]
-        block = empty([sum(sizes)], like=images[rows[0]].new_empty(0, dtype=torch.float32))
+        if images[rows[0]].is_cpu:
+            block = recycled([sum(sizes)], np.float32)
+        else:
+            block = images[rows[0]].new_empty(sum(sizes), dtype=torch.float32)
         for row, part in zip(rows, block.split_with_sizes(sizes), strict=True):
             images[row] = part.view(images[row].shape).copy_(images[row]).div_(255)
-    return DetectionBatch(images, batch.targets)
+    return unpack_masks(DetectionBatch(images, batch.targets))
 
 
-def _boxes_and_labels(target: Any, index: int) -> tuple[Tensor, Tensor]:
-    if "boxes" not in target or "labels" not in target:
-        raise InputError(f"sample {index}: the target needs 'boxes' and 'labels'")
-    boxes = target["boxes"]
-    if isinstance(boxes, tv_tensors.BoundingBoxes):
-        boxes = convert_bounding_box_format(boxes, new_format="XYXY").as_subclass(Tensor)
-    boxes = torch.as_tensor(boxes, dtype=torch.float32).reshape(-1, 4)
-    labels = torch.as_tensor(target["labels"], dtype=torch.int64)
-    if labels.shape != (len(boxes),) or (labels < 1).any():
-        raise InputError(
-            f"sample {index}: {len(boxes)} boxes need as many labels, each 1 or more since 0 is "
-            f"the background, not {labels.tolist()}"
-        )
-    return boxes, labels
-
-
-def _transformed(
-    transform: Callable[..., Any], image: Tensor, boxes: Tensor, rows: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    typed = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=image.shape[1:])
-    # Row numbers stand in for the labels: if the transform filters boxes, they say which are left.
-    image, target = transform(tv_tensors.Image(image), {"boxes": typed, "labels": rows})
-    return as_image(image), target["boxes"].as_subclass(Tensor), target["labels"]
-
-
-def _rows_of(name: str, value: Any, kept: Tensor, count: int) -> Any:
-    if name in IMAGE_FIELDS or len(kept) == count:
-        return value
-    if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (count,):
-        return value[kept.numpy()]
-    if isinstance(value, list | tuple) and len(value) == count:
-        return [value[row] for row in kept.tolist()]
-    return value
+def _with_packed_masks(target: dict[str, Any]) -> dict[str, Any]:
+    masks = target.get("masks")
+    if not (isinstance(masks, Tensor) and torch.utils.data.get_worker_info() and masks.numel()):
+        return target
+    if type(masks) is not Tensor or masks.dtype not in (torch.uint8, torch.bool):
+        return target
+    if (pixels := masks.numpy()).max() > 1:
+        return target
+    packed = np.packbits(pixels)
+    starts = np.flatnonzero(np.r_[True, packed[1:] != packed[:-1]])
+    runs = packed[starts], np.diff(starts, append=len(packed)).astype(np.int32)
+    values, lengths = map(torch.from_numpy, runs)
+    return target | {"masks": PackedMasks(values, lengths, tuple(masks.shape), masks.dtype)}

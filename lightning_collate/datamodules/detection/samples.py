@@ -1,0 +1,148 @@
+"""From a Dataset's image and target to a sample that is ready to batch."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lightning_collate.datamodules.detection import keypoints
+from lightning_collate.datamodules.detection.fields import IMAGE_FIELDS, keeping, row_count
+from lightning_collate.datamodules.detection.scales import warn_if_rescaled
+from lightning_collate.datamodules.detection.stored import StoredAnnotatedImages
+from lightning_collate.datamodules.detection.tracking import Target
+from lightning_collate.datamodules.detection.transforms import (
+    Sample,
+    Step,
+    corners,
+    steps_of,
+    transformed,
+    typed,
+)
+from lightning_collate.datamodules.images.base import as_image
+from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.errors import InputError
+
+DROPPED = "dropped_boxes"  # rides in the target from a worker, until the DataModule counts it
+KNOWN_FIELDS = IMAGE_FIELDS | {"boxes", "labels", "masks", "keypoints", "iscrowd", "difficult"}
+PROBED_SAMPLES = 16
+
+
+@dataclass
+class TransformedAnnotations(Dataset[Any]):
+    """Moves the objects with the image, and drops those that lose their area, with their fields."""
+
+    dataset: Any
+    transform: Callable[..., Any] | None
+    drop_crowds: bool
+    required: tuple[str, ...] = ()  # of `masks` and `keypoints`
+    flips: keypoints.Flips = field(default_factory=dict)
+    keep_size: bool | None = False  # the transforms choose the scale; `None` if that is unknown
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Target]:
+        try:
+            image, target = self._read(index)
+            removed, states_area = 0, "keypoints" in target and not self._steps
+            if self._steps:
+                image, target, removed = self._transformed(image, target)
+        except InputError as error:
+            raise InputError(f"sample {index}: {error}") from error
+        # In NumPy, whose calls cost a fraction of torch's.
+        height, width = image.shape[1:]
+        boxes = target["boxes"].numpy().clip(0, np.float32([width, height, width, height]))
+        sides = boxes[:, 2:] - boxes[:, :2]
+        target["boxes"] = torch.from_numpy(boxes)
+        if not (states_area and "area" in target):  # keypoints are scored by the outline's area
+            target["area"] = torch.from_numpy(sides[:, 0] * sides[:, 1])
+        if not (sides > 0).all():
+            target = keeping(target, np.flatnonzero((sides > 0).all(1)), self._image_fields(target))
+        if self.keep_size:
+            target["keep_size"] = torch.tensor(True)
+        target[DROPPED] = removed + len(boxes) - len(target["labels"])
+        return image, target
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        return steps_of(self.transform)
+
+    def _read(self, index: int) -> tuple[Tensor, Target]:
+        image, target = self.dataset[index]
+        if not isinstance(self.dataset, StoredAnnotatedImages):
+            image, target = as_image(image), _checked(target, self.required)
+            if not all(step.only_moves for step in self._steps):  # it may edit them in place
+                image, target = image.clone(), {k: _copied(v) for k, v in target.items()}
+        # A crowd is a region to ignore, not an object.
+        if self.drop_crowds and (crowds := np.asarray(target.get("iscrowd", 0))).any():
+            target = keeping(target, np.flatnonzero(crowds == 0), self._image_fields(target))
+        return image, target
+
+    def _transformed(self, image: Tensor, target: Target) -> tuple[Tensor, Target, int]:
+        def draw_sample() -> Sample:
+            # The loader seeds torch for each sample, so a resumed run draws the same one.
+            return typed(*self._read(int(torch.randint(len(self.dataset), ()))))
+
+        before, fields = (image, target), self._image_fields(target)
+        image, target, removed = transformed(self._steps, typed(*before), draw_sample, fields)
+        image = as_image(image)
+        if self.keep_size is None and not all(step.only_moves for step in self._steps):
+            warn_if_rescaled(before, (image, target))
+        _require_classes(target["labels"], len(target["boxes"]))
+        if keypoints.AXES in target:
+            target = keypoints.joined_keypoints(target, self.flips)
+        if "masks" in target:
+            target["masks"] = target["masks"].as_subclass(Tensor)
+        return image, target, removed
+
+    def _image_fields(self, target: Target) -> frozenset[str]:
+        is_known = isinstance(self.dataset, StoredAnnotatedImages) or target.keys() <= KNOWN_FIELDS
+        return IMAGE_FIELDS if is_known else self._probed_image_fields
+
+    @cached_property
+    def _probed_image_fields(self) -> frozenset[str]:
+        """A field of the image, such as a camera's position, may by chance be N long too."""
+
+        def unlike_the_boxes(sample: Any) -> list[str]:
+            count = len(sample[1]["labels"])
+            return [k for k, v in sample[1].items() if count and row_count(v) not in (count, None)]
+
+        count = min(len(self.dataset), PROBED_SAMPLES)
+        return IMAGE_FIELDS.union(*read_each(self.dataset, unlike_the_boxes, count))
+
+
+def _checked(target: Any, required: tuple[str, ...]) -> Target:
+    if "boxes" not in target or "labels" not in target:
+        raise InputError("the target needs 'boxes' and 'labels'")
+    boxes = corners(target["boxes"]).detach()
+    labels = torch.as_tensor(target["labels"], dtype=torch.int64)
+    _require_classes(labels, len(boxes))
+    target = {**target, "boxes": boxes, "labels": labels}
+    for name in required:
+        if row_count(target.get(name)) != len(boxes):
+            raise InputError(f"with {name}=true, the target needs {name!r} for each of its boxes")
+    if "keypoints" in required:
+        target["keypoints"] = keypoints.as_keypoints(target["keypoints"])
+    if "masks" in required and not isinstance(target["masks"], Tensor):
+        target["masks"] = torch.from_numpy(np.array(target["masks"], np.uint8))
+    return target
+
+
+def _require_classes(labels: Tensor, count: int) -> None:
+    if labels.shape != (count,) or (labels.numpy() < 1).any():
+        raise InputError(
+            f"{count} boxes need as many labels, each 1 or more since 0 is the background, not "
+            f"{labels.tolist()}"
+        )
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return copy.copy(value) if isinstance(value, np.ndarray | list | dict) else value

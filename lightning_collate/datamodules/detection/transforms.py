@@ -1,0 +1,178 @@
+"""Runs the user's transforms on an image and its target, a step at a time."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision import tv_tensors
+from torchvision.ops import box_area
+from torchvision.transforms import v2
+from torchvision.transforms.v2.functional import convert_bounding_box_format, get_size
+
+from lightning_collate.datamodules.detection import keypoints
+from lightning_collate.datamodules.detection.fields import aligned, row_count
+from lightning_collate.datamodules.detection.tracking import Target, origins_of, with_tracked_labels
+from lightning_collate.errors import InputError
+
+Sample = tuple[Any, Target]
+POINTS = ("keypoints", keypoints.AXES)
+
+
+class Step(NamedTuple):
+    transform: Callable[..., Any]
+    only_moves: bool  # it is known to keep every object and field, so nothing need be checked
+    draws_samples: bool
+
+    @property
+    def name(self) -> str:
+        return getattr(self.transform, "__name__", type(self.transform).__name__)
+
+
+def steps_of(transform: Any) -> list[Step]:
+    """A `Compose` is taken apart, so that each of its transforms gets a sound target."""
+    if type(transform) is v2.Compose:
+        return [step for each in transform.transforms for step in steps_of(each)]
+    if transform is None:
+        return []
+    return [Step(transform, all(map(_only_moves, nested(transform))), _draws_samples(transform))]
+
+
+def nested(transform: Any) -> Iterator[Any]:
+    """The transform and all that it holds."""
+    yield transform
+    inner = getattr(transform, "transforms", None)
+    for each in inner if isinstance(inner, Sequence | torch.nn.ModuleList) else ():
+        yield from nested(each)
+
+
+def typed(image: Tensor, target: Target) -> Sample:
+    """A sample as transforms get it."""
+    if "keypoints" in target:
+        target = target | keypoints.split_keypoints(target["keypoints"])
+    return _wrapped(image, target, "XYXY")
+
+
+def transformed(
+    steps: Sequence[Step],
+    sample: Sample,
+    draw_sample: Callable[[], Sample],
+    image_fields: Collection[str],
+) -> tuple[Any, Target, int]:
+    """The image, the target with plain xyxy boxes, and how many of its objects were removed."""
+    (image, target), removed = sample, 0
+    for step in steps:
+        if step.only_moves:
+            image, target = step.transform(image, target)
+        else:
+            try:
+                image, target, count = _checked(step, image, target, draw_sample, image_fields)
+            except InputError as error:
+                raise InputError(f"the transform {step.name}: {error}") from error
+            removed += count
+        if keypoints.VISIBILITY in target:
+            target[keypoints.VISIBILITY] = keypoints.still_visible(target, get_size(image))
+    return image, target | {"boxes": corners(target["boxes"])}, removed
+
+
+def corners(boxes: Any) -> Tensor:
+    """Plain float32 xyxy `(N, 4)`."""
+    if isinstance(boxes, tv_tensors.BoundingBoxes):
+        if boxes.format is not tv_tensors.BoundingBoxFormat.XYXY:
+            boxes = convert_bounding_box_format(boxes, new_format="XYXY")
+        boxes = boxes.as_subclass(Tensor)
+    return torch.as_tensor(boxes, dtype=torch.float32).reshape(-1, 4)
+
+
+def _checked(
+    step: Step,
+    image: Any,
+    before: Target,
+    draw_sample: Callable[[], Sample],
+    image_fields: Collection[str],
+) -> tuple[Any, Target, int]:
+    def draw_tracked() -> Sample:
+        other_image, other = draw_sample()
+        return other_image, _handed(other)
+
+    given = _handed(before)
+    if type(step.transform).__name__ == "SanitizeKeyPoints":  # it takes one field of points
+        given.pop(keypoints.AXES, None)
+    options = {"draw_sample": draw_tracked} if step.draws_samples else {}
+    result = step.transform(image, given, **options)
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and isinstance(result[1], Mapping) and {"boxes", "labels"} <= set(result[1])):
+        raise InputError("it must return (image, target), with the target's 'boxes' and 'labels'")
+    new_image, after = result[0], dict(result[1])
+    if not isinstance(after["boxes"], tv_tensors.BoundingBoxes):
+        after["boxes"] = corners(after["boxes"])
+    if row_count(after["labels"]) != len(after["boxes"]):
+        raise InputError(f"it gave {len(after['boxes'])} boxes and not as many labels")
+    origins = origins_of(before, after["boxes"], after["labels"])
+    if new_image is not image:
+        _warn_of_unmoved(step, before, after)
+    target = aligned(before, after, origins, image_fields)
+    target["labels"] = torch.as_tensor(target["labels"], dtype=torch.int64)
+    left = {origin.row for origin in origins if origin and origin.target is before}
+    # Of the boxes that cannot be traced, any may be one of those that seem to be gone.
+    is_traced = torch.is_tensor(after["labels"]) and type(after["labels"]) is not Tensor
+    removed = len(before["labels"]) - len(left) - (0 if is_traced else origins.count(None))
+    return *_wrapped(new_image, target, before["boxes"].format), max(0, removed)
+
+
+def _handed(target: Target) -> Target:
+    target["area"] = box_area(corners(target["boxes"]))
+    return with_tracked_labels(target)
+
+
+def _wrapped(image: Any, target: Target, box_format: Any) -> Sample:
+    """Nearly any operation makes a tv_tensor plain, and the next transform would pass it by."""
+    if not hasattr(image, "getexif"):
+        image = v2.functional.to_image(image)
+    height, width = get_size(image)
+    boxes = target["boxes"]
+    options = {"format": getattr(boxes, "format", box_format), "canvas_size": (height, width)}
+    options["clamping_mode"] = getattr(boxes, "clamping_mode", "soft")
+    target = target | {"boxes": tv_tensors.BoundingBoxes(boxes, **options)}
+    if "masks" in target:
+        masks = target["masks"]
+        masks = masks if len(masks) else torch.zeros(0, height, width, dtype=torch.uint8)
+        if isinstance(masks, list | tuple):
+            masks = torch.stack([torch.as_tensor(mask) for mask in masks])
+        if masks.shape[-2:] != (height, width):
+            raise InputError(
+                f"the image is {height}x{width}, but 'masks' has the shape {tuple(masks.shape)}"
+            )
+        target["masks"] = tv_tensors.Mask(masks)
+    for name in POINTS if keypoints.AXES in target else ():
+        target[name] = tv_tensors.KeyPoints(target[name], canvas_size=(height, width))
+    return image, target
+
+
+def _warn_of_unmoved(step: Step, before: Target, after: Target) -> None:
+    old, new = (each["boxes"].sort(dim=0).values for each in (before, after))
+    is_moved = old.shape == new.shape and not torch.equal(old, new)
+    for name in ("masks", "keypoints") if is_moved else ():
+        if name in before and after.get(name, before[name]) is before[name]:
+            warnings.warn(
+                f"the transform {step.name} changes the image and moves its boxes, but leaves "
+                f"{name!r} as it was",
+                stacklevel=1,
+            )
+
+
+def _only_moves(transform: Any) -> bool:
+    kind = type(transform)
+    is_torchvisions = kind.__module__.startswith("torchvision.transforms.v2.")
+    return is_torchvisions and not kind.__name__.startswith(("Sanitize", "Lambda", "ToPure"))
+
+
+def _draws_samples(transform: Any) -> bool:
+    try:
+        return (
+            "draw_sample" in inspect.signature(getattr(transform, "forward", transform)).parameters
+        )
+    except (TypeError, ValueError):  # it has no signature
+        return False
