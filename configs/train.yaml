@@ -17,6 +17,7 @@ seed: 0
 ckpt_path: null  # to continue, test, predict or export from; `last` continues output_dir's run, if any
 input: null  # what mode=predict reads
 probabilities: false  # mode=predict gives each class's too
+draw: false  # true, or a number: draw predictions on their images, in output_dir/drawn
 score_before: false  # also score the model before it trains, as before/val/... and before/test/...
 required_data: null  # what an experiment needs at datamodule.path, in place of the generated sample
 trust_checkpoint: false  # let a checkpoint's config import and call anything

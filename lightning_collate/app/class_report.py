@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_collate.app.messages import say, table
 from lightning_collate.app.pictures import figure_at
+from lightning_collate.app.saved_results import save_results
 from lightning_collate.app.spreadsheets import write_csv
 from lightning_collate.models.class_results import NO_CLASS, ClassResults
 
@@ -17,8 +18,10 @@ MOST_PRINTED, MOST_DRAWN = 20, 30
 Namer = Callable[[int], Any]
 
 
-def report_classes(results: Mapping[str, ClassResults], datamodule: Any, output_dir: Path) -> None:
-    """`results` are by split. The last split is printed and drawn."""
+def report_classes(
+    results: Mapping[str, ClassResults], datamodule: Any, output_dir: Path, draw: int = 0
+) -> None:
+    """`results` are by split. The last split is printed and drawn, and its predictions saved."""
     numbers, picture, errors = (output_dir / name for name in FILES)
     for stale in (numbers, picture, errors):
         stale.unlink(missing_ok=True)
@@ -37,6 +40,9 @@ def report_classes(results: Mapping[str, ClassResults], datamodule: Any, output_
     if results[split].confusions:
         _draw_confusions(results[split], name, split, picture)
     say(*_lines(split, summaries[split]), f"See {', '.join(FILES)} in {output_dir}", "")
+    save_results(
+        datamodule, split, results[split].predictions, results[split].truths, output_dir, draw
+    )
 
 
 def _summary(results: ClassResults, name: Namer) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 
 from lightning_collate.app.building import Config, build_trainer
 from lightning_collate.app.quiet import quiet_frameworks
+from lightning_collate.app.saved_results import check_draw, save_results
 from lightning_collate.app.spreadsheets import write_csv
 from lightning_collate.app.stored_run import KEY, changes_in, read_checkpoint, rebuild
 from lightning_collate.errors import InputError
@@ -116,6 +117,7 @@ def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[
         if not (is_task and hasattr(model, "predicts_probabilities")):
             raise InputError(f"probabilities=true needs a classifier, not a {type(model).__name__}")
         model.predicts_probabilities = True
+    check_draw(config.get("draw", False), datamodule)
     gather = GatherPredictions()
     trainer = build_trainer(config, [gather, ExitOnSigterm()])
     warnings.filterwarnings("ignore", ".*get a filler batch")
@@ -126,6 +128,9 @@ def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[
             given = inputs if isinstance(inputs, list) else str(inputs)
             datamodule.use_schema(stored["schema"], inputs=given)
         trainer.predict(model, datamodule=datamodule, return_predictions=False)
+        if trainer.is_global_zero and "output_dir" in config:
+            found, folder = dict(enumerate(gather.predictions)), Path(config["output_dir"])
+            save_results(datamodule, "predict", found, None, folder, config.get("draw", False))
         return trainer, _lines(datamodule, gather.predictions, wants_probabilities)
 
 

@@ -17,6 +17,7 @@ from lightning_collate.app.continuing import checkpoint_to_continue, require_sam
 from lightning_collate.app.pictures import draw_curves
 from lightning_collate.app.progress import History
 from lightning_collate.app.reporting import report_examples, report_metrics
+from lightning_collate.app.saved_results import check_draw
 from lightning_collate.app.stored_run import KEY, StoreRun, read_checkpoint
 from lightning_collate.app.sweeps import record_score
 from lightning_collate.errors import InputError
@@ -38,6 +39,7 @@ def train(config: Config) -> float | None:
         datamodule.prepare_data()
     model = build_model(config.get("model"), getattr(datamodule, "data_info", {}))
     _spare_filler_warning(model)
+    check_draw(config["draw"], datamodule, isinstance(model, ReferenceModel))
     store = StoreRun(config, datamodule)
     if resumed:
         require_same_run(read_checkpoint(resumed), store.stored, datamodule, model)
@@ -66,7 +68,7 @@ def train(config: Config) -> float | None:
     if trainer.is_global_zero and hasattr(model, "save_pretrained"):
         model.save_pretrained(output_dir / "pretrained")
         log.info("Saved for from_pretrained: %s", output_dir / "pretrained")
-    score = _evaluate(trainer, model, datamodule, output_dir, history.before).get(monitor)
+    score = _evaluate(trainer, model, datamodule, config, history.before).get(monitor)
     if trainer.is_global_zero:
         draw_curves(history.epochs, output_dir / "curves.png")
         task = type(datamodule).__name__.removesuffix("DataModule").lower()
@@ -86,6 +88,7 @@ def test(config: Config) -> None:
         )
     datamodule, model = stored_run.rebuild(checkpoint, changes, config)
     _spare_filler_warning(model)
+    check_draw(config["draw"], datamodule, isinstance(model, ReferenceModel))
     if checkpoint[KEY]["schema"]:
         datamodule.use_schema(checkpoint[KEY]["schema"])
         identity = datamodule.data_identity()["the training data"]
@@ -95,7 +98,7 @@ def test(config: Config) -> None:
                 "made from it may hold training samples; datamodule.test_path= tests a whole file."
             )
     trainer = build_trainer(config, [ExitOnSigterm()])
-    if not _evaluate(trainer, model, datamodule, Path(config["output_dir"]), {}):
+    if not _evaluate(trainer, model, datamodule, config, {}):
         raise InputError("there is no test data: set datamodule.test_path=")
 
 
@@ -116,16 +119,15 @@ def _scores(trainer: Trainer, model: Any, datamodule: Any) -> dict[str, float]:
 
 
 def _evaluate(
-    trainer: Trainer, model: Any, datamodule: Any, output_dir: Path, before: dict[str, float]
+    trainer: Trainer, model: Any, datamodule: Any, config: Config, before: dict[str, float]
 ) -> dict[str, float]:
     metrics = {f"before/{name}": score for name, score in before.items()}
     metrics |= _scores(trainer, model, datamodule)
     if trainer.is_global_zero:
-        data = datamodule.prepared_data
+        data, output_dir = datamodule.prepared_data, Path(config["output_dir"])
         report_metrics(metrics, output_dir, data.warnings if data else [])
-        report_classes(
-            model.class_results if isinstance(model, ReferenceModel) else {}, datamodule, output_dir
-        )
+        results = model.class_results if isinstance(model, ReferenceModel) else {}
+        report_classes(results, datamodule, output_dir, config["draw"])
     if datamodule.data_schema is not None and isinstance(model, ReferenceModel):
         if "test" not in datamodule.datasets:
             log.info("There is no test split: datamodule.test_path= or test_fraction= gives one.")

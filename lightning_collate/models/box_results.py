@@ -5,21 +5,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchvision.ops import box_area, box_iou
 
+from lightning_collate.coco_records import Objects, in_original_pixels, with_encoded_masks
 from lightning_collate.models.class_results import NO_CLASS, ClassResults, Error, worst
+from lightning_collate.models.coco_scores import Precision
 
 CONFIDENT = 0.5  # the score from which a box counts as predicted
 SAME_BOX = 0.5  # the intersection over union from which two boxes match
 # COCO's evaluation ignores an object past its largest area, and what matches it: that is how
 # Pascal VOC treats a difficult one.
 IGNORED_AREA = 1e12
-Boxes = dict[str, Tensor]
 
 
-def detected(images: Sequence[tuple[int, Boxes, Boxes]], summary: dict[str, Any]) -> ClassResults:
-    """`images` are (index, found, truth). `summary` is torchmetrics' extended one of them."""
+def detected(
+    images: Sequence[tuple[int, Objects, Objects]], precisions: dict[str, Precision]
+) -> ClassResults:
+    """`images` are (index, found, truth)."""
     confusions, errors = Counter[tuple[int, int]](), []
     for index, found, truth in images:
         pairs = list(_matches(found, truth))
@@ -29,17 +31,49 @@ def detected(images: Sequence[tuple[int, Boxes, Boxes]], summary: dict[str, Any]
                 [n for n in side if n != NO_CLASS] for side in zip(*wrong, strict=True)
             )
             errors.append(Error(index, missed, false, len(wrong)))
-    extra: dict[str, dict[int, float]] = {"ap": {}, "ap_50": {}}
-    for place, label in enumerate(summary["classes"].reshape(-1).tolist()):
-        # (IoU thresholds, recalls), for all areas and the most boxes; -1 where there is no object.
-        curves = summary["precision"][:, :, place, 0, -1] if "precision" in summary else None
-        if curves is not None and curves.min() >= 0:
-            extra["ap"][label - 1] = curves.mean().item()
-            extra["ap_50"][label - 1] = curves[0].mean().item()
-    return ClassResults(confusions, worst(errors), extra)
+    extra = {
+        prefix + name: {label - 1: score for label, score in by_label.items()}
+        for prefix, precision in precisions.items()
+        for name, by_label in precision._asdict().items()
+    }
+    # Samples from a loader that is not ours are numbered below 0: nothing says which they are.
+    known = [image for image in images if image[0] >= 0]
+    predictions, truths = ({image[0]: image[side] for image in known} for side in (1, 2))
+    return ClassResults(confusions, worst(errors), extra, predictions, truths)
 
 
-def _matches(found: Boxes, truth: Boxes) -> Iterator[tuple[int, int]]:
+def truth_of(target: Objects, image: Any) -> Objects:
+    """What of a target is scored: on the CPU, in the file's pixels, and with masks as RLE."""
+    names = ["boxes", "labels", "iscrowd", "area"]
+    if "keypoints" in target and getattr(target["keypoints"], "shape", ())[2:] == (3,):
+        names.append("keypoints")
+    truth = on_cpu({name: target[name] for name in names if name in target})
+    if "original_masks" in target:
+        truth["masks"] = target["original_masks"]
+    elif getattr(target.get("masks"), "ndim", 0) == 3:
+        truth["masks"] = torch.as_tensor(target["masks"])
+    truth = as_in_file(truth, target, image)
+    if "difficult" in target:
+        difficult = torch.as_tensor(target["difficult"]).cpu().bool()
+        truth["area"] = truth["area"].masked_fill(difficult, IGNORED_AREA)
+    return truth
+
+
+def as_in_file(objects: Objects, target: Any, image: Any) -> Objects:
+    """Undoes `store_size`, of which `original_size` tells."""
+    if "original_size" not in target:
+        return with_encoded_masks(objects)
+    size = target["original_size"]
+    return in_original_pixels(objects, image.shape[1:], size) | {"canvas_size": size}
+
+
+def on_cpu(objects: Objects) -> Objects:
+    """With floats as float32. Masks are left as they are."""
+    tensors = {k: torch.as_tensor(v).cpu() for k, v in objects.items() if k != "masks"}
+    return objects | {k: v.float() if v.is_floating_point() else v for k, v in tensors.items()}
+
+
+def _matches(found: Objects, truth: Objects) -> Iterator[tuple[int, int]]:
     """(expected, predicted) classes. Boxes choose in order of score, their own class first."""
     order = found["scores"].argsort(descending=True, stable=True)
     order = order[found["scores"][order] >= CONFIDENT]

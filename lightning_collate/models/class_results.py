@@ -1,8 +1,8 @@
 """A split's results for each class: scores, confusions, and the worst errors."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,9 @@ class ClassResults(NamedTuple):
     confusions: Counter[tuple[int, int]]  # (expected, predicted) -> how often
     errors: list[Error]  # the worst first
     extra: dict[str, dict[int, float]]  # further scores by name, such as a detector's AP
+    # By sample, where the DataModule writes them to a file: what was found, and what is there.
+    predictions: Mapping[int, Any] = {}
+    truths: Mapping[int, Any] = {}
 
     def scores(self) -> dict[int, dict[str, float]]:
         """For each class that occurs or is predicted. A ratio with nothing to count is 0."""

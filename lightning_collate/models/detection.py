@@ -1,28 +1,33 @@
 """torchvision's Faster, Mask and Keypoint R-CNN, and their mean average precision."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
-from torchmetrics.detection import MeanAveragePrecision
 
+from lightning_collate.coco_records import with_encoded_masks
 from lightning_collate.core.ranks import from_all_ranks
-from lightning_collate.errors import require_count
+from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base
-from lightning_collate.models.box_results import IGNORED_AREA, detected
+from lightning_collate.models.box_results import as_in_file, detected, on_cpu, truth_of
+from lightning_collate.models.coco_scores import average_precisions
 from lightning_collate.models.detection_networks import SMALL_SHORT_SIDE, RCNNModel
+
+SCALE_TOLERANCE = 1.25  # how far evaluation may lie outside the sizes that training saw
 
 
 class Detector(RCNNModel):
     """Detects objects with Faster, Mask or Keypoint R-CNN, and scores COCO's mAP.
 
     In evaluation, `forward` takes a list of floats `(3, H, W)` from 0 to 1, and gives for each a
-    dict of `boxes` `(N, 4)` as xyxy, `labels` `(N,)` and `scores` `(N,)`.
+    dict of `boxes` `(N, 4)` as xyxy, `labels` `(N,)` and `scores` `(N,)`; with those heads,
+    also `masks` `(N, 1, H, W)` or `keypoints` `(N, K, 3)`, which are scored too.
     `DetectionDataModule.data_info` supplies the first four arguments.
 
     Args:
@@ -99,8 +104,12 @@ class Detector(RCNNModel):
         # torchvision computes boxes in the dtype of these tensors. In bfloat16, 257 would be 256.
         self.network.rpn.anchor_generator.register_forward_pre_hook(_float32_shapes)
         self.network.rpn.head.register_forward_hook(_widen_outputs)
-        heads.box_predictor.register_forward_hook(_widen_outputs)
+        for head in filter(
+            None, (heads.box_predictor, heads.mask_predictor, heads.keypoint_predictor)
+        ):
+            head.register_forward_hook(_widen_outputs)
         self._results: list[tuple[int, Any]] = []
+        self._trained_sides: set[int] = set()
 
     def setup(self, stage: str) -> None:
         """Replaces true half precision, in which torchvision's anchors and NMS would fail."""
@@ -114,40 +123,72 @@ class Detector(RCNNModel):
         return self.network(images)
 
     def training_step(self, batch: Any) -> Tensor:
-        images, targets = batch
-        loss = torch.stack(list(self.network(images, targets).values())).sum()
+        images, targets = _lists(batch)
+        with self._at_chosen_scale(images, targets):
+            loss = torch.stack(list(self.network(images, targets).values())).sum()
         self.log_training_loss(loss, len(images))
         return loss
 
-    def predict_step(self, batch: Any) -> list[dict[str, Tensor]]:
+    def on_train_epoch_end(self) -> None:
+        sides, size = self._trained_sides, self.network.transform.min_size[-1]
+        if sides and not min(sides) / SCALE_TOLERANCE <= size <= max(sides) * SCALE_TOLERANCE:
+            warnings.warn(
+                f"the transforms gave short sides of {min(sides)} to {max(sides)}, but evaluation "
+                f"resizes to {size}: set model.min_size within that range",
+                stacklevel=1,
+            )
+
+    def predict_step(self, batch: Any) -> list[dict[str, Any]]:
+        """As `forward`, but in the pixels of the image's file, and with masks as COCO's RLE."""
         # One at a time: the network pads a batch, which would let its images affect each other.
-        return [self([image])[0] for image in batch[0]]
+        images, targets = _lists(batch)
+        pairs = zip(images, targets or [{}] * len(images), strict=True)
+        return [as_in_file(self([image])[0], target, image) for image, target in pairs]
+
+    def validation_step(self, batch: Any) -> None:
+        super().validation_step(_lists(batch))
+
+    test_step = validation_step
 
     def evaluate(self, batch: Any, indices: list[int]) -> None:
-        for index, found, target in zip(indices, self.predict_step(batch), batch[1], strict=True):
-            truth = {key: target[key] for key in ("boxes", "labels", "iscrowd") if key in target}
-            if "difficult" in target:
-                difficult = torch.as_tensor(target["difficult"], device=self.device)
-                truth["area"] = target["area"].masked_fill(difficult.bool(), IGNORED_AREA)
-            self._results.append((index, (index, _on_cpu(found), _on_cpu(truth))))
+        for row, (index, found) in enumerate(zip(indices, self.predict_step(batch), strict=True)):
+            found = on_cpu(with_encoded_masks(found))
+            # Only what the network predicts can be scored.
+            unused = {"masks", "original_masks"} if "masks" not in found else set()
+            target = {name: value for name, value in batch[1][row].items() if name not in unused}
+            truth = truth_of(target, batch[0] and batch[0][row])
+            self._results.append((index, (index, found, truth)))
 
     def scores(self, split: str) -> dict[str, Any]:
-        # The metric's own sync aborts the process when ranks hold different numbers of images.
         images = from_all_ranks(self._results)
         _, found, truths = zip(*images, strict=True)
         self._results = []
-        metric = MeanAveragePrecision(
-            backend="faster_coco_eval",
-            sync_on_compute=False,
-            extended_summary=True,
-            # COCO's own grids. On torchmetrics' float32 ones, a recall of 0.1 falls short of 0.1.
-            iou_thresholds=np.linspace(0.5, 0.95, 10).tolist(),
-            rec_thresholds=np.linspace(0, 1, 101).tolist(),
-        )
-        metric.update(list(found), list(truths))
-        scores = metric.compute()
-        self.class_results[split] = detected(images, scores)
-        return {"map": scores["map"].item(), "map_50": scores["map_50"].item()}
+        precisions = average_precisions(found, truths)
+        self.class_results[split] = detected(images, precisions)
+        return {  # -1 is COCO's score where there is no object
+            f"{prefix}m{name}": fmean(by_label.values()) if by_label else -1.0
+            for prefix, precision in precisions.items()
+            for name, by_label in precision._asdict().items()
+        }
+
+    @contextmanager
+    def _at_chosen_scale(self, images: list[Tensor], targets: list[Any]) -> Iterator[None]:
+        """Skips the network's own resize where the data's transforms have chosen the scale."""
+        is_chosen = all("keep_size" in target for target in targets)
+        if is_chosen:
+            self._trained_sides.update(min(image.shape[1:]) for image in images)
+            self.network.transform.resize = lambda image, target: (image, target)
+        try:
+            yield
+        finally:
+            if is_chosen:
+                del self.network.transform.resize
+
+
+def _lists(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        raise InputError("Detector takes two lists: datamodule.padded=true is for other models")
+    return batch[0], batch[1] if len(batch) > 1 else None
 
 
 def _float32_shapes(generator: nn.Module, inputs: Any) -> Any:
@@ -160,8 +201,3 @@ def _widen_outputs(head: nn.Module, inputs: Any, outputs: Any) -> Any:
     if isinstance(outputs, Tensor):
         return base.widened(outputs)
     return type(outputs)(_widen_outputs(head, inputs, part) for part in outputs)
-
-
-def _on_cpu(fields: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = {name: torch.as_tensor(value).cpu() for name, value in fields.items()}
-    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
