@@ -100,3 +100,12 @@ def test_a_tokenizer_by_name(name):
     _, y = next(iter(datamodule.train_dataloader()))
     assert datamodule.decode(y.tolist()) == ["Continue"] and y[0, -1] == datamodule.eos_id
     assert len({datamodule.pad_id, datamodule.sos_id, datamodule.eos_id}) == 3
+
+
+def test_copy_paste():
+    assert "same weights: True" in script("copy_paste.py")
+
+
+@pytest.mark.hub
+def test_finetune_detr():
+    assert len(re.findall(r"loss \d+\.\d\d", script("finetune_detr.py"))) == 3
