@@ -21,7 +21,6 @@ from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.options import with_options
-from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.records import Column
 from lightning_collate.readers.torchvision_sets import open_torchvision
 from lightning_collate.storage.labels import RecordLabels
@@ -115,7 +114,7 @@ class MixUpDataModule(PreprocessedImages):
 
     def read_records(self, path: Any, notes: Notes) -> Source[Any]:
         if not isinstance(path, TorchvisionSet):
-            return open_images(path, self.read_options)
+            return super().read_records(path, notes)
         root = Path(str(self.cache_dir), "torchvision")
         source = open_torchvision(path.name, root, path.arguments)
         arguments = {name: value for name, value in path.arguments.items() if name != "download"}

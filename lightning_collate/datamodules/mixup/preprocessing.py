@@ -178,6 +178,11 @@ class PreprocessedImages(ImageClassificationBase):
         dataset = next(iter(self.raw_datasets.values()))
         return read_each(dataset, lambda sample: as_image(sample[0]), count=1)[0]
 
+    @cached_property
+    def _fixed_sizes(self) -> dict[int, tuple[Any, list[int] | None]]:
+        """By a transform's id. The entry holds the transform, so that no other gets its id."""
+        return {}
+
     def _from_checkpoint(self, kept: Schema) -> Schema:
         size = self._stated.get("size")
         if size is None and not self._fixed_schema:  # a continued run may crop to another size
@@ -221,7 +226,10 @@ class PreprocessedImages(ImageClassificationBase):
     def _fixed_size(self, transform: sizing.Transform) -> list[int] | None:
         if transform is None:
             return None
-        return sizing.fixed_size(transform, self._first_image, self._measured["median_size"])
+        if id(transform) not in self._fixed_sizes:
+            size = sizing.fixed_size(transform, self._first_image, self._measured["median_size"])
+            self._fixed_sizes[id(transform)] = transform, size
+        return self._fixed_sizes[id(transform)][1]
 
     def _sizes_itself(self, dataset: Any, transform: sizing.Transform) -> bool:
         own = sizing.steps_of(own_transforms(dataset))

@@ -138,6 +138,8 @@ def fixed_size(transform: Transform, image: Tensor, median: Sequence[int]) -> li
     """The size that the transform gives to images of any shape, if there is one."""
     if transform is None:
         return None
+    if _starts_with_resized_crop(transform):
+        image, median = image[:, :32, :32], [8, 8]
     height, width = median
     shapes = ([n * height, m * width] for n, m in ((2, 3), (3, 2)))
     sizes = {tried(transform, v2.functional.resize(image, shape)).shape[1:] for shape in shapes}
@@ -145,8 +147,16 @@ def fixed_size(transform: Transform, image: Tensor, median: Sequence[int]) -> li
 
 
 def tried(transform: Transform, image: Tensor) -> Tensor:
+    if _starts_with_resized_crop(transform):
+        image = image[:, :32, :32]
     with globals_restored():
         return image if transform is None else as_image(transform(image.clone()))
+
+
+def _starts_with_resized_crop(transform: Transform) -> bool:
+    """Then a small image tells as much as a large one, and sooner."""
+    names = (_name(step) for step in steps_of(transform))
+    return next((n for n in names if "Flip" not in n and n != "ToImage"), "") == "RandomResizedCrop"
 
 
 def _name(step: Any) -> str:
