@@ -45,7 +45,7 @@ from lightning_collate.storage.prepared import PreparedData, Schema
 from lightning_collate.training.lightning_internals import is_reloading
 
 HELD_OUT_FRACTION = 0.1
-SAMPLE_VERSION = 1  # raise it when a generated sample changes, so that it is written anew
+SAMPLE_VERSION = 2  # raise it when a generated sample changes, so that it is written anew
 CACHED_HOOKS = ("read_records", "record_labels", "fit_schema", "encode_records")
 
 
