@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_collate.datamodules.stream_notices import say_what_a_stream_lacks, warn_if_large
 from lightning_collate.datamodules.subclassing import is_users
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.datamodules.task_stream import TaskStream
@@ -21,10 +22,10 @@ from lightning_collate.readers import layout
 from lightning_collate.readers.faults import explained
 from lightning_collate.readers.joining import UNLABELLED, merged, open_alike, telling
 from lightning_collate.readers.locations import names_in
+from lightning_collate.readers.mirror import remember
 from lightning_collate.readers.records import Notes, Source
 from lightning_collate.readers.remote import ListedFile
 from lightning_collate.readers.streamed.files import FORMATS, list_shards
-from lightning_collate.readers.streamed.json_lines import is_packed
 from lightning_collate.readers.streamed.parts import Parts
 from lightning_collate.readers.streamed.table import ShardedTable
 from lightning_collate.storage.flat import Store, StoreWriter
@@ -34,7 +35,6 @@ from lightning_collate.storage.prepared import PreparedData
 log = logging.getLogger(__name__)
 
 HEAD_ROWS = 10_000
-LARGE_BYTES = 256 * 2**20  # of a compressed shard, or of evaluation data
 # Each of these needs all rows, or a local copy, before the first step.
 NOT_FOR_STREAMS = ("folds", "fold", "group_column", "balance_classes", "member", "checksum")
 
@@ -45,6 +45,11 @@ class StreamingTask(TaskDataModule):
 
     streaming: bool = False
     head_rows: int = HEAD_ROWS
+
+    def __attrs_post_init__(self) -> None:
+        self._keeps_to_head = False
+        self._forget_shards()
+        super().__attrs_post_init__()
 
     def check_options(self) -> None:
         super().check_options()
@@ -72,28 +77,55 @@ class StreamingTask(TaskDataModule):
                 raise InputError(f"streaming=true cannot find the lines of {self.encoding} text")
 
     def load_datasets(self) -> Mapping[str, Any]:
-        self._streamed: list[tuple[ShardedTable, int]] = []  # with the rows that its head has
-        self._is_head_whole, self._stated_splits = True, set[str]()
+        self._forget_shards()
         datasets = dict(super().load_datasets())
         if not (self.streaming and "train" in datasets):
             return datasets
         data, mixture = self._prepared, self._mixture
-        if data is None or len(self._streamed) != (len(mixture.names) if mixture else 1):
+        if data is None or len(self._tables) != (len(mixture.names) if mixture else 1):
             raise InputError(
                 "streaming=true reads the JSON Lines or Parquet files that path names. To train on "
                 "an iterable Dataset, use CollateDataModule.from_datasets"
             )
-        streams = self._streams(data)
+        if self._keeps_to_head:
+            return datasets
+        streams = self._task_streams(data)
         if mixture is None:
             return datasets | {"train": streams[0]}
         is_measured = mixture.weights is None and mixture.sizes is None
         sizes = self._estimated_sizes(datasets["train"], mixture.unit) if is_measured else None
         return datasets | {"train": mixture.with_sources(streams, sizes)}
 
+    def keep_to_head(self) -> None:
+        """For `mode=inspect`: make a stream's head the training split, as an indexed Dataset."""
+        if self.streaming:
+            self._forget_data()
+            self._keeps_to_head, self.steps_per_epoch, self.window = True, None, None
+
+    def data_facts(self) -> dict[str, Any]:
+        if not (self.streaming and self.prepared_data and self._tables):
+            return {}
+        files = [file for table, _ in self._tables for file in table.parts.files]
+        size, head = sum(file.size for file in files), sum(rows for _, rows in self._tables)
+        rows = (
+            head if self._is_head_whole else sum(t.parts.estimate_rows() for t, _ in self._tables)
+        )
+        facts = {"shards": len(files), "bytes": size, "head_rows": head, "about_rows": round(rows)}
+        line = (
+            f"Stream: about {rows:,.0f} rows in {len(files):,} shard(s) of {size / 1e6:,.1f} MB in "
+            f"all. The training figures here are those of its head of {head:,} rows"
+        )
+        return {"stream": facts, "shown": [line]}
+
+    def _forget_shards(self) -> None:
+        self._tables: list[tuple[ShardedTable, int]] = []  # each with the rows that its head has
+        self._is_head_whole, self._stated_splits = True, set[str]()
+
     def _open_location(self, location: Any, split: str, taken: Sequence[str]) -> Source[Any]:
         if not self.streaming:
             return super()._open_location(location, split, taken)
         listing = list_shards(location, self.format and self.format.lower(), taken)
+        remember(names_in(location), self._cache)
         groups, unused = listing.splits, dict(listing.unused)
         if len(groups) == 1:  # a lone split is what it was given as
             groups = {split: next(iter(groups.values()))}
@@ -124,14 +156,14 @@ class StreamingTask(TaskDataModule):
                 return table.source(table.all_rows()).splits["train"](notes)
 
             self._stated_splits.add(split)
-            _warn_if_large(files, split)
+            warn_if_large(files, split)
             return replace(table.source(()), splits={split: read})
         head = parts.head(self.head_rows)
         for part in head.parts:
             table.require_columns(part)
-        self._streamed.append((table, len(head.rows)))
+        self._tables.append((table, len(head.rows)))
         self._is_head_whole &= head.is_whole
-        _warn_if_large([file for file in files if is_packed(file)], split)
+        warn_if_large(files, split)
         return table.source(head.rows)
 
     def _unused_paths(self, location: Any) -> list[Path]:
@@ -144,19 +176,19 @@ class StreamingTask(TaskDataModule):
     ) -> tuple[Store, dict[str, Any]]:
         if not self.streaming:
             return super()._store(key, build)
-        if self._streamed:
-            _say_what_a_stream_lacks(sum(n for _, n in self._streamed), self._is_head_whole)
+        if self._tables:
+            say_what_a_stream_lacks(sum(n for _, n in self._tables), self._is_head_whole)
         facts = build(writer := MemoryWriter())
         return writer.written(), facts
 
-    def _streams(self, data: PreparedData) -> list[TaskStream]:
+    def _task_streams(self, data: PreparedData) -> list[TaskStream]:
         def keys_of(splits: set[str]) -> frozenset[bytes]:
             found = (data.store.array("keys")[data.rows(split)] for split in splits)
             return frozenset(key.tobytes() for keys in found for key in keys)
 
         others = set(data.splits) - {"train"}
         keys = keys_of(others - self._stated_splits), keys_of(others & self._stated_splits)
-        task, tables = self._detached(), [table for table, _ in self._streamed]
+        task, tables = self._detached(), [table for table, _ in self._tables]
         for table in tables[1:]:
             table.like = tables[0].source(()).columns
         return [TaskStream(task, table, data, *keys) for table in tables]
@@ -165,10 +197,10 @@ class StreamingTask(TaskDataModule):
         """Each source's size, by what its head holds for each row."""
         sizes = np.asarray(self.sample_sizes(head, "train")).reshape(len(head), -1).sum(axis=1)
         weights = sizes if unit == "tokens" else None
-        in_head = np.bincount(self._source_numbers(head), weights, len(self._streamed))
+        in_head = np.bincount(self._source_numbers(head), weights, len(self._tables))
         estimates = [
             float(round(amount if self._is_head_whole else amount * t.parts.estimate_rows() / rows))
-            for amount, (t, rows) in zip(in_head, self._streamed, strict=True)
+            for amount, (t, rows) in zip(in_head, self._tables, strict=True)
         ]
         rank_zero_only(log.info)(
             "Data: the sources have about %s %s", ", ".join(f"{n:,.0f}" for n in estimates), unit
@@ -178,41 +210,5 @@ class StreamingTask(TaskDataModule):
     def _detached(self) -> "StreamingTask":
         """A copy for workers to read and encode with, which must not take a Trainer along."""
         task = copy.copy(self)
-        task.trainer, task._streamed = None, []  # noqa: SLF001
+        task.trainer, task._tables = None, []  # noqa: SLF001
         return task
-
-
-@rank_zero_only
-def _say_what_a_stream_lacks(rows: int, is_whole: bool) -> None:
-    if is_whole:
-        log.warning(
-            "Data: streaming. Its head of %s rows is all of it, so the checks could run. On more "
-            "than head_rows, they see only the head",
-            f"{rows:,}",
-        )
-        return
-    log.warning(
-        "Data: streaming. Only a head of %s training rows (head_rows) is read before the first "
-        "step. The columns, a tokenizer that is trained, the classes and the splits that are held "
-        "out come from it. These checks cannot run on the rest: repeated rows, shards that are "
-        "copies or folds, inputs shared with evaluation data, the share of dropped rows, and "
-        "labels that look wrong. Dropped rows and shared inputs are counted as they come; a bad "
-        "row or a new class stops the run when it is reached",
-        f"{rows:,}",
-    )
-
-
-@rank_zero_only
-def _warn_if_large(files: list[ListedFile], split: str) -> None:
-    if split != "train" and sum(file.size for file in files) > LARGE_BYTES:
-        log.warning(
-            "Data: each rank holds the %s split in memory, and it is large: datamodule.%s_path= "
-            "can name fewer shards",
-            *[split] * 2,
-        )
-    elif split == "train" and (large := [file for file in files if file.size > LARGE_BYTES]):
-        log.warning(
-            "Data: a compressed shard cannot be entered midway, so resuming unpacks it up to the "
-            "place it had reached. %d are large, such as %s",
-            *(len(large), large[0].url),
-        )

@@ -77,7 +77,7 @@ class TextDataModule(StreamingTask):
 
     def data_facts(self) -> dict[str, Any]:
         if not (self._vocabulary and (data := self.prepared_data)):
-            return {}
+            return super().data_facts()
         unknown, total = np.zeros((2, len(data.store.array("keys"))), np.int64)
         for column in (data.store.ragged(side) for side in data.fields if side != "labels"):
             places = np.flatnonzero(column.values == self._vocabulary.unk_id)
@@ -85,7 +85,8 @@ class TextDataModule(StreamingTask):
             total += np.diff(column.offsets)
         rows = {split: data.rows(split) for split in self.datasets}
         rates = {split: float(unknown[r].sum() / total[r].sum()) for split, r in rows.items()}
-        return {"vocab_size": self._vocabulary.size, "unknown_token_rate": rates}
+        facts = {"vocab_size": self._vocabulary.size, "unknown_token_rate": rates}
+        return super().data_facts() | facts
 
     @cached_property
     def _vocabulary(self) -> Vocabulary | None:

@@ -15,7 +15,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers.archives import is_archive, unpack
 from lightning_collate.readers.faults import explained
 from lightning_collate.readers.layout import data_entries, listing
-from lightning_collate.readers.mirror import mirror_folder
+from lightning_collate.readers.mirror import is_remembered
 from lightning_collate.readers.remote import BUSY_STATUSES, has_protocol, is_http
 
 ALGORITHMS_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
@@ -42,10 +42,10 @@ def fetch(
 
 
 def needs_download(location: str, cache_dir: Path) -> bool:
-    """Whether it is a URL that has not been fetched into this cache before."""
-    if is_http(location):
-        return not any(_download_folder(location, cache_dir).glob("*"))
-    return has_protocol(location) and not mirror_folder([location], cache_dir).exists()
+    """Whether it is a URL that has not been read with this cache before."""
+    if not has_protocol(location) or is_remembered(location, cache_dir):
+        return False
+    return not any(_download_folder(location, cache_dir).glob("*"))
 
 
 def _download_folder(url: str, cache_dir: Path) -> Path:

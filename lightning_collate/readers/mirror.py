@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock
@@ -12,7 +13,7 @@ from tqdm import tqdm
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.faults import explained
-from lightning_collate.readers.remote import ListedFile, RangeReader, find
+from lightning_collate.readers.remote import ListedFile, RangeReader, find, has_protocol
 
 THREADS = 8
 REQUEST_BYTES = 16 * 2**20
@@ -23,7 +24,7 @@ def mirror(urls: Sequence[str], cache_dir: Path) -> dict[str, list[Path]]:
 
     The copies lie as the originals do, since the names of folders may state splits and classes.
     """
-    folder, found = mirror_folder(urls, cache_dir), {url: find(url) for url in urls}
+    folder, found = cache_dir / "mirrors" / _digest(list(urls)), {url: find(url) for url in urls}
 
     def local(url: str, path: str) -> Path:
         parts = [part for part in path.split("/") if part]
@@ -49,11 +50,19 @@ def mirror(urls: Sequence[str], cache_dir: Path) -> dict[str, list[Path]]:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             _update(folder, wanted)
+    remember(urls, cache_dir)
     return copies
 
 
-def mirror_folder(urls: Sequence[str], cache_dir: Path) -> Path:
-    return cache_dir / "mirrors" / _digest(list(urls))
+def remember(names: Sequence[str], cache_dir: Path) -> None:
+    """Note that the user has named these URLs, so that a checkpoint may name them too."""
+    with suppress(OSError):
+        for url in filter(has_protocol, names):
+            (cache_dir / "named" / _digest(url)).mkdir(parents=True, exist_ok=True)
+
+
+def is_remembered(url: str, cache_dir: Path) -> bool:
+    return (cache_dir / "named" / _digest(url)).exists()
 
 
 def _update(folder: Path, wanted: dict[Path, ListedFile]) -> None:

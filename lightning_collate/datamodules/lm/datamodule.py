@@ -164,6 +164,8 @@ class LanguageModelDataModule(StreamingTask):
         for network in networks:
             model_checks.require_own_tokenizer(network, self.text_tokenizer, is_trained)
             model_checks.require_room(network, longest)
+            if self._tables and not self._is_head_whole:
+                model_checks.require_room(network, self._longest_possible, "of a stream may have")
         for network in (networks or [model]) if self.row_length else ():
             model_checks.require_no_leak(network, self.data_schema["vocab_size"])
 
@@ -194,6 +196,7 @@ class LanguageModelDataModule(StreamingTask):
         if self._watch:
             self._watch.stop()
         self._watch = None
+        super().teardown(stage)
 
     @property
     def read_options(self) -> LmOptions:
@@ -330,9 +333,9 @@ class LanguageModelDataModule(StreamingTask):
         tables = {s: d.table for s, d in self.datasets.items() if isinstance(d, Pieces)}
         tokens = {split: int((t[:, 1] - t[:, 0]).sum()) for split, t in tables.items()}
         counted = {split: int(table[:, 2].sum()) for split, table in tables.items()}
-        facts: dict[str, Any] = {"tokens": tokens, "counted_tokens": counted}
+        facts = super().data_facts() | {"tokens": tokens, "counted_tokens": counted}
         totals = ", ".join(f"{split} {counted[split]:,} of {tokens[split]:,}" for split in tables)
-        shown = [f"Tokens that count for the loss: {totals}"]
+        shown = [*facts.get("shown", ()), f"Tokens that count for the loss: {totals}"]
         if "train" in self.datasets:
             facts["first_row"] = first_row(self._first_batch(), self.text_tokenizer)
             shown += row_lines(facts["first_row"])
@@ -346,6 +349,11 @@ class LanguageModelDataModule(StreamingTask):
     def _first_batch(self) -> dict[str, Any]:
         dataset, indices = self.dataset_of("train"), next(iter(self.make_plan("train")))
         return self.make_collator("train")([dataset[index] for index in indices])
+
+    @property
+    def _longest_possible(self) -> int:
+        longest, is_text = self._max_length(self.data_schema), self.data_schema["kinds"] == ["text"]
+        return min(longest, self.row_length or longest) if is_text else longest
 
     def _max_length(self, schema: Schema) -> int:
         usual = max(USUAL_MAX_LENGTH, self.row_length or 0)

@@ -50,11 +50,11 @@ def require_own_tokenizer(network: Any, tokenizer: Any, is_trained: bool) -> Non
         raise InputError(f"the tokenizer has {len(tokenizer)} tokens, and the model {embedded}")
 
 
-def require_room(network: Any, longest: int) -> None:
+def require_room(network: Any, longest: int, has: str = "has") -> None:
     context = getattr(network.config.get_text_config(), "max_position_embeddings", None)
     if context and 0 < context < longest:
         raise InputError(
-            f"a sample has {longest} tokens, and the model takes {context}: set max_length="
+            f"a sample {has} {longest} tokens, and the model takes {context}: set max_length="
             f"{context} to split it"
         )
 
