@@ -123,8 +123,7 @@ def forbid_stored_downloads(stored: Config, typed: Config) -> None:
     cache_dir = Path(typed.get("cache_dir") or default_cache_dir()).expanduser()
     for option in ("test_path",) if options.get("test_path") else PATH_OPTIONS:
         location = options.get(option)
-        items = location if isinstance(location, list) else [location]
-        if option not in typed and any(needs_download(str(item), cache_dir) for item in items):
+        if option not in typed and any(needs_download(n, cache_dir) for n in _texts_in(location)):
             raise InputError(
                 f"the checkpoint names {location}: to fetch it, set datamodule.{option}="
             )
@@ -149,7 +148,16 @@ def _restored(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {"restored": checkpoint.get("hyper_parameters", {}).get("restored") or {}}
 
 
+def _texts_in(location: Any) -> list[str]:
+    items = list(location.values()) if isinstance(location, dict) else location
+    return (
+        [t for item in items for t in _texts_in(item)] if isinstance(items, list) else [str(items)]
+    )
+
+
 def _absolute(location: Any) -> Any:
+    if isinstance(location, dict) and isinstance(sources := location.get("sources"), dict):
+        return location | {"sources": {name: _absolute(path) for name, path in sources.items()}}
     if isinstance(location, list):
         return list(map(_absolute, location))
     is_local = isinstance(location, str) and "://" not in location
