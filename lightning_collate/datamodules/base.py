@@ -10,23 +10,32 @@ import torch
 
 from lightning_collate.core.walk import collate
 from lightning_collate.core.widths import WidthRule
+from lightning_collate.datamodules.mixing import mixture_in
 from lightning_collate.datamodules.sizes import allocated_widths, recipe_lengths
 from lightning_collate.datamodules.splits import DatasetsBySplit, HeldOutPart, split_of
+from lightning_collate.datamodules.streams import StreamedSplit
 from lightning_collate.datamodules.subclassing import is_users
 from lightning_collate.datamodules.unpadded import require_unpadded, sharing_rows
 from lightning_collate.errors import InputError
 from lightning_collate.loading.batch_info import BatchInfo
 from lightning_collate.loading.identity import UNSHOWN, refuse_changes
+from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan.batch_plan import BatchPlan
 from lightning_collate.loading.plan.checks import as_widths
 from lightning_collate.loading.plan.cost import Cost
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.plan.position import Position, Shard
+from lightning_collate.loading.plan.quotas import Quotas
+from lightning_collate.loading.streams.feed import Workers
+from lightning_collate.loading.streams.kinds import is_stream
+from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.options import with_options
 from lightning_collate.storage.fingerprint import fingerprint
 from lightning_collate.storage.prepared import PreparedData, Schema
 from lightning_collate.training.lightning_internals import is_reloading, reloads
 from lightning_collate.training.loader import DataModuleLoader
+from lightning_collate.training.mixture_log import log_planned_shares
 from lightning_collate.training.shards import shard_of
+from lightning_collate.training.stream_loader import DataModuleStreamLoader
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +43,7 @@ if TYPE_CHECKING:
     from lightning_collate.datamodules.from_datasets import _FromDatasets
 
 CHECKPOINT_FORMAT = 2
+Loader = DataModuleLoader | DataModuleStreamLoader
 
 
 class _FromDatasetsClass:
@@ -53,7 +63,8 @@ class CollateDataModule(DatasetsBySplit):
     """Exact batches for any data: grouped by size, sharded over ranks, and resumable.
 
     A subclass overrides `load_datasets`, or sets `self.train_dataset` in `setup`. Its other hooks
-    are optional. `CollateDataModule.from_datasets(train_dataset, ...)` needs no subclass.
+    are optional. `CollateDataModule.from_datasets(train_dataset, ...)` needs no subclass. Of an
+    IterableDataset, `sample_sizes` and `sample_loss_counts` get one list of samples at a time.
 
     Args:
         batch_size: Rows a batch and rank. Without `max_tokens`, the default is 32 or the task's.
@@ -69,7 +80,10 @@ class CollateDataModule(DatasetsBySplit):
         pad_multiple: The collator rounds widths up to a multiple of this.
         pad_widths: The collator rounds widths up to the next of these.
         balance_classes: Draw every class equally often, with replacement.
-        steps_per_epoch: The length of a weighted or balanced epoch.
+        steps_per_epoch: The length of a weighted or balanced epoch, or of an epoch of a stream,
+            whose next epoch goes on where this one ends.
+        window: How many samples of a stream a worker plans at once. By default 16,384 or 128
+            batches, whichever is more, within about 256 MB.
         seed: Decides the order and all augmentation. By default `seed_everything`'s, else 0.
         split_seed: Alone decides the splits that we make.
         val_fraction: The share of `train` to hold out, if there is no `val`.
@@ -81,7 +95,7 @@ class CollateDataModule(DatasetsBySplit):
         multiprocessing_context: `fork`, `spawn` or `forkserver`.
 
     Raises:
-        InputError: For a wrong option, an IterableDataset, or a checkpoint of other data.
+        InputError: For a wrong option, or a checkpoint of other data.
 
     >>> from lightning_collate import pad
     >>> class Rows(CollateDataModule):
@@ -97,7 +111,7 @@ class CollateDataModule(DatasetsBySplit):
     from_datasets = _FromDatasetsClass()
 
     def __attrs_post_init__(self) -> None:
-        self._loaders: dict[str, DataModuleLoader] = {}  # the `newest`, `fitting` and `current`
+        self._loaders: dict[str, Loader] = {}  # the `newest`, `fitting` and `current`
         self._state_to_resume: dict[str, Any] | None = None
         self._stated_batch_size = self._batch_size
         super().__attrs_post_init__()
@@ -136,6 +150,9 @@ class CollateDataModule(DatasetsBySplit):
         """Plain values, by name, that must be unchanged for a run to resume."""
         return {"the training data": f"{UNSHOWN}{self._fingerprint}"}
 
+    def follow_first_release(self) -> None:
+        """Called before going on from a state of the first release, whose batches must stay."""
+
     def data_facts(self) -> dict[str, Any]:
         """Entries to add to the `inspect.json` of `mode=inspect`. It prints those in `shown`."""
         return {}
@@ -156,10 +173,14 @@ class CollateDataModule(DatasetsBySplit):
         """What a task's training data fixes, such as its classes. Checkpoints keep it."""
         return None
 
+    def head_of(self, split: str) -> list[Any] | None:
+        """The first samples of a streamed split; `None` for one that is indexed."""
+        return self._streamed(split).head if is_stream(self.dataset_of(split)) else None
+
     def sizes_of(self, split: str) -> Any:
-        """The lengths of a split's samples, or `None` if nothing gives or needs them."""
+        """The lengths of a split's samples or a stream's head; `None` if nothing needs them."""
         if split not in self._sizes:
-            dataset = self._unwrapped(split)
+            dataset = self.head_of(split) or self._unwrapped(split)
             source = "train" if isinstance(dataset, HeldOutPart) else split_of(split)
             sizes = self._ask(lambda whole: self.sample_sizes(whole, source), split)
             in_rows = self.row_length_of(split_of(split)) is not None
@@ -171,9 +192,11 @@ class CollateDataModule(DatasetsBySplit):
         return self._sizes[split]
 
     def make_plan(self, split: str, **changes: Any) -> BatchPlan:
-        """The plan of a split's loader. `changes` replace arguments of `BatchPlan`."""
+        """The plan of a split's loader, or of a stream's head. `changes` replace its arguments."""
         self._follow_hparams()
         dataset = self.dataset_of(split)
+        if is_stream(dataset):
+            return self._stream_plan(split).of_head(**changes)
         if dataset is None or not len(dataset):
             raise InputError(f"there are no {split} samples; the splits are {list(self.datasets)}")
         sizes = self.sizes_of(split)
@@ -187,7 +210,7 @@ class CollateDataModule(DatasetsBySplit):
             sizes = WidthRule.checked(self.pad_multiple, self.pad_widths).allocated(sizes)
         options = self.plan_options(split_of(split), sizes)
         if split == "train":
-            options["weights"] = self._ask(self.sample_weights, split)
+            options["weights"] = self._training_weights()
             options["loss_counts"] = self._ask(lambda d: self.sample_loss_counts(d, split), split)
         plan = BatchPlan(len(dataset) if sizes is None else sizes, **options | changes)
         if self.trainer is not None:
@@ -207,9 +230,14 @@ class CollateDataModule(DatasetsBySplit):
         splits = {"fit": ("train", "val"), "validate": ("val",)}.get(str(stage), (stage,))
         for name in () if self._setup_may_set_datasets else self.datasets:
             if stage is None or split_of(name) in splits:
-                self.make_plan(name)
+                (self._stream_plan if is_stream(self.dataset_of(name)) else self.make_plan)(name)
 
-    def train_dataloader(self) -> DataModuleLoader:
+    def teardown(self, stage: str) -> None:
+        for loader in self._loaders.values():
+            if isinstance(loader, DataModuleStreamLoader):
+                loader.close()
+
+    def train_dataloader(self) -> Any:
         # `setup` has loaded the data of the first epoch, also where a run goes on from a later one.
         if is_reloading(self.trainer) and self.trainer.current_epoch:  # type: ignore[union-attr]
             self._reload_data()
@@ -248,21 +276,41 @@ class CollateDataModule(DatasetsBySplit):
                 message = f"batch_size is {tuned} again, as the run that goes on had set it"
                 warnings.warn(message, stacklevel=2)
             self._batch_size = tuned
-        if not reloads(self.trainer):
+        # A stream's loader checks for itself, once it knows its rank.
+        if not reloads(self.trainer) and not is_stream(self.dataset_of("train")):
             now = self.data_identity() | self.make_plan("train").identity
             refuse_changes(state_dict["data"] | state_dict["plan"], now)
         self._state_to_resume = state_dict
 
-    def attach_fitting_loader(self, loader: DataModuleLoader) -> dict[str, Any] | None:
+    @property
+    def fitting_loader(self) -> Loader | None:
+        """The loader that a Trainer last trained on."""
+        return self._loaders.get("fitting")
+
+    def attach_fitting_loader(self, loader: Loader) -> dict[str, Any] | None:
         """Called by the loader that a Trainer trains on. Returns the state to go on from."""
         self._loaders["fitting"] = loader
         state, self._state_to_resume = self._state_to_resume, None
         return state
 
-    def attach_batch(self, loader: DataModuleLoader, batch: Any) -> None:
+    def attach_batch(self, loader: Loader, batch: Any) -> None:
         """Called by a loader with each batch."""
         self._loaders["current"] = loader
+        log_planned_shares(self.trainer, loader)
         self.on_batch_loaded(batch)
+
+    def _training_weights(self) -> Any:
+        weights = self._ask(self.sample_weights, "train")
+        if (mixed := self._training_mixture()) is None:
+            return weights
+        if weights is not None:
+            raise InputError("a Mixture sets the shares: leave weights and balance_classes unset")
+        sizes = self.sizes_of("train")
+        return Quotas(*mixed, None if sizes is None else sizes.sum(axis=1))
+
+    def _training_mixture(self) -> tuple[Mixture, np.ndarray] | None:
+        """That of indexed training data, with the source of each sample."""
+        return mixture_in(self._unwrapped("train"))
 
     def _loaders_of(self, split: str) -> Any:
         loaders = {name.partition("/")[2]: self._loader(name) for name in self.names_of(split)}
@@ -282,20 +330,53 @@ class CollateDataModule(DatasetsBySplit):
             self.make_collator(split_of(split)), self.row_length_of(split_of(split))
         )
 
-    def _loader(self, split: str) -> DataModuleLoader:
-        plan = self.make_plan(split)
+    @cached_property
+    def _streams(self) -> dict[str, StreamedSplit]:
+        return {}
+
+    def _streamed(self, split: str) -> StreamedSplit:
+        dataset = self.dataset_of(split)
+        if split not in self._streams or self._streams[split].dataset is not dataset:
+            self._streams[split] = StreamedSplit(dataset, split)
+        return self._streams[split]
+
+    def _stream_plan(self, split: str) -> StreamPlan:
+        self._follow_hparams()
+        if split == "train" and (self.balance_classes or self._draws_by_weight()):
+            raise InputError(
+                "weights and balance_classes need all samples at hand, and a stream has them one "
+                "at a time: make a stream of each class or group, and give them to a Mixture"
+            )
+        plan = self._streamed(split).plan(self, split_of(split), self._collator(split))
+        plan.shard = Shard.of_process() if self.trainer is None else shard_of(self.trainer)
+        return plan
+
+    def _draws_by_weight(self) -> bool:
+        return self.sample_weights(self.head_of("train")) is not None
+
+    def _ask(self, hook: Callable[[Any], Any], split: str) -> Any:
+        return hook(head) if (head := self.head_of(split)) else super()._ask(hook, split)
+
+    def _loader(self, split: str) -> Loader:
         on_cuda = torch.cuda.is_available()
         if self.trainer is not None:
             on_cuda = self.trainer.strategy.root_device.type == "cuda"
+        pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
+        context = self.multiprocessing_context if self.num_workers else None
+        if is_stream(self.dataset_of(split)):
+            plan = self._stream_plan(split)
+            trip = self._streamed(split).batches_a_trip(plan)
+            workers = Workers(self.num_workers > 0, pin_memory, context, trip)
+            return DataModuleStreamLoader(plan, workers, self)
         return DataModuleLoader(
             self.dataset_of(split),
-            plan,
+            self.make_plan(split),
             self,
             collate_fn=self._collator(split),
             num_workers=self.num_workers,
-            pin_memory=on_cuda if self.pin_memory is None else self.pin_memory,
+            pin_memory=pin_memory,
             persistent_workers=self.num_workers > 0,
-            multiprocessing_context=self.multiprocessing_context if self.num_workers else None,
+            multiprocessing_context=context,
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class BatchingOptions(SubclassableDataModule):
     pad_widths: Sequence[int] | None = None
     balance_classes: bool = False
     steps_per_epoch: int | None = None
+    window: int | None = None
     seed: int | None = None
     split_seed: int = 0
     val_fraction: float | None = None
@@ -51,6 +52,7 @@ class BatchingOptions(SubclassableDataModule):
 
     def check_options(self) -> None:
         require_count(batch_size=self._batch_size, max_tokens=self.max_tokens)
+        require_count(steps_per_epoch=self.steps_per_epoch, window=self.window)
         require_count(0, num_workers=self.num_workers, seed=self.seed, split_seed=self.split_seed)
         fractions = [self.val_fraction or 0, self.test_fraction or 0]
         if not all(isinstance(f, Real) and f >= 0 for f in fractions) or sum(fractions) >= 1:

@@ -9,6 +9,7 @@ from attrs import field
 from lightning_collate.core.walk import collate
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.datamodules.sample_values import Column, Option, read_values
+from lightning_collate.datamodules.sizes import StreamedSamples
 from lightning_collate.errors import InputError
 from lightning_collate.options import with_options
 
@@ -19,7 +20,8 @@ class _FromDatasets(CollateDataModule):
     """A `CollateDataModule` of ready Datasets, with no subclass. It takes that class's options.
 
     Args:
-        train_dataset: Anything with `__len__` and `__getitem__`. So are the other three.
+        train_dataset: Anything with `__len__` and `__getitem__`; or a stream: an IterableDataset,
+            also of Hugging Face `datasets`, litData or WebDataset. So are the other three.
         collate_fn: A list of samples -> a batch.
         length_fn: The same as a function given as `sizes`.
         sizes: Each sample's length, which turns grouping on. This and the next three are a column
@@ -81,6 +83,8 @@ class _FromDatasets(CollateDataModule):
 
     def _read(self, dataset: Any, column: Any, option: Option) -> Any:
         """Once for each Dataset, or again if it has grown: every plan asks."""
+        if isinstance(dataset, StreamedSamples):
+            return None if column is None else read_values(dataset, column, option)
         key = id(dataset), len(dataset), option
         if column is not None and key not in self._values:
             self._values[key] = read_values(dataset, column, option)

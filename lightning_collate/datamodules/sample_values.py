@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 from lightning_collate.core.recipes import Wrapped
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.errors import InputError, did_you_mean
+from lightning_collate.loading.mixture import Mixture
 
 # A key, an attribute or a position in the sample; or a function of the sample.
 Column = str | int | Callable[[Any], Any]
@@ -26,6 +27,8 @@ def read_values(dataset: Any, column: Column | Sequence[Column], option: Option)
         return _as_array(read_each(dataset, column), option)
     if not isinstance(column, str | int):
         return np.stack([read_values(dataset, each, option) for each in column], axis=1)
+    if isinstance(dataset, Mixture):
+        return np.concatenate([read_values(d, column, option) for d in dataset.sources if len(d)])
     if isinstance(dataset, Subset) and _is_arrow_column(dataset.dataset, column, option):
         return _through_arrow(dataset.dataset, str(column), option)[np.asarray(dataset.indices)]
     if _is_arrow_column(dataset, column, option):

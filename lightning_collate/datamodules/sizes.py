@@ -8,14 +8,21 @@ from tqdm import tqdm
 
 from lightning_collate.core.measure import measure, recipes_of
 from lightning_collate.core.recipes import Chain, Pack, Pad
+from lightning_collate.core.widths import WidthRule
 from lightning_collate.errors import InputError
 from lightning_collate.loading.plan.checks import as_widths
 from lightning_collate.loading.seeding import globals_restored, seed_globals
 from lightning_collate.storage.flat import FlatDataset
 
 
+class StreamedSamples(list[Any]):
+    """Some samples of a stream, which a DataModule's hooks get in place of a Dataset."""
+
+
 def read_each(dataset: Any, read: Callable[[Any], Any], count: int | None = None) -> list[Any]:
     """`read` of each sample. Seeded, so that ranks agree even where the samples are augmented."""
+    if isinstance(dataset, StreamedSamples):
+        return list(map(read, dataset[:count]))
     indices = range(len(dataset) if count is None else count)
     with globals_restored():
         seed_globals(0)
@@ -43,13 +50,22 @@ def allocated_widths(sizes: Any, dataset: Any, collator: Any, in_rows: bool) -> 
     In shared rows a sample is cut, but not rounded.
     """
     sides = as_widths(sizes)
+    return widths_under(width_rules(sides, dataset, collator), sides, in_rows).T
+
+
+def width_rules(sides: np.ndarray, dataset: Any, collator: Any) -> list[list[WidthRule]]:
+    """For each of the `(sides, N)` sizes, the rules of the fields that it may be the length of."""
     fields = []
     if dataset is not None and not isinstance(dataset, FlatDataset):
         fields = read_each(dataset, lambda sample: measure(sample, collator), count=1)[0]
-    one_to_one = [length for length, _ in fields] == sides[:, 0].tolist()
-    for number, side in enumerate(sides):
-        matching = [rule for length, rule in fields if length == side[0]]
-        rules = [fields[number][1]] if one_to_one else matching
-        if rules:
-            side[:] = np.max([(r.cut if in_rows else r.allocated)(side) for r in rules], axis=0)
-    return sides.T
+    if [length for length, _ in fields] == sides[:, 0].tolist():
+        return [[rule] for _, rule in fields]
+    return [[rule for length, rule in fields if length == side[0]] for side in sides]
+
+
+def widths_under(rules: list[list[WidthRule]], sides: np.ndarray, in_rows: bool) -> np.ndarray:
+    widths = sides.copy()
+    for side, own in zip(widths, rules, strict=True):
+        if own:
+            side[:] = np.max([(r.cut if in_rows else r.allocated)(side) for r in own], axis=0)
+    return widths

@@ -14,6 +14,7 @@ from lightning_collate.datamodules.subclassing import is_users, users_classes
 from lightning_collate.errors import InputError
 from lightning_collate.loading.loader import require_indexable
 from lightning_collate.loading.seeding import globals_restored
+from lightning_collate.loading.streams.kinds import is_stream
 from lightning_collate.storage.fingerprint import input_keys
 from lightning_collate.storage.folds import Fold, hold_out
 
@@ -70,7 +71,8 @@ class DatasetsBySplit(BatchingOptions):
         for name, dataset in datasets.items():
             if split_of(name) not in SPLITS:
                 raise InputError(f"load_datasets gave the split {name!r}; use {', '.join(SPLITS)}")
-            require_indexable(dataset)
+            if not is_stream(dataset):
+                require_indexable(dataset)
         splits = [split_of(name) for name in datasets]
         fold = self._fold if self._prepared is None and "train" in splits else None
         if fold and "val" in splits:
@@ -158,6 +160,11 @@ class DatasetsBySplit(BatchingOptions):
     def _hold_out(
         self, whole: Any, fractions: dict[str, float], fold: Fold | None
     ) -> dict[str, Any]:
+        if is_stream(whole):
+            raise InputError(
+                "a stream cannot be split by val_fraction, test_fraction or folds: keep some of "
+                "its shards apart, and give those as the validation or test data"
+            )
         labels = self.sample_labels(whole, "train")
         rows = hold_out(input_keys(whole), labels, fractions, self.split_seed, fold=fold)
         return {name: HeldOutPart(whole, found.tolist()) for name, found in rows.items()}
@@ -202,10 +209,11 @@ def _is_list_of_sets(data: Any, train: Any) -> bool:
     """A list is a Dataset too, so its items decide."""
     if not isinstance(data, list | tuple) or not data:
         return False
-    if isinstance(data[0], Dataset) or hasattr(data[0], "column_names"):
+    if isinstance(data[0], Dataset) or is_stream(data[0]) or hasattr(data[0], "column_names"):
         return True
     # Lists in a list are samples, unless the training samples are of another type.
     is_nested = isinstance(data[0], list) and train is not None and hasattr(train, "__getitem__")
+    is_nested = is_nested and not is_stream(train)
     if not is_nested or isinstance(train, Mapping) or not len(train) or not data[0]:
         return False
     with globals_restored():

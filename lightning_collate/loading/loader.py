@@ -12,6 +12,7 @@ from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.batch_info import BatchInfo, loss_scale
 from lightning_collate.loading.batch_maker import BatchMaker
 from lightning_collate.loading.identity import refuse_changes
+from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
 from lightning_collate.loading.plan.position import Position
 from lightning_collate.loading.random_sizes import warn_of_random_sizes
@@ -42,6 +43,8 @@ class ResumableLoader(DataLoader[Any]):
         require_count(accumulate_grad_batches=accumulate_grad_batches)
         if len(dataset) != plan.sample_count:
             raise InputError(f"the plan has {plan.sample_count} sizes for {len(dataset)} samples")
+        if isinstance(dataset, Mixture) and plan.training and plan.quotas is None:
+            raise InputError("a Mixture gets its shares from BatchPlan(..., weights=mixture)")
         if not options.get("in_order", True):
             raise InputError("in_order=False would make the stream depend on timing")
         # Lightning builds the loader again to predict, around a batch sampler of its own.
@@ -170,8 +173,11 @@ class _PlanBatches:
 
 
 def require_indexable(dataset: Any) -> None:
+    if isinstance(dataset, Mixture) and not dataset.is_indexed:
+        raise InputError(f"the sources of {dataset} must be Datasets: only a task reads paths")
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise InputError(
-            f"{type(dataset).__name__} is an IterableDataset or has no length, so it cannot be "
-            "planned, sharded or resumed exactly: give it __len__ and __getitem__ instead"
+            f"{type(dataset).__name__} is an IterableDataset or has no length, so a BatchPlan "
+            "cannot index it: give it __len__ and __getitem__, or give an IterableDataset to "
+            "CollateDataModule.from_datasets, which streams it"
         )

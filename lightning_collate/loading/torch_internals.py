@@ -1,8 +1,11 @@
 """All use of torch's private API. tests/test_internals.py pins each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils.data._utils import worker as worker_module
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data._utils.worker import ManagerWatchdog
 
@@ -10,6 +13,7 @@ __all__ = [
     "ManagerWatchdog",
     "offer_to_teardown",
     "pin_memory",
+    "posing_as_worker",
     "shared_bytes",
     "stop_workers",
     "was_stopped",
@@ -36,3 +40,13 @@ def offer_to_teardown(loader: Any, iterator: Any) -> None:
 def was_stopped(loader: Any) -> bool:
     """Whether the persistent workers of this DataLoader have been shut down."""
     return loader._iterator is not None and loader._iterator._shutdown
+
+
+@contextmanager
+def posing_as_worker(info: Any) -> Iterator[None]:
+    """Inside, `get_worker_info` gives `info`."""
+    before, worker_module._worker_info = worker_module._worker_info, info
+    try:
+        yield
+    finally:
+        worker_module._worker_info = before

@@ -77,11 +77,11 @@ class WorkerPool:
             self._parcels,
             batch_size=None,
             sampler=self._trips,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             num_workers=settings.num_workers,
             pin_memory=settings.pin_memory,
             timeout=settings.timeout,
-            worker_init_fn=partial(_start_worker, settings.worker_init_fn),
+            worker_init_fn=partial(start_worker, settings.worker_init_fn),
             multiprocessing_context=settings.multiprocessing_context,
             prefetch_factor=settings.prefetch_factor,
             persistent_workers=settings.persistent_workers,
@@ -117,11 +117,11 @@ class WorkerPool:
         return arrivals
 
 
-def _unchanged(arrival: Any) -> Any:
+def unchanged(arrival: Any) -> Any:
     return arrival
 
 
-def _start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
+def start_worker(users_init: Callable[[int], None] | None, worker: int) -> None:
     # A scheduler signals every process of a job. Workers must last until the checkpoint is saved.
     ignore_signals("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
     parent = multiprocessing.parent_process()

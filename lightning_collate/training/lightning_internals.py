@@ -116,8 +116,26 @@ def is_ending_epoch(trainer: Trainer, epoch: int) -> bool:
 
 def finish_restarting(trainer: Trainer) -> None:
     """Left set until the epoch ends, this flag makes Lightning skip its plateau schedulers."""
-    if trainer.fit_loop._data_fetcher.length is not None or trainer.fit_loop.restarted_mid_epoch:  # type: ignore[union-attr]
+    if not reads_ahead(trainer) or trainer.fit_loop.restarted_mid_epoch:
         trainer.fit_loop._restarting = False
+
+
+def reads_ahead(trainer: Trainer) -> bool:
+    """Whether training takes each batch a step early, as it does from loaders with no length."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    return fetcher.length is None and getattr(fetcher, "prefetch_batches", 1) > 0
+
+
+def stop_reading_ahead() -> None:
+    """If a loader has no length, the fetcher that is calling it would take each batch early."""
+    for module, frame in calling_frames():
+        if re.match(LIGHTNING + r"loops\.fetchers", module) and "self" in frame.f_locals:
+            frame.f_locals["self"].prefetch_batches = 0
+
+
+def mark_last_batch(trainer: Trainer) -> None:
+    """What Lightning would have learnt by reading ahead. It then steps and validates."""
+    trainer.fit_loop._data_fetcher.done = True  # type: ignore[union-attr]
 
 
 def is_resuming(trainer: Trainer) -> bool:

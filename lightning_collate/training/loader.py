@@ -23,6 +23,10 @@ def current_batch_info(trainer: Any) -> BatchInfo | None:
     return loader().batch_info if stage == trainer.state.stage and loader() is not None else None
 
 
+def note_current_loader(trainer: Any, loader: Any) -> None:
+    _current_loaders[trainer] = trainer.state.stage, weakref.ref(loader)
+
+
 class PlannedLoader(ResumableLoader):
     """Yields the batches of `plan`: the same stream for any `num_workers`, augmentation included.
 
@@ -161,6 +165,8 @@ class DataModuleLoader(PlannedLoader):
     def _identity(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         saved, now = super()._identity(state)
         if "data" not in state:
+            if self.plan.training:
+                self.datamodule.follow_first_release()
             return saved, now
         return state["data"] | saved, self.datamodule.data_identity() | now
 

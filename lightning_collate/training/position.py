@@ -46,6 +46,10 @@ class TrainingPosition:
     def trainer(self) -> Trainer:
         return self.trainer_if_alive()  # type: ignore[return-value]
 
+    @property
+    def epoch(self) -> int:
+        return self._start.epoch
+
     def is_current(self, trainer: Trainer) -> bool:
         """False in another `fit`, even one that is given the same CombinedLoader."""
         combined = internals.combined_loader(trainer)
@@ -69,12 +73,18 @@ class TrainingPosition:
             state.pop("plateau_scores", None)  # a loader that is made anew reads the state again
             self._step_plateau_schedulers()
 
+    def begin_iteration(self) -> bool:
+        """Call it before an iterator's first batch. Returns False for a further cycle."""
+        iteration = internals.training_iteration(self.trainer)
+        if self._iteration is not None and self._iteration() is iteration:
+            return False
+        self._iteration = weakref.ref(iteration)
+        self._begin_epoch()
+        return True
+
     def next_steps(self) -> list[tuple[Step, BatchInfo]]:
         """What the Trainer's iterator gives: the rest of the epoch, or of one cycle in it."""
-        iteration = internals.training_iteration(self.trainer)
-        if self._iteration is None or self._iteration() is not iteration:
-            self._iteration = weakref.ref(iteration)
-            self._begin_epoch()
+        self.begin_iteration()
         first, steps = self.next_batch, self._steps_from(self.next_batch)
         scales = (partial(self._loss_scale, first + n) for n in range(len(steps)))
         return [(step, BatchInfo(step, scale)) for step, scale in zip(steps, scales, strict=True)]

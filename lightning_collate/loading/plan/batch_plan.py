@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator
 from functools import cached_property, partial
-from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -135,8 +134,7 @@ class BatchPlan(DistributedSampler[Any]):
         sized = {"max_tokens": max_tokens, "row_length": row_length, "cost": cost != "padded"}
         if (option := next(filter(sized.get, sized), None)) and np.isscalar(sizes):
             raise InputError(f"{option} needs sizes: pass sizes=, or override sample_sizes")
-        if not isinstance(randomness, float | Real) or not 0 <= randomness < math.inf:
-            raise InputError(f"randomness must be 0 or more, not {randomness!r}")
+        checks.require_options(randomness, oversized)
         if row_length is not None and randomness != DEFAULT_RANDOMNESS:
             warnings.warn("randomness has no effect with row_length: rows are random", stacklevel=2)
         if steps_per_epoch is not None and weights is None:

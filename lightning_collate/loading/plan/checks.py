@@ -1,6 +1,8 @@
 """Checks what a batch plan is given."""
 
+import math
 import warnings
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -78,10 +80,15 @@ def as_cost(
     return RowCost(max_rows, max_rows * row_cells, lengths)
 
 
+def require_options(randomness: object, oversized: str) -> None:
+    if not isinstance(randomness, float | Real) or not 0 <= float(randomness) < math.inf:
+        raise InputError(f"randomness must be 0 or more, not {randomness!r}")
+    if oversized not in ("alone", "drop", "error"):
+        raise InputError(f"oversized must be alone, drop or error, not {oversized!r}")
+
+
 def settle_oversized(widths: np.ndarray, cost: Cost, policy: str, training: bool) -> np.ndarray:
     """The indices to batch, after applying `policy` to samples that exceed the budget alone."""
-    if policy not in ("alone", "drop", "error"):
-        raise InputError(f"oversized must be alone, drop or error, not {policy!r}")
     everything = np.arange(widths.shape[1], dtype=np.int64)
     if not cost.oversized(widths.max(axis=1, keepdims=True))[0]:
         return everything

@@ -4,6 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lightning_collate.loading.identity import digest
+
+# Names in `Stream.identity`, by which the ranks tell parts of a stream from shuffles of it.
+SHARDS, SHARD_ORDER, SHUFFLE_SEED = "the shards", "the order of the shards", "the shuffle seed"
+OWN_PART = "shards_itself"
+
 
 class Visit(NamedTuple):
     """One reading of `shard`, which is one of `shards`.
@@ -40,6 +48,8 @@ class Stream:
 
     splits_records = False  # whether `encode` can give several samples for one record
     runs_users_code = False  # then it is tried out, to see that it repeats itself and can go on
+    has_state = True  # False spares that trial of its state
+    more_shards = "write the data in more files, or use fewer workers"  # advice for too few
 
     def shard_count(self, readers: int) -> int:
         """A stream that can be cut anywhere answers `readers`."""
@@ -69,3 +79,12 @@ class Stream:
     def worker_info(self, visit: Visit) -> Any:
         """What torch's `get_worker_info` gives meanwhile. With `None`, nothing is sharded twice."""
         return None
+
+    def require_order(self, is_shared: bool, on_ranks: bool) -> None:
+        """Called if two readings differ. Readers that share a shard need one order of records."""
+
+
+def shards_identity(locations: Sequence[str]) -> dict[str, Any]:
+    """By the names of the files alone, so that the data may move and URLs may be signed anew."""
+    names = [location.partition("?")[0].rpartition("/")[2] for location in locations]
+    return {SHARDS: digest(np.array(sorted(names))), SHARD_ORDER: digest(np.array(names))}

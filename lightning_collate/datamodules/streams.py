@@ -1,0 +1,182 @@
+"""From a DataModule's streamed split to the plan of its loader."""
+
+import copy
+import pickle
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_collate.core.widths import WidthRule
+from lightning_collate.datamodules.sizes import (
+    StreamedSamples,
+    recipe_lengths,
+    width_rules,
+    widths_under,
+)
+from lightning_collate.datamodules.unpadded import require_unpadded
+from lightning_collate.errors import InputError
+from lightning_collate.loading.mixture import Mixture
+from lightning_collate.loading.plan import checks
+from lightning_collate.loading.plan.cost import Cost, RowCost
+from lightning_collate.loading.streams.kinds import as_stream
+from lightning_collate.loading.streams.plain import PlainStream
+from lightning_collate.loading.streams.plan import StreamPlan
+from lightning_collate.loading.streams.source import Source, read_head
+from lightning_collate.loading.streams.windows import WindowRules
+from lightning_collate.storage.fingerprint import fingerprint
+
+if TYPE_CHECKING:
+    from lightning_collate.datamodules.base import CollateDataModule
+
+HEAD_SAMPLES = 24
+DEFAULT_WINDOW = 2**14
+BATCHES_A_WINDOW = 128
+WINDOW_BYTES = 2**28
+LIGHT_BATCH_BYTES, LIGHT_BATCHES_A_TRIP = 2**17, 16  # a trip from a worker costs more than these
+
+
+class StreamedSplit:
+    """A split's streams, tried out once, and the `head` of each end to end."""
+
+    def __init__(self, dataset: Any, name: str) -> None:
+        self.dataset = dataset
+        self.mixture = dataset if isinstance(dataset, Mixture) else None
+        if self.mixture is not None and name != "train":
+            raise InputError(f"a mixture is for training: give {name} a dict of its sources")
+        named = {f"the {name} stream": dataset}
+        if self.mixture is not None:
+            self.mixture.shares()  # raises if they cannot be known
+            names = (f"the source {each!r}" for each in self.mixture.names)
+            named = dict(zip(names, self.mixture.sources, strict=True))
+        self.sources, self.head = [], StreamedSamples()
+        for title, each in named.items():
+            stream = as_stream(each)
+            if isinstance(stream, PlainStream):
+                stream.find_sharding(_digest, is_in_order=name.startswith("predict"))
+            if not (head := read_head(stream, HEAD_SAMPLES)):
+                raise InputError(f"{title} has no samples")
+            self.sources.append(Source.tried(stream, title, head, _digest, name == "train"))
+            self.head += head
+        self.sample_bytes = _bytes_of(self.head) / len(self.head)
+
+    def plan(self, datamodule: "CollateDataModule", split: str, collator: Any) -> StreamPlan:
+        measure = _Measure(datamodule, split, collator, self.head)
+        widths, _, units = measure(self.head)
+        options = datamodule.plan_options(split, widths.T if measure.has_sizes else None)
+        cost = checks.as_cost(
+            *(options[name] for name in ("cost", "row_length", "batch_size", "max_tokens")),
+            sides=len(widths),
+        )
+        if type(cost) is not Cost:
+            if not measure.has_sizes:
+                raise InputError("cost needs sizes: pass sizes=, or override sample_sizes")
+            require_unpadded(self.head, collator, widths.T, options["row_length"])
+        checks.require_options(options["randomness"], options["oversized"])
+        if self.mixture is not None and options["steps_per_epoch"] is None:
+            raise InputError("a mixture of streams has no end: set steps_per_epoch")
+        if self.mixture is not None and self.mixture.unit == "tokens" and not measure.has_sizes:
+            raise InputError("shares in tokens need sizes: pass sizes=, or override sample_sizes")
+        group = bool(options["group"] and measure.has_sizes)
+        return StreamPlan(
+            self.sources,
+            self.mixture,
+            measure,
+            WindowRules(cost, group, float(options["randomness"])),
+            collator,
+            self.head,
+            training=options["training"],
+            window=self._window(datamodule.window, cost),
+            stated_window=datamodule.window,
+            oversized=options["oversized"],
+            largest_first=bool(options.get("largest_first")),
+            steps_per_epoch=options.get("steps_per_epoch"),
+            loss_counts=units if measure.has_loss_counts else None,
+            seed=int(options["seed"]),
+            # `Trainer.predict` returns a bare list, which people read as being in input order.
+            readers=1 if split == "predict" else max(1, datamodule.num_workers),
+        )
+
+    def batches_a_trip(self, plan: StreamPlan) -> int:
+        cost, (widths, _, _) = plan.rules.cost, plan.measure(self.head)
+        samples = (
+            cost.max_rows if cost.max_tokens is None else cost.max_tokens / max(1, widths.mean())
+        )
+        return LIGHT_BATCHES_A_TRIP if samples * self.sample_bytes < LIGHT_BATCH_BYTES else 1
+
+    def _window(self, stated: int | None, cost: Cost) -> int:
+        """With `batch_size` alone it holds whole batches, so that none is short."""
+        batch = cost.max_rows if cost.max_tokens is None else 1
+        fitting = 2 ** int(np.log2(max(1, WINDOW_BYTES / self.sample_bytes)))
+        window = stated or min(max(DEFAULT_WINDOW, BATCHES_A_WINDOW * batch), fitting)
+        if window < batch and stated:
+            raise InputError(f"window={stated} counts samples, and is below batch_size={batch}")
+        return int(max(window - window % batch, batch, 2 if isinstance(cost, RowCost) else 1))
+
+
+class _Measure:
+    """Asks the DataModule's hooks about lists of samples, as a worker reads them."""
+
+    def __init__(self, datamodule: Any, split: str, collator: Any, head: list[Any]) -> None:
+        self.hooks = copy.copy(datamodule)
+        self.hooks.trainer = None  # a worker that is spawned would get the whole model
+        self.split, self.collator = split, collator
+        self.in_rows = datamodule.row_length_of(split) is not None
+        self.is_budgeted = bool(datamodule.max_tokens) or self.in_rows
+        self.rounding = WidthRule.checked(datamodule.pad_multiple, datamodule.pad_widths)
+        sizes = self.sizes(head)
+        self.has_sizes, self.has_loss_counts = sizes is not None, self._units(head) is not None
+        measured = head if self.is_budgeted else None
+        self.rules = [] if sizes is None else width_rules(sizes, measured, collator)
+
+    def __call__(self, samples: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        samples = StreamedSamples(samples)
+        sizes, units = self.sizes(samples), self._units(samples)
+        ones = np.ones(len(samples), np.int64)
+        units = ones if units is None else checks.as_loss_counts(units, len(samples))
+        if sizes is None:
+            return ones[None], 0 * ones, units
+        if len(sizes) != len(self.rules):
+            raise InputError("sample sizes must all have the same number of sides")
+        widths = self.rounding.allocated(widths_under(self.rules, sizes, self.in_rows))
+        return widths, sizes.sum(axis=0), units
+
+    def sizes(self, samples: list[Any]) -> np.ndarray | None:
+        """`(sides, N)`"""
+        sizes = self._ask(self.hooks.sample_sizes, samples)
+        if sizes is None and self.is_budgeted:
+            sizes = recipe_lengths(samples, self.collator, self.in_rows)
+        return None if sizes is None else checks.as_widths(sizes)
+
+    def _units(self, samples: list[Any]) -> Any:
+        return self._ask(self.hooks.sample_loss_counts, samples) if self.split == "train" else None
+
+    def _ask(self, hook: Callable[[Any, str], Any], samples: list[Any]) -> Any:
+        advice = f"for a stream, {hook.__name__} gets a list of samples, and gives a value for each"
+        try:
+            values = hook(samples, self.split)
+        except AttributeError as error:
+            if error.obj is not samples:
+                raise
+            raise InputError(f"{advice}; a list has no {error.name!r}") from error
+        if values is not None and np.ndim(values[:1]) and len(values) != len(samples):
+            raise InputError(f"{advice}; it gave {len(values)} for {len(samples)}")
+        return values
+
+
+def _digest(samples: list[Any]) -> str | None:
+    """WebDataset notes in each sample where it lay, which may change."""
+
+    def content(sample: Any) -> Any:
+        if not isinstance(sample, Mapping):
+            return sample
+        return {k: v for k, v in sample.items() if k not in ("__url__", "__local_path__")}
+
+    return fingerprint(list(map(content, samples)))
+
+
+def _bytes_of(samples: list[Any]) -> int:
+    try:
+        return len(pickle.dumps(list(samples)))
+    except Exception:  # pickling can fail in any way, and need not work with no workers
+        return len(samples)

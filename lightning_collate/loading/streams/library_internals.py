@@ -1,0 +1,27 @@
+"""All use of the private API of datasets and litData. tests/loading/test_libraries.py pins it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def hugging_face_stages(dataset: Any) -> list[Any]:
+    """What a streaming dataset is made of, from its last step down to the readers of its files."""
+
+    def below(stage: Any) -> Iterator[Any]:
+        yield stage
+        inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+        for each in getattr(stage, "ex_iterables", inner):
+            yield from below(each)
+
+    return list(below(dataset._ex_iterable))
+
+
+def hugging_face_rank(dataset: Any) -> int | None:
+    """The rank that `split_dataset_by_node` was given."""
+    return dataset._distributed and dataset._distributed.rank
+
+
+def stop_lit_data(dataset: Any) -> None:
+    """Ends the thread that downloads ahead."""
+    if hasattr(dataset, "_close_reader"):
+        dataset._close_reader()
