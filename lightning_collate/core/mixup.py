@@ -16,7 +16,9 @@ from lightning_collate.core.batches import MixedBatch, MixedTargets
 from lightning_collate.core.errors import CollateError, Field
 from lightning_collate.core.mixup_kernel import LARGE_IMAGE, Mix, Share, mix_images
 from lightning_collate.core.mixup_loss import smoothed
+from lightning_collate.core.mixup_targets import soft_targets
 from lightning_collate.core.pairs import split_pairs
+from lightning_collate.core.stacking import stack_values
 from lightning_collate.core.walk import Walk, as_samples
 from lightning_collate.core.widths import positive_int
 from lightning_collate.errors import InputError
@@ -99,8 +101,14 @@ class MixupCollator:
                 raise CollateError("base_collate must return (images, labels).")
             return self.mix(*collated)
         images, labels = split_pairs(as_samples(batch), field)
-        batched = _large_alike(images, field.child(0)) or Walk().visit(images, field.child(0), None)
-        return self._mix(batched, Walk().visit(labels, field.child(1), None))
+        labels, field = _batched(labels, field.child(1)), field.child(0)
+        if type(images[0]) is not Tensor or not 0 < images[0].numel() < LARGE_IMAGE:
+            return self._mix(_large_alike(images, field) or _batched(images, field), labels)
+        # The small steps come first: they are much slower once the images have filled the cache.
+        mix, targets = self._draw_with_targets(len(images), images[0].shape, labels)
+        stacked = stack_values(images, field)
+        _require_mixable(stacked.dtype)
+        return MixedBatch(mix_images(stacked, mix), targets)
 
     def mix(self, images: Tensor, labels: Tensor) -> MixedBatch:
         """Mix a batch that is already stacked, with the draws that a call would make.
@@ -121,17 +129,20 @@ class MixupCollator:
             count, shape, dtype = images.shape[0], images.shape[1:], images.dtype
         else:
             raise CollateError("mixing needs images that are tensors or arrays. Convert them.")
+        _require_mixable(dtype)
+        mix, targets = self._draw_with_targets(count, shape, labels)
+        return MixedBatch(mix_images(images, mix), targets)
+
+    def _draw_with_targets(self, count: int, shape: torch.Size, labels: Tensor) -> tuple[Mix, Any]:
         if not isinstance(labels, Tensor) or labels.shape[:1] != (count,):
             raise CollateError(
                 f"mixing needs one label for each of the {count} images: a class number, or a "
                 "tensor of class weights."
             )
-        if not dtype.is_floating_point and dtype != torch.uint8:
-            raise CollateError(f"cannot mix {dtype} images. Convert them to float or uint8.")
         if self.cutmix_alpha and len(shape) < 2:
             raise CollateError(f"CutMix needs images (*, H, W), not {tuple(shape)}.")
         mix = self._draw(count, shape)
-        return MixedBatch(mix_images(images, mix), self._targets(labels, mix))
+        return mix, self._targets(labels, mix)
 
     def _draw(self, count: int, shape: Sequence[int]) -> Mix:
         # One draw from torch seeds the rest, which are far cheaper in plain Python.
@@ -159,9 +170,19 @@ class MixupCollator:
             lam = labels.new_tensor([share.lam for share in mix.shares], dtype=torch.float32)
         if self.num_classes is None:
             return MixedTargets(labels.clone(), labels.roll(mix.shift, 0), lam)
-        soft = _class_weights(labels, self.num_classes)
-        soft = soft.roll(mix.shift, 0).lerp_(soft, lam[:, None] if self.per_sample else lam)
+        soft = soft_targets(labels, self.num_classes, mix.shift, lam)
         return smoothed(soft, self.label_smoothing, self.multi_label)
+
+
+def _require_mixable(dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point and dtype != torch.uint8:
+        raise CollateError(f"cannot mix {dtype} images. Convert them to float or uint8.")
+
+
+def _batched(values: Sequence[Any], field: Field) -> Any:
+    if type(values[0]) in (Tensor, int):
+        return stack_values(values, field)
+    return Walk().visit(values, field, None)
 
 
 def _large_alike(images: Sequence[Any], field: Field) -> _Unstacked | None:
@@ -181,24 +202,3 @@ def _draw_span(rng: Random, size: int, scale: float) -> slice:
     extent = round(scale * size)
     start = rng.randrange(size) - extent // 2
     return slice(max(start, 0), min(start + extent, size))
-
-
-def _class_weights(labels: Tensor, num_classes: int) -> Tensor:
-    if labels.shape[1:] == (num_classes,):
-        return labels.float()
-    if labels.ndim != 1 or labels.is_floating_point():
-        raise CollateError(
-            f"labels are {labels.dtype} of shape {tuple(labels.shape)}. Soft targets need class "
-            f"numbers (B,), or class weights (B, {num_classes})."
-        )
-    weights = labels.new_zeros((labels.shape[0], num_classes), dtype=torch.float32)
-    try:
-        return weights.scatter_(1, labels.long().unsqueeze(1), 1.0)
-    except (RuntimeError, IndexError):
-        for row, label in enumerate(labels.tolist()):
-            if not 0 <= label < num_classes:
-                raise CollateError(
-                    f"{Field('', range(len(labels))).sample(row)} has the label {label}, outside "
-                    f"0 to {num_classes - 1}. Correct it, or raise num_classes."
-                ) from None
-        raise

@@ -42,8 +42,11 @@ def mix_images(images: Tensor | Sequence[Tensor], mix: Mix) -> Tensor:
     elif isinstance(images, Tensor) and images.numel() < LARGE_IMAGE * images.shape[0]:
         mixed, k = empty(images.shape, images), mix.shift
         head, tail = (weights[:k], weights[k:]) if len(weights) > 1 else (weights, weights)
-        _blend_into(mixed[:k], images[:k], images[-k:], head)
-        _blend_into(mixed[k:], images[k:], images[:-k], tail)
+        sizes = [k, images.shape[0] - k]  # one split costs less than two slices
+        target, own = mixed.split_with_sizes(sizes), images.split_with_sizes(sizes)
+        other = images.split_with_sizes(sizes[::-1])
+        _blend_into(target[0], own[0], other[1], head)
+        _blend_into(target[1], own[1], other[0], tail)
     else:
         rows = list(images)
         mixed = empty((len(rows), *rows[0].shape), rows[0])

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from lightning_collate import CollateError, MixupCollator, mixup_loss
+from lightning_collate.core.mixup_targets import soft_targets
 
 
 def samples_of(count, side=4, dtype=torch.float32):
@@ -78,3 +79,10 @@ def test_soft_and_paired_targets_give_one_loss(count, multi_label):
 def test_a_label_beyond_the_classes_is_named():
     with pytest.raises(CollateError, match="sample 2 has the label 2"):
         MixupCollator(num_classes=2)(samples_of(3))
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=5), st.floats(0, 1), st.integers(0, 4))
+def test_soft_targets_of_class_numbers_equal_those_of_one_hot_rows(numbers, lam, shift):
+    labels, shift = torch.tensor(numbers), shift % len(numbers)
+    expected = soft_targets(torch.eye(3)[labels], 3, shift, lam)
+    assert torch.equal(soft_targets(labels, 3, shift, lam), expected)
