@@ -28,6 +28,7 @@ randomness: 0.5
 largest_first: false
 balance_classes: false
 steps_per_epoch: null
+window: null
 seed: null  # null follows seed_everything
 num_workers: 0
 pin_memory: null
