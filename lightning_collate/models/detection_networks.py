@@ -1,6 +1,5 @@
 """Builds Faster, Mask and Keypoint R-CNN by name, starts them from weights, and exports them."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,7 +15,12 @@ from lightning_collate.models import base
 from lightning_collate.models.networks import build_network
 from lightning_collate.models.published import TimmModel, TorchvisionModel, find_model
 from lightning_collate.models.vision import BATCH_NORMS, Blueprint, VisionModel, refuse_weights
-from lightning_collate.models.weight_files import is_path, load_fitting, read_weights
+from lightning_collate.models.weight_files import (
+    is_path,
+    load_fitting,
+    read_weights,
+    warn_of_assumption,
+)
 
 SMALL_SHORT_SIDE, USUAL_SHORT_SIDE = 240, 800
 FROM_A_FILE = "file"
@@ -47,17 +51,16 @@ class RCNNModel(VisionModel):
         base.require_number(at_most=1, dropout=dropout)
         known = torchvision.models.list_models(include=["fasterrcnn_*", "maskrcnn_*", "keypointr*"])
         model = None if architecture == "small" else find_model(architecture, known, "small")
-        weights = os.fspath(weights) if isinstance(weights, Path) else weights and str(weights)
-        tensors = None
-        if restored is not None:
-            pretrained = restored.get("pretrained")
-        else:
-            pretrained, tensors = _start(model, weights or (model and model.tag))
+        named = str(weights) if weights else model and model.tag
+        origin, tensors = (restored, None) if restored is not None else _start(model, named)
+        pretrained, self.image_preprocessing = origin.get("pretrained"), origin.get("preprocessing")
         heads = {"num_classes": num_classes, "masks": masks, "num_keypoints": num_keypoints}
         if isinstance(model, TorchvisionModel):
             self.blueprint = _torchvision_blueprint(model.name, min_sizes, **heads)
         else:
             self.blueprint = _own_blueprint(model, pretrained, min_sizes, short_side, heads)
+        if expected := self.image_preprocessing:
+            self.blueprint.arguments.update(image_mean=expected["mean"], image_std=expected["std"])
         self.network = _built(self.blueprint)
         # A hook, not a layer: the state dict keeps torchvision's keys.
         self.network.roi_heads.box_head.register_forward_hook(partial(_drop_outputs, dropout))
@@ -65,7 +68,7 @@ class RCNNModel(VisionModel):
         self._had_weights = bool(weights)
         self.build_for(pretrained)
         if tensors is not None:
-            self._load(tensors, weights if weights and is_path(weights) else architecture)
+            self._load(tensors, named if named and is_path(named) else architecture)
         elif restored is None:
             self.warn_of_frozen_noise()
 
@@ -84,7 +87,7 @@ class RCNNModel(VisionModel):
             for number, layer in enumerate(body.children()):
                 layer.requires_grad_(not pretrained or number >= frozen)
         # Batches of a few images would spoil the pretrained statistics.
-        self.apply_freezing(keep_statistics=bool(pretrained) or self._had_weights)
+        self.finish_network(keep_statistics=bool(pretrained) or self._had_weights)
 
     def export(self, folder: str | Path, datamodule: Any) -> list[Path]:
         """Writes `weights.pt`, `model.json` and `network.py`, which load without this package.
@@ -104,7 +107,8 @@ class RCNNModel(VisionModel):
         facts |= {key: schema[key] for key in ("category_ids", "keypoint_names") if key in schema}
         inputs = "a list of float32 RGB (3, H, W) from 0 to 1; the network scales and normalises"
         blueprint = self.blueprint._replace(arguments=self.blueprint.arguments | scaling)
-        preprocessing = {"preprocessing": {"input": inputs} | scaling}
+        steps = {name.removeprefix("image_"): value for name, value in scaling.items()}
+        preprocessing = {"preprocessing": {"input": inputs} | steps}
         return self.write_export(Path(folder), blueprint, facts | preprocessing)
 
     def plain_tensors(self, plain: nn.Module) -> dict[str, Tensor]:
@@ -132,21 +136,24 @@ class RCNNModel(VisionModel):
         return load_fitting(body, tensors, ("head.", *sorted(removed)), source)
 
 
-def _start(model: Any, weights: str | None) -> tuple[str | None, Mapping[str, Tensor] | None]:
-    """The name of the weights that the network must be built for, and their tensors."""
+def _start(model: Any, weights: str | None) -> tuple[dict[str, Any], Mapping[str, Tensor] | None]:
+    """What a checkpoint keeps as `restored`, and the tensors to start from."""
     if not weights:
-        return None, None
-    if is_path(weights):
-        file = read_weights(weights)
-        # An export of a torchvision detector is for the network that is built with no weights.
-        is_plain = isinstance(model, TorchvisionModel) and file.path.name == "weights.pt"
-        known = None if is_plain else (file.origin or {}).get("pretrained")
-        known = known or (model and model.weights_in(file.path))
-        return known or FROM_A_FILE, file.tensors
-    if model is None:
-        refuse_weights("small", weights)
-    name = model.weights_named(weights)
-    return name, model.download(name)
+        return {}, None
+    if not is_path(weights):
+        if model is None:
+            refuse_weights("small", weights)
+        name = model.weights_named(weights)
+        return {"pretrained": name}, model.download(name)
+    file = read_weights(weights)
+    # An export of a torchvision detector has the usual epsilon, whichever weights it began as.
+    is_plain = isinstance(model, TorchvisionModel) and file.path.name == "weights.pt"
+    name = model and model.weights_in(file.path, None if is_plain else file.pretrained)
+    stated = file.preprocessing or {}
+    scale = {key: stated[key] for key in ("mean", "std")} if "mean" in stated else None
+    if isinstance(model, TimmModel) and not (name or scale):
+        warn_of_assumption(file, model.name)
+    return {"pretrained": name or FROM_A_FILE, "preprocessing": scale}, file.tensors
 
 
 def _torchvision_blueprint(

@@ -1,7 +1,7 @@
 """An image classifier, for mixed and plain batches alike."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,15 @@ from lightning_collate.models import base
 from lightning_collate.models.image_checks import warn_of_other_images
 from lightning_collate.models.networks import build_network
 from lightning_collate.models.onnx_export import write_onnx
-from lightning_collate.models.published import find_model, timm_preprocessing
+from lightning_collate.models.published import find_model
 from lightning_collate.models.vision import Blueprint, VisionModel, refuse_weights
-from lightning_collate.models.weight_files import WeightFile, is_path, load_fitting, read_weights
+from lightning_collate.models.weight_files import (
+    WeightFile,
+    is_path,
+    load_fitting,
+    read_weights,
+    warn_of_assumption,
+)
 
 SIDE_OUTPUTS = ("aux1.", "aux2.", "AuxLogits.")  # GoogLeNet's and Inception's, which have no loss
 WIDTH = 32
@@ -152,10 +158,10 @@ class ImageClassifier(VisionModel, base.Classifier):
             head.register_forward_pre_hook(partial(_drop_inputs, self._dropout))
         for name, parameter in self.network.named_parameters() if pretrained else ():
             parameter.requires_grad &= not name.startswith(SIDE_OUTPUTS)  # or DDP would wait for it
-        self.apply_freezing()
+        self.finish_network()
 
     def on_train_batch_start(self, batch: Any, *_: Any) -> None:
-        stage, images = self.trainer.state.stage, batch[0]
+        stage, images = self.trainer.state.stage, batch[0] if isinstance(batch, Sequence) else None
         if self.image_preprocessing and stage not in self._checked and isinstance(images, Tensor):
             self._checked.add(stage)
             warn_of_other_images(images, self.image_preprocessing, self.trainer)
@@ -186,18 +192,12 @@ class ImageClassifier(VisionModel, base.Classifier):
 
 
 def _origin_of(file: WeightFile, published: Any) -> dict[str, Any]:
-    if file.origin or published is None:
-        return file.origin or {}
-    name = published.weights_in(file.path)
-    if file.timm_config and published.library == "timm":
-        return {"pretrained": name, "preprocessing": timm_preprocessing(file.timm_config)}
+    name = published and published.weights_in(file.path, file.pretrained)
+    if file.is_ours or file.preprocessing or published is None:
+        return {"pretrained": name, "preprocessing": file.preprocessing}
     if name is None:
         name = published.default_weights()
-        warnings.warn(
-            f"{file.path} does not say how its images were prepared: where you set no size, mean "
-            f"or std, those of the default weights of {published.name} are assumed",
-            stacklevel=4,
-        )
+        warn_of_assumption(file, published.name)
     return {"pretrained": name, "preprocessing": published.preprocessing(name)}
 
 

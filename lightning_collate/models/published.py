@@ -33,8 +33,10 @@ class TorchvisionModel:
     def default_weights(self) -> str | None:
         return self.weights_named("DEFAULT")
 
-    def weights_in(self, file: Path) -> str | None:
-        """The published weights that are downloaded under this file's name."""
+    def weights_in(self, file: Path, stated: str | None) -> str | None:
+        """Those `stated`, or those that are downloaded under this file's name."""
+        if stated in self._weights:
+            return stated
         return next(
             (w.name for w in self._weights.values() if w.url.endswith(f"/{file.name}")), None
         )
@@ -87,8 +89,8 @@ class TimmModel:
     def default_weights(self) -> str | None:
         return self._config(None).get("tag") if _timm().list_pretrained(f"{self.name}.*") else None
 
-    def weights_in(self, file: Path) -> str | None:
-        return self.tag
+    def weights_in(self, file: Path, stated: str | None) -> str | None:
+        return self.tag or (stated if _timm().list_pretrained(f"{self.name}.{stated}") else None)
 
     def download(self, weights: str) -> Mapping[str, Tensor]:
         with _downloading(self.tagged(weights)):

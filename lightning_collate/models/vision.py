@@ -60,15 +60,26 @@ class VisionModel(ReferenceModel):
             raise InputError("a frozen backbone has no rate: unset model.backbone_lr")
         self.freeze_backbone, self.backbone_lr = freeze_backbone, backbone_lr
 
-    def apply_freezing(self, keep_statistics: bool = False) -> None:
-        """A frozen BatchNorm keeps its statistics; with `keep_statistics`, every one does."""
+    def finish_network(self, keep_statistics: bool = False) -> None:
+        """Freezes it. A frozen BatchNorm keeps its statistics; with `keep_statistics`, all do."""
         for parameter in self.backbone_parameters() if self.freeze_backbone else ():
             parameter.requires_grad_(False)
+        layers = self.network.named_modules()
+        norms = ((name, layer) for name, layer in layers if isinstance(layer, BATCH_NORMS))
+        self._norms_that_activate = [name for name, norm in norms if hasattr(norm, "act")]
         if hook := vars(self).pop("_statistics_hook", None):
             hook.remove()
         if keep_statistics or self.freeze_backbone:
             keep = _keep_all_statistics if keep_statistics else _keep_frozen_statistics
             self._statistics_hook = self.network.register_forward_pre_hook(keep)
+
+    def on_fit_start(self) -> None:
+        layers = dict(self.network.named_modules())
+        for name in self._norms_that_activate:
+            if type(layers.get(name)) is nn.SyncBatchNorm:
+                raise InputError(
+                    f"sync_batchnorm drops the activation inside timm's layer {name}: unset it"
+                )
 
     def warn_of_frozen_noise(self) -> None:
         if self.freeze_backbone:
@@ -95,8 +106,10 @@ class VisionModel(ReferenceModel):
         # Older checkpoints have no entry: their networks were built alike for any weights.
         restored = checkpoint.get("hyper_parameters", {}).get("restored") or {}
         self.image_preprocessing = restored.get("preprocessing")
+        self.hparams["restored"] = None  # or a new model of these options would stay random
         if restored.get("pretrained") != self.pretrained:
-            self.build_for(restored.get("pretrained"))
+            with torch.random.fork_rng(devices=[]):  # the new layers' draws are overwritten
+                self.build_for(restored.get("pretrained"))
 
     def write_export(
         self, folder: Path, blueprint: Blueprint, facts: Mapping[str, Any]

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_collate.errors import InputError
 from lightning_collate.extras import import_extra
+from lightning_collate.models.published import timm_preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +26,9 @@ WRAPPERS = ("module.", "_orig_mod.", "network.", "model.")  # DDP's, torch.compi
 class WeightFile(NamedTuple):
     path: Path
     tensors: dict[str, Tensor]
-    origin: dict[str, Any] | None  # what a checkpoint or an export of ours says of them
-    timm_config: dict[str, Any] | None  # from the config.json of a copy of a hub model
+    pretrained: str | None  # the published weights that these began as, if the file is ours
+    preprocessing: dict[str, Any] | None  # if the file, or one beside it, says
+    is_ours: bool  # a checkpoint or an export
 
 
 def is_path(weights: str) -> bool:
@@ -48,11 +51,22 @@ def read_weights(weights: str) -> WeightFile:
         raise InputError(f"model.weights: {path} holds no state_dict")
     while wrapper := next((w for w in WRAPPERS if all(k.startswith(w) for k in tensors)), None):
         tensors = {key.removeprefix(wrapper): value for key, value in tensors.items()}
-    origin = content.get("hyper_parameters", {}).get("restored")
-    if path.name == "weights.pt" and (exported := _json_beside(path, "model.json")):
-        origin = {key: exported.get(key) for key in ("pretrained", "preprocessing")}
-    timm_config = _json_beside(path, "config.json").get("pretrained_cfg")
-    return WeightFile(path, tensors, origin, timm_config)
+    origin = _origin(path, content)
+    expected = {
+        k: v for k, v in ((origin or {}).get("preprocessing") or {}).items() if v is not None
+    }
+    if origin is None and (config := _json_beside(path, "config.json").get("pretrained_cfg")):
+        expected = timm_preprocessing(config)
+    pretrained = origin and origin.get("pretrained")
+    return WeightFile(path, tensors, pretrained, expected or None, origin is not None)
+
+
+def warn_of_assumption(file: WeightFile, architecture: str) -> None:
+    warnings.warn(
+        f"{file.path} does not say how its images were prepared: where you set nothing else, "
+        f"the size, mean and std of the default weights of {architecture} are assumed",
+        stacklevel=2,
+    )
 
 
 def load_fitting(
@@ -88,6 +102,17 @@ def load_fitting(
             )
     new = [head.rstrip("._") for head in heads if any(key.startswith(head) for key in missing)]
     log.info("Model: starts from %s%s", source, f", with a new {', '.join(new)}" if new else "")
+
+
+def _origin(path: Path, content: Any) -> Any:
+    """What a checkpoint or an export of ours says of its weights."""
+    if path.name == "weights.pt" and "pretrained" in (exported := _json_beside(path, "model.json")):
+        return exported
+    if restored := content.get("hyper_parameters", {}).get("restored"):
+        return restored
+    if schema := content.get("lightning_collate", {}).get("schema"):  # of the first release
+        return {"preprocessing": {key: schema.get(key) for key in ("size", "mean", "std")}}
+    return None
 
 
 def _load(path: Path) -> Any:

@@ -128,7 +128,7 @@ def test_local_weights_load_from_the_usual_files(weights, tmp_path):
         lc.ImageClassifier(num_classes=2, architecture="test_resnet", weights=weights)
     detector = lc.Detector(num_classes=2, architecture=TINY, weights=hub, freeze_backbone=True)
     assert torch.equal(detector.network.backbone.body.conv1[0].weight, tensors["conv1.0.weight"])
-    assert detector.network.transform.image_mean == [0.5] * 3
+    assert detector.network.transform.image_mean == [0.1] * 3
     frozen = {name for name, p in detector.network.named_parameters() if not p.requires_grad}
     assert frozen == {name for name, _ in detector.network.named_parameters() if ".body." in name}
 
@@ -152,6 +152,22 @@ def test_weights_and_names_that_do_not_fit_are_refused(weights, tmp_path):
             lc.ImageClassifier(**{"num_classes": 2, "architecture": TINY} | options)
     with pytest.raises(lc.InputError, match=r"only images of \[160, 160\]"):
         lc.ImageClassifier(num_classes=2, architecture="test_vit")(torch.rand(1, 3, 32, 32))
+
+
+def test_a_detector_takes_a_backbone_and_its_scale_from_a_classifiers_checkpoint(weights, tmp_path):
+    model, trainer = classifier(weights), make_trainer(max_steps=1)
+    with pytest.warns(UserWarning, match=DIFFER):
+        trainer.fit(model, data(mean=0.1, image_size=32))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    detector = lc.Detector(num_classes=2, architecture="test_resnet", weights=tmp_path / "a.ckpt")
+    assert detector.network.transform.image_mean == [0.1]
+    assert torch.equal(detector.network.backbone.body.bn1.bias, model.network.bn1.bias)
+
+
+def test_sync_batchnorm_is_refused_where_it_would_drop_timms_activations():
+    model = lc.ImageClassifier(num_classes=2, architecture="test_efficientnet")
+    with pytest.raises(lc.InputError, match="sync_batchnorm"):
+        make_trainer(max_steps=1).fit(torch.nn.SyncBatchNorm.convert_sync_batchnorm(model), data())
 
 
 def structure(network):
