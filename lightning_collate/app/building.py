@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,15 @@ def build_model(options: Config | None, data_info: dict[str, Any]) -> Any:
     if not options:
         raise InputError("this datamodule has no model of its own: choose one with model=")
     return _build("model", options, LightningModule, data_info)
+
+
+def follow_configured_model(config: Config, datamodule: Any) -> None:
+    """For a mode with no Trainer, so that it sees the batches that training would get."""
+    if hasattr(datamodule, "follow_model") and config.get("model"):
+        try:
+            datamodule.follow_model(build_model(config["model"], datamodule.data_info))
+        except InputError as error:
+            warnings.warn(f"the batches do not follow the model here: {error}", stacklevel=2)
 
 
 def takes_option(options: Config, name: str) -> bool:

@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 from lightning_collate import InputError, MixupCollator, Notes, PreparedData, Record, Source
 from lightning_collate.datamodules.classes import class_labels, ready_labels
 from lightning_collate.datamodules.images import stored
+from lightning_collate.datamodules.images.albumentations_adapter import warn_if_unseeded
 from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.samples import write_shapes
 from lightning_collate.datamodules.mixup import batches, ready_datasets
@@ -135,6 +136,8 @@ class MixUpDataModule(PreprocessedImages):
         is_slow = ready_datasets.reads_files(dataset) and not self.is_released_run
         count = MOST_READY_FILES_TO_FIT if is_slow else MOST_IMAGES_TO_FIT
         some = Subset(dataset, spread(range(len(dataset)), count))
+        for part in ready_datasets.parts_of(dataset):
+            warn_if_unseeded(part)
         images = read_each(some, lambda sample: as_image(sample[0]))
         schema = stored.image_statistics(image.permute(1, 2, 0).float().numpy() for image in images)
         if self.train_transform is None and len({image.shape for image in images}) == 1:

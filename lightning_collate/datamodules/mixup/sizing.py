@@ -114,7 +114,7 @@ def normalization(steps: list[Any]) -> dict[str, list[float]] | None:
     found = [step for step in steps if _name(step) == "Normalize"]
     if len(found) == 1:
         return {key: [float(x) for x in getattr(found[0], key)] for key in ("mean", "std")}
-    is_plain = all(type(step).__module__.startswith("torchvision.") for step in steps)
+    is_plain = _are_torchvisions(steps)
     return (
         {"mean": [0.0], "std": [1.0]} if is_plain and not found and "Lambda" not in names else None
     )
@@ -127,7 +127,7 @@ def makes_floats(steps: list[Any]) -> bool:
 def only_crops_and_converts(steps: list[Any], size: list[int]) -> bool:
     """Whether a `Crop` to `size`, a mean and a std say all that `steps` do."""
     sizing = [step for step in steps if _name(step) not in CONVERSIONS]
-    if any(getattr(step, "max_size", None) for step in sizing):
+    if not _are_torchvisions(steps) or any(getattr(step, "max_size", None) for step in sizing):
         return False
     if [_name(step) for step in sizing] not in ([], ["Resize"], ["Resize", "CenterCrop"]):
         return False
@@ -165,5 +165,13 @@ def _name(step: Any) -> str:
 
 
 def _size_of(step: Any, name: str) -> list[int]:
-    size = getattr(step, "size", None) if _name(step) == name else None
+    if _name(step) != name:
+        return []
+    size = getattr(step, "size", None)
+    if size is None and hasattr(step, "width"):  # albumentations'
+        size = [step.height, step.width]
     return [size] if isinstance(size, int) else list(size or ())
+
+
+def _are_torchvisions(steps: list[Any]) -> bool:
+    return all(type(step).__module__.startswith("torchvision.") for step in steps)
