@@ -32,12 +32,14 @@ from .core.wrappers import pad2d8 as pad2d8
 from .core.wrappers import pad8 as pad8
 from .datamodules.base import CollateDataModule as CollateDataModule
 from .datamodules.detection.datamodule import DetectionDataModule as DetectionDataModule
+from .datamodules.images.albumentations_adapter import Albumentations as Albumentations
 from .datamodules.lm.datamodule import LanguageModelDataModule as LanguageModelDataModule
 from .datamodules.mixup.datamodule import MixUpDataModule as MixUpDataModule
 from .datamodules.rnn.datamodule import RNNDataModule as RNNDataModule
 from .datamodules.seq2seq.datamodule import Seq2SeqDataModule as Seq2SeqDataModule
 from .datamodules.task import TaskDataModule as TaskDataModule
 from .errors import InputError as InputError
+from .loading.mixture import Mixture as Mixture
 from .loading.plan.batch_plan import BatchPlan as BatchPlan
 from .models.detection import Detector as Detector
 from .models.images import ImageClassifier as ImageClassifier
