@@ -31,6 +31,7 @@ from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.options import with_options
 from lightning_collate.storage.fingerprint import fingerprint
 from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.training.data_wait import more_workers, report_wait
 from lightning_collate.training.lightning_internals import is_reloading, reloads
 from lightning_collate.training.loader import DataModuleLoader
 from lightning_collate.training.mixture_log import log_planned_shares
@@ -153,6 +154,10 @@ class CollateDataModule(DatasetsBySplit):
     def follow_first_release(self) -> None:
         """Called before going on from a state of the first release, whose batches must stay."""
 
+    def loading_advice(self) -> list[str]:
+        """The options to name if training has waited long for its batches."""
+        return more_workers(self.num_workers, self.trainer.num_devices if self.trainer else 1)
+
     def data_facts(self) -> dict[str, Any]:
         """Entries to add to the `inspect.json` of `mode=inspect`. It prints those in `shown`."""
         return {}
@@ -233,6 +238,8 @@ class CollateDataModule(DatasetsBySplit):
                 (self._stream_plan if is_stream(self.dataset_of(name)) else self.make_plan)(name)
 
     def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            report_wait(self.trainer, self.loading_advice)
         for loader in self._loaders.values():
             if isinstance(loader, DataModuleStreamLoader):
                 loader.close()

@@ -9,6 +9,7 @@ from lightning_collate.loading.batch_info import BatchInfo
 from lightning_collate.loading.loader import ResumableLoader
 from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
 from lightning_collate.loading.plan.position import Position
+from lightning_collate.training.data_wait import timed
 
 if TYPE_CHECKING:
     from lightning_collate.training.lightning_internals import Caller
@@ -71,7 +72,7 @@ class PlannedLoader(ResumableLoader):
             self._read_ahead = None
             return super().__iter__()
         if caller.is_loop:
-            return self._trainers_pass(caller)
+            return timed(self._trainers_pass(caller), caller.trainer, caller.is_training)
         return self._pass_in_a_hook(Position(caller.trainer.current_epoch))
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from lightning_collate.loading.streams.loader import State, StreamLoader
 from lightning_collate.loading.streams.place import Place
 from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.training import lightning_internals as internals
+from lightning_collate.training.data_wait import timed
 from lightning_collate.training.loader import note_current_loader
 from lightning_collate.training.mixture_log import log_shares
 from lightning_collate.training.position import TrainingPosition
@@ -81,7 +82,8 @@ class DataModuleStreamLoader(StreamLoader):
         if not caller.is_loop:
             return self._pass_in_a_hook()
         self._trainer = weakref.ref(caller.trainer)
-        return self._trainers_epoch() if caller.is_training else super().__iter__()
+        batches = self._trainers_epoch() if caller.is_training else super().__iter__()
+        return timed(batches, caller.trainer, caller.is_training)
 
     def _join_trainer(self) -> internals.Caller | None:
         caller = internals.calling_trainer()

@@ -169,6 +169,7 @@ class DetectionDataModule(DetectionPredictions):
         return DetectionBatch(cast(batches.to_float(batch).images), batch.targets)
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         if self.dropped_boxes and stage == "fit":
             count = self.dropped_boxes
             log.warning("Data: %d box(es) had no area left, or a transform removed them", count)

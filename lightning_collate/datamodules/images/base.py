@@ -58,6 +58,12 @@ class ImageDataModule(TaskDataModule):
         stated = {"store_size": self.store_size} if self.store_size else {}
         return super().data_identity() | stated
 
+    def loading_advice(self) -> list[str]:
+        dataset = self.raw_datasets.get("train")
+        has_files = isinstance(dataset, StoredImages) and dataset.store.ragged("path").text(0)
+        store = ["store_size, to decode each image once"] if has_files else []
+        return super().loading_advice() + (store if self.store_size is None else [])
+
     def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
         for index, image in enumerate([inputs] if isinstance(inputs, Path) else inputs):
             if isinstance(image, str | Path):
