@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lightning_collate.core import wrappers
 from lightning_collate.core.containers import family, rebuild
 from lightning_collate.core.errors import Field
-from lightning_collate.core.plain_dicts import collate_dicts
+from lightning_collate.core.flat_samples import collate_flat
 from lightning_collate.core.recipes import ArrayRecipe, Layout, Pad, Recipe, Wrapped
 from lightning_collate.core.rows import RowLength
 from lightning_collate.core.trackers import TRACKERS, Tracker
@@ -61,7 +61,7 @@ class Collator:
     def __call__(self, batch: Sequence[Any]) -> Any:
         samples = as_samples(batch)
         is_plain = self._only_pads_keys and self.row_length is None
-        if is_plain and (batched := collate_dicts(samples, self.entries, Walk())) is not None:
+        if is_plain and (batched := collate_flat(samples, self.entries, Walk())) is not None:
             return batched
         return KeyedWalk(self.entries).run(samples, self.row_length)
 

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_collate.core.arrays import is_array
 from lightning_collate.core.containers import Parts, family, parts_of, rebuild, transpose
 from lightning_collate.core.errors import MAX_DEPTH, CollateError, Field
-from lightning_collate.core.plain_dicts import are_the_same, collate_dicts
+from lightning_collate.core.flat_samples import are_the_same, collate_flat
 from lightning_collate.core.recipes import ArrayRecipe, BuiltInRecipe, Chain, Pad, Recipe, Wrapped
 from lightning_collate.core.row_fields import PaddedField, SharedRows
 from lightning_collate.core.rows import RowLength
@@ -45,7 +45,7 @@ def collate(batch: Sequence[Any], *, row_length: RowLength | None = None) -> Any
         [[1, 2, 3, 0], [4, 5, 0, 0]]
     """
     samples = as_samples(batch)
-    if row_length is None and (batched := collate_dicts(samples, {}, Walk())) is not None:
+    if row_length is None and (batched := collate_flat(samples, {}, Walk())) is not None:
         return batched
     return Walk().run(samples, row_length)
 

@@ -1,4 +1,4 @@
-"""A shortcut past the walk for the commonest samples: plain dicts with padded fields and masks.
+"""A shortcut past the walk for the commonest samples: a dict or tuple of padded fields.
 
 It reports nothing itself. At the first irregular sample it gives up, and the walk says why.
 """
@@ -18,17 +18,17 @@ if TYPE_CHECKING:
 
 # For each key that a `Collator` pads: its recipe, and the tracker to add under each new key.
 PaddedKeys = Mapping[Any, tuple[Any, Mapping[Any, Tracker]]]
-Column = tuple[Any, Any, list[Any]]  # a key, its recipe if it has one, and each sample's value
+Column = tuple[Any, Any, Sequence[Any]]  # a key, its recipe if it has one, and each sample's value
 
 
-def collate_dicts(samples: Sequence[Any], keyed: PaddedKeys, walk: "Walk") -> dict[Any, Any] | None:
-    """What the walk would give, or None. Fields other than those named above go to `walk`."""
+def collate_flat(samples: Sequence[Any], keyed: PaddedKeys, walk: "Walk") -> Any:
+    """What the walk would give, or None. All but padded fields and their masks go to `walk`."""
     columns = _columns(samples, keyed)
     if columns is None:
         return None
     field = Field("", range(len(samples)))
     batch: dict[Any, Any] = {}
-    masks: list[tuple[Pad, list[Any], Tensor]] = []
+    masks: list[tuple[Pad, Sequence[Any], Tensor]] = []
     others: list[Column] = []
     for key, recipe, values in columns:
         batch[key] = None
@@ -48,7 +48,7 @@ def collate_dicts(samples: Sequence[Any], keyed: PaddedKeys, walk: "Walk") -> di
             others.append((key, recipe, values))
     for key, recipe, values in others:
         batch[key] = walk.visit(values, field.child(key), recipe)
-    return batch
+    return batch if type(samples[0]) is dict else list(batch.values())
 
 
 def are_the_same(rows: Sequence[Any], others: Sequence[Any]) -> bool:
@@ -57,13 +57,13 @@ def are_the_same(rows: Sequence[Any], others: Sequence[Any]) -> bool:
 
 def _columns(samples: Sequence[Any], keyed: PaddedKeys) -> list[Column] | None:
     count = len(samples)
-    if not count or type(first := samples[0]) is not dict:
+    if not count or (kind := type(first := samples[0])) not in (dict, tuple):
         return None
-    if not countOf(map(type, samples), dict) == count == countOf(map(len, samples), len(first)):
+    if not countOf(map(type, samples), kind) == count == countOf(map(len, samples), len(first)):
         return None
     columns: dict[Any, Column] = {}
     try:
-        for key, value in first.items():
+        for key, value in first.items() if kind is dict else enumerate(first):
             if type(value) is Wrapped and key not in keyed:
                 recipe = value.recipe
                 values = [each.obj for sample in samples if (each := sample[key]).recipe is recipe]
@@ -71,11 +71,13 @@ def _columns(samples: Sequence[Any], keyed: PaddedKeys) -> list[Column] | None:
                     return None
                 columns[key] = key, recipe, values
             else:
-                columns[key] = key, None, [sample[key] for sample in samples]
+                values = [sample[key] for sample in samples]
+                # As from `default_collate`, strings come in a tuple if the sample is one.
+                columns[key] = key, None, values if kind is dict else tuple(values)
     except (KeyError, AttributeError):
         return None
     if keyed:
-        if not keyed.keys() <= first.keys():
+        if not keyed.keys() <= columns.keys():
             return None
         for key in filter(keyed.__contains__, first):
             (recipe, trackers), values = keyed[key], columns[key][2]
@@ -87,7 +89,7 @@ def _columns(samples: Sequence[Any], keyed: PaddedKeys) -> list[Column] | None:
     return list(columns.values())
 
 
-def _take_mask(masks: list[Any], tracker: Tracker, values: list[Any]) -> Tensor | None:
+def _take_mask(masks: list[Any], tracker: Tracker, values: Sequence[Any]) -> Tensor | None:
     """The mask that padding these values has made. Each is taken once, so no two fields share."""
     for i, (recipe, rows, _) in enumerate(masks):
         if recipe is tracker.layout and are_the_same(rows, values):

@@ -1,4 +1,4 @@
-"""The shortcut for plain dicts, and trackers that reuse sizes, against collating field by field."""
+"""The shortcut for flat samples, and trackers that reuse sizes, against one field at a time."""
 
 from collections import UserDict
 from functools import partial
@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lightning_collate as lc
-from lightning_collate.core.plain_dicts import collate_dicts
+from lightning_collate.core.flat_samples import collate_flat
 from lightning_collate.core.walk import Walk
 
 ROWS = [torch.arange, np.arange, lambda n: list(range(n)), lambda n: torch.ones(n, 2).bfloat16()]
@@ -34,6 +34,7 @@ def outcome(collate, samples):
         batch = collate(samples)
     except lc.CollateError as error:
         return str(error)
+    batch = batch if isinstance(batch, dict) else dict(enumerate(batch))
     addresses = [value.data_ptr() for value in batch.values() if value.numel()]
     assert len(set(addresses)) == len(addresses)
     return [(key, value.dtype, value.shape, value.tolist()) for key, value in batch.items()]
@@ -61,7 +62,7 @@ def test_a_field_is_as_it_would_be_alone(lengths, make, options):
         return {key: lc.collate([sample[key] for sample in samples]) for key in samples[0]}
 
     samples = wrapped_samples(lengths, make, options)
-    assert collate_dicts(samples, {}, Walk()) is not None
+    assert collate_flat(samples, {}, Walk()) is not None
     expected = outcome(one_by_one, samples)
     assert outcome(lc.collate, samples) == outcome(Walk().run, samples) == expected
 
@@ -74,6 +75,8 @@ def test_the_shortcut_gives_the_walks_batch_or_error(fault, lengths, make, optio
         return [FAULTS[fault](s) if i == place else s for i, s in enumerate([*samples, samples[0]])]
 
     samples = spoilt(wrapped_samples(lengths, make, options))
+    assert outcome(lc.collate, samples) == outcome(Walk().run, samples)
+    samples = [tuple(s.values()) if isinstance(s, dict) else s for s in samples]
     assert outcome(lc.collate, samples) == outcome(Walk().run, samples)
 
     fields = {"z": {"mask": "z_mask"}, "x": options | {"mask": "x_mask", "lengths": "n"}}
