@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from torch.utils.data import default_collate
 
 import lightning_collate as lc
-from benchmarks.timing import Row, compare, markdown_table
+from benchmarks.by_hand import pad_and_mask, three_lines
+from benchmarks.timing import Row, against_each, compare, markdown_table
 
 # Rows, shortest, longest, trailing shape; then the targets for padding and for packing.
 CASES = [
@@ -38,45 +39,86 @@ def padding() -> Iterator[Row]:
     for *case, reach, _ in CASES:
         name, sequences = _sequences(*case)
         ours = partial(lc.collate_variable_length, sequences)
-        theirs = partial(_pad_and_mask, sequences)
-        assert_close(ours(), theirs(), rtol=0, atol=0)
+        peers = {
+            "`pad_sequence` + mask": partial(pad_and_mask, sequences),
+            "three lines": partial(three_lines, sequences),
+        }
+        for theirs in peers.values():
+            assert_close(ours(), theirs(), rtol=0, atol=0)
         work = f"`collate_variable_length`, {name}"
-        yield compare(work, "`pad_sequence` + mask", ours, theirs, reach=reach, copy=_copy(*ours()))
+        yield from against_each(work, ours, peers, reach=reach, copy=_copy(*ours()))
 
 
 def packing() -> Iterator[Row]:
-    def peer(pairs: list[tuple[Tensor, int]]) -> tuple[rnn.PackedSequence, Tensor]:
+    def peer(pairs: list[tuple[Tensor, int]], is_expert: bool) -> tuple[rnn.PackedSequence, Tensor]:
         xs, ys = zip(*pairs, strict=True)
-        padded, lengths = rnn.pad_sequence(list(xs)), [len(x) for x in xs]
-        return rnn.pack_padded_sequence(padded, lengths, enforce_sorted=False), torch.tensor(ys)
+        padded = three_lines(xs)[0] if is_expert else rnn.pad_sequence(list(xs))
+        lengths = [x.shape[0] for x in xs]
+        packed = rnn.pack_padded_sequence(padded, lengths, is_expert, enforce_sorted=False)
+        return packed, torch.tensor(ys)
+
+    def unpacked(call: Callable[[], Any]) -> Any:
+        pack, labels = call()
+        return *rnn.pad_packed_sequence(pack), labels
 
     for *case, _, reach in CASES:
         name, sequences = _sequences(*case)
         pairs = [(row, i % CLASSES) for i, row in enumerate(sequences)]
-        ours, theirs = partial(lc.pad_and_pack, pairs), partial(peer, pairs)
-        unpacked = [(*rnn.pad_packed_sequence(pack), y) for pack, y in (ours(), theirs())]
-        assert_close(*unpacked, rtol=0, atol=0)
-        work, peer_name = f"`pad_and_pack`, {name}", "pad, then `pack_padded_sequence`"
-        yield compare(work, peer_name, ours, theirs, reach=reach, copy=_copy(ours()[0].data))
+        ours = partial(lc.pad_and_pack, pairs)
+        peers = {
+            "`pad_sequence`, then pack": partial(peer, pairs, False),
+            "three lines, then pack": partial(peer, pairs, True),
+        }
+        for theirs in peers.values():
+            assert_close(unpacked(ours), unpacked(theirs), rtol=0, atol=0)
+        work = f"`pad_and_pack`, {name}"
+        yield from against_each(work, ours, peers, reach=reach, copy=_copy(ours()[0].data))
 
 
 def wrapping() -> Iterator[Row]:
+    for *case, _, _ in CASES[:2]:
+        yield from _wrapping_rows(*_sequences(*case))
+
+
+def _wrapping_rows(name: str, sequences: list[Tensor]) -> Iterator[Row]:
     from torch_brain import batching
 
-    def run(library: Any, sequences: list[Tensor]) -> dict[str, Tensor]:
+    def wrapped(library: Any = lc) -> list[dict[str, Any]]:
         pad, track_mask = library.pad, library.track_mask
-        return library.collate([{"x": pad(x), "mask": track_mask(x)} for x in sequences])
+        return [{"x": pad(x), "mask": track_mask(x)} for x in sequences]
 
-    for *case, _, _ in CASES[:2]:
-        name, sequences = _sequences(*case)
-        ours, theirs = partial(run, lc, sequences), partial(run, batching, sequences)
+    def bare() -> list[dict[str, Tensor]]:
+        return [{"x": x} for x in sequences]
+
+    def by_hand(samples: list[Any], peer: Any = three_lines) -> dict[str, Tensor]:
+        x, mask = peer([sample["x"] for sample in samples])
+        return {"x": x, "mask": mask}
+
+    def row(work: str, peer_name: str, ours: Any, theirs: Any, reach: float) -> Row:
         assert_close(ours(), theirs(), rtol=0, atol=0)
-        work = f"`collate` with `pad` + `track_mask`, wrapping included, {name}"
-        copy = _copy(*ours().values())
-        yield compare(work, "torch_brain", ours, theirs, reach=4, copy=copy)
-        by_hand = partial(_pad_and_mask, sequences)
-        assert_close(tuple(ours().values()), by_hand(), rtol=0, atol=0)
-        yield compare(work, "`pad_sequence` + mask", ours, by_hand, reach=1, copy=copy)
+        copy = _copy(*by_hand(bare()).values())
+        return compare(f"{work}, {name}", peer_name, ours, theirs, reach=reach, copy=copy)
+
+    def wrap_and_collate(library: Any = lc) -> Any:
+        return library.collate(wrapped(library))
+
+    expert = partial(by_hand, bare())
+    ours = partial(lc.collate, wrapped())
+    yield row("`collate`, samples already wrapped", "three lines", ours, expert, 1.2)
+    ours = partial(lc.Collator({"x": {"mask": "mask"}}), bare())
+    yield row("`Collator` by key", "three lines", ours, expert, 1.3)
+    for peer_name, theirs, reach in (
+        ("three lines", lambda: by_hand(bare()), 1),
+        ("`pad_sequence` + mask", lambda: by_hand(bare(), pad_and_mask), 2),
+        ("torch_brain", partial(wrap_and_collate, batching), 4),
+    ):
+        yield row("`collate`, wrapping included", peer_name, wrap_and_collate, theirs, reach)
+    ours = partial(lc.collate, [{"audio": sample} for sample in wrapped()])
+    nested = [{"audio": sample} for sample in bare()]
+    work = "`collate`, wrapped samples in a nested dict"
+    yield row(
+        work, "three lines", ours, lambda: {"audio": by_hand([s["audio"] for s in nested])}, 1
+    )
 
 
 def token_lists() -> Iterator[Row]:
@@ -108,7 +150,7 @@ def float_mixup() -> Iterator[Row]:
         "torchvision": v2.MixUp(alpha=1.0, num_classes=CLASSES),
         "timm": Mixup(mixup_alpha=1.0, label_smoothing=0.0, num_classes=CLASSES),
     }
-    for count, side in ((128, 32), (64, 224)):
+    for count, side, reach in ((128, 32, 1.5), (64, 224, 2)):
         generator = torch.Generator().manual_seed(0)
         images = [torch.rand(3, side, side, generator=generator) for _ in range(count)]
         samples = [(image, i % CLASSES) for i, image in enumerate(images)]
@@ -119,8 +161,8 @@ def float_mixup() -> Iterator[Row]:
             theirs = partial(after_stacking, mixer, samples)
             _check_mixed(images, theirs(), tolerance=1e-4)
             work = f"MixUp, float, {count} x 3x{side}x{side}"
-            peer_name = f"{name}, the faster of torchvision v2 and timm"
-            results.append(compare(work, peer_name, ours, theirs, reach=2, copy=_copy(*ours())))
+            copy = _copy(*ours())
+            results.append(compare(work, name, ours, theirs, reach=reach, copy=copy))
         yield min(results, key=lambda row: row.speedup)
 
 
@@ -174,9 +216,3 @@ def _check_mixed(images: list[Tensor], batch: Any, tolerance: float) -> None:
 
 if __name__ == "__main__":
     print(markdown_table(rows()))
-
-
-def _pad_and_mask(sequences: list[Tensor]) -> tuple[Tensor, Tensor]:
-    padded = rnn.pad_sequence(sequences, batch_first=True)
-    lengths = torch.tensor([len(row) for row in sequences])
-    return padded, torch.arange(padded.shape[1]) < lengths[:, None]

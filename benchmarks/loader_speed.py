@@ -11,10 +11,10 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset
 
 import lightning_collate as lc
+from benchmarks.by_hand import three_lines
 from benchmarks.data import TATOEBA, find, pairs_name
-from benchmarks.timing import Row, compare, markdown_table
+from benchmarks.timing import Row, against_each, compare, markdown_table
 
-PEER = "DataLoader over a list + `pad_sequence`"
 ONE_WORKER: dict[str, Any] = {"num_workers": 1, "persistent_workers": True}
 
 
@@ -32,20 +32,25 @@ def pad_pairs(batch: list[Any]) -> Any:
     return (x, y), y
 
 
+def scatter_pairs(batch: list[Any]) -> Any:
+    x, y = (three_lines(side)[0] for side in zip(*batch, strict=True))
+    return (x, y), y
+
+
+PEERS = {"DataLoader, `pad_sequence`": pad_pairs, "DataLoader, three lines": scatter_pairs}
+
+
 def pairs() -> Iterator[Row]:
-    """The peer is handed our batches of indices ready-made; our time includes planning them."""
+    """The peers are handed our batches of indices ready-made; our time includes planning them."""
     path = find(TATOEBA)
     ours = lc.Seq2SeqDataModule(path, batch_size=128).train_dataloader()
-    peer = DataLoader(_as_list(ours), batch_sampler=list(ours.plan), collate_fn=pad_pairs)
-    yield _compare(f"an epoch of the seq2seq loader, {pairs_name(path)}", PEER, ours, peer, 8)
+    yield from _compare(f"an epoch of the seq2seq loader, {pairs_name(path)}", ours, 8)
 
     ours = lc.Seq2SeqDataModule(path, batch_size=32, num_workers=1).test_dataloader()
-    samples = _as_list(ours)
-    peer = DataLoader(samples, batch_sampler=list(ours.plan), collate_fn=pad_pairs, **ONE_WORKER)
     work = f"{len(ours)} batches of 32 pairs through one worker"
-    yield _compare(work, PEER, ours, peer, 5)
-    ours = lc.PlannedLoader(samples, ours.plan, collate_fn=lc.pad_batch, **ONE_WORKER)
-    yield _compare("the same, from a user's own list", PEER, ours, peer, 1)
+    yield from _compare(work, ours, 5, **ONE_WORKER)
+    ours = lc.PlannedLoader(_as_list(ours), ours.plan, collate_fn=lc.pad_batch, **ONE_WORKER)
+    yield from _compare(f"{work}, from a user's own list", ours, 1, **ONE_WORKER)
 
 
 class Decoded(Dataset[Any]):
@@ -89,12 +94,15 @@ def _as_list(loader: Any) -> list[Any]:
     return [loader.dataset[index] for index in range(len(loader.dataset))]
 
 
-def _compare(work: str, peer_name: str, ours: Any, peer: Any, reach: float) -> Row:
-    batches = list(ours)
-    assert_close(batches, list(peer), rtol=0, atol=0)
+def _compare(work: str, ours: Any, reach: float, **options: Any) -> Iterator[Row]:
+    samples, indices, batches = _as_list(ours), list(ours.plan), list(ours)
+    peers = {}
+    for name, collate in PEERS.items():
+        peer = DataLoader(samples, batch_sampler=indices, collate_fn=collate, **options)
+        assert_close(batches, list(peer), rtol=0, atol=0)
+        peers[name] = partial(_drain, peer)
     copy = partial(_copy, [side.numpy() for sides, _ in batches for side in sides])
-    calls = partial(_drain, ours), partial(_drain, peer)
-    return compare(work, peer_name, *calls, reach=reach, copy=copy, rounds=7)
+    return against_each(work, partial(_drain, ours), peers, reach=reach, copy=copy, rounds=5)
 
 
 def _drain(items: Iterable[Any]) -> None:

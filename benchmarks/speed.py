@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import collate_speed, loader_speed, training_speed
+from benchmarks import collate_speed, image_speed, loader_speed, training_speed
 from benchmarks.timing import Row, markdown_table
 
 OUTPUT = Path("runs/bench")
@@ -30,7 +30,8 @@ def draw(rows: list[Row], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    results = [row for part in (collate_speed, loader_speed, training_speed) for row in part.rows()]
+    parts = (collate_speed, image_speed, loader_speed, training_speed)
+    results = [row for part in parts for row in part.rows()]
     print(markdown_table(results))
     OUTPUT.mkdir(parents=True, exist_ok=True)
     (OUTPUT / "speed.json").write_text(json.dumps([row._asdict() for row in results], indent=2))

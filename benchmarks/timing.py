@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 
 class Row(NamedTuple):
@@ -58,6 +58,21 @@ def compare(
     limit = None if copy is None else medians[2]
     speedup = statistics.median(ratios)
     return Row(work, peer_name, medians[0], medians[1], limit, speedup, low, high, reach)
+
+
+def against_each(
+    work: str,
+    ours: Callable[[], object],
+    peers: Mapping[str, Callable[[], object]],
+    *,
+    reach: float,
+    **options: Any,
+) -> Iterator[Row]:
+    """The row of the first peer, which `reach` is set against, and that of any stronger one."""
+    (name, usual), *others = peers.items()
+    yield (first := compare(work, name, ours, usual, reach=reach, **options))
+    rows = (compare(work, name, ours, peer, reach=1, **options) for name, peer in others)
+    yield from (row for row in rows if row.speedup < first.speedup)
 
 
 def markdown_table(rows: Iterable[Row]) -> str:
