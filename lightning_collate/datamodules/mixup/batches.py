@@ -11,16 +11,14 @@ from torch.utils.data import Dataset
 from torchvision.transforms.v2 import Resize
 from torchvision.transforms.v2.functional import resize
 
-from lightning_collate import InputError, MixupCollator, collate
+from lightning_collate import MixupCollator, collate
 from lightning_collate.core.batches import MixedBatch
 from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.buffers import recycled
 from lightning_collate.datamodules.images.first_resize import first_resize
 from lightning_collate.datamodules.images.stored import StoredImages
-from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.storage.flat import Store, label_flags
 
-LONGEST_UNSTATED_SIDE = 128
 CACHED_VALUES = 2**17  # so many floats stay in the processor's cache from one pass to the next
 
 
@@ -134,30 +132,3 @@ class ImageCollator:
 def _is_interleaved(image: Tensor) -> bool:
     """Whether it is uint8 with each pixel's channels side by side, as decoding leaves them."""
     return image.is_cpu and image.dtype == torch.uint8 and image.stride(0) == 1
-
-
-def output_size(
-    transform: Callable[..., Any] | None, image: Tensor, median: list[int]
-) -> list[int]:
-    """The size that the transform crops or resizes to; else the median, within reason."""
-    height, width = median
-    if transform is not None:
-        stretched = (resize(image, [n * height, m * width]) for n, m in ((2, 3), (3, 2)))
-        sizes = {_tried(transform, each).shape[1:] for each in stretched}
-        if len(sizes) == 1:
-            return list(sizes.pop())
-    scale = min(1, LONGEST_UNSTATED_SIDE / max(height, width))
-    return [max(1, round(height * scale)), max(1, round(width * scale))]
-
-
-def require_same_scale(training: Any, evaluation: Any, image: Tensor) -> None:
-    if _tried(training, image).is_floating_point() != _tried(evaluation, image).is_floating_point():
-        raise InputError(
-            "only one of train_transforms and eval_transforms makes the images float, so the two "
-            "would be normalised differently: convert in both, or in neither and set mean and std"
-        )
-
-
-def _tried(transform: Callable[..., Any] | None, image: Tensor) -> Tensor:
-    with globals_restored():
-        return image if transform is None else as_image(transform(image.clone()))

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image, JpegImagePlugin
+from torchvision.transforms import v2
+
+import lightning_collate as lc
+from lightning_collate.datamodules.images import statistics
+from lightning_collate.readers.reduced_images import Region, load_region
+
+FLIPS = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
+BICUBIC = v2.InterpolationMode.BICUBIC
+
+
+def write_folder(folder, suffix):
+    for n in range(8):
+        (folder / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        coarse = np.random.default_rng(n).integers(256, size=(3, 4, 3), dtype=np.uint8)
+        image = Image.fromarray(coarse).resize([(501, 467), (131, 250)][n % 2])
+        exif = Image.Exif()
+        exif[274] = n + 1
+        image = image.convert(["RGB", "L", "CMYK"][n % 3 if suffix == "jpg" else 0])
+        image.save(folder / "ab"[n % 2] / f"{n}.{suffix}", exif=exif, quality=95, compress_level=1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        suffix: write_folder(tmp_path_factory.mktemp("data"), suffix) for suffix in ("jpg", "png")
+    }
+
+
+@pytest.fixture
+def drafts(monkeypatch):
+    """The factor of each JPEG that is decoded."""
+    factors, prepare = [], JpegImagePlugin.JpegImageFile.load_prepare
+
+    def recording(image):
+        factors.append(image.decoderconfig[0] if image.decoderconfig else 1)
+        prepare(image)
+
+    monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "load_prepare", recording)
+    return factors
+
+
+def samples(folder, split="train", **options):
+    dataset = lc.MixUpDataModule(folder, image_size=24, **options).datasets[split]
+    torch.manual_seed(0)
+    return torch.stack([dataset[n][0] for n in range(len(dataset))]).float()
+
+
+class Custom(v2.Resize):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("transforms", "is_reduced"),
+    [
+        ([], True),
+        ([v2.RandomResizedCrop(24), *FLIPS], True),
+        ([v2.ToImage(), *FLIPS, v2.RandomResizedCrop(24, interpolation=BICUBIC)], True),
+        ([v2.Compose([v2.Resize(40, max_size=50)]), v2.Pad(4), v2.RandomCrop(24)], True),
+        ([v2.RandomCrop(100), v2.Resize(24)], False),
+        ([v2.Resize(24, interpolation=v2.InterpolationMode.NEAREST)], False),
+        ([v2.RandomResizedCrop(24, antialias=False)], False),
+        ([Custom(24)], False),
+    ],
+)
+def test_the_view_is_the_one_that_the_whole_image_gives(folders, drafts, transforms, is_reduced):
+    for suffix, folder in folders.items():
+        whole = samples(folder, train_transforms=transforms, reduced_decoding=False)
+        drafts.clear()
+        difference = (samples(folder, train_transforms=transforms) - whole).abs()
+        if suffix == "jpg" and is_reduced:
+            assert max(drafts) == 8 and difference.mean() < 2.5
+        else:
+            assert difference.max() == 0
+
+
+def test_only_test_images_are_decoded_whole(folders):
+    for split in ("val", "test"):
+        options = {"split": split, "val_fraction": 0.3, "test_fraction": 0.3}
+        whole = samples(folders["jpg"], **options, reduced_decoding=False)
+        assert torch.equal(samples(folders["jpg"], **options), whole) == (split == "test")
+
+
+def test_a_crop_keeps_the_pixels_that_its_output_needs_and_no_more(folders):
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        height, width = rng.integers(1, 468, 2).tolist()
+        needed = tuple(rng.integers(1, 120, 2).tolist())
+        region = Region(467 - height, 501 - width, height, width, needed)
+        pixels, _ = load_region(folders["jpg"] / "a/0.jpg", 3, lambda _, region=region: region)
+        assert (pixels.shape[:2] >= np.minimum(needed, (height, width))).all()
+        assert (pixels.shape[:2] <= 2 * np.array(needed)).any() or region.reduction == 8
+
+
+@pytest.mark.parametrize("way", ["DataModule", "schema"])
+def test_a_released_run_keeps_its_batches_through_every_resume(folders, tmp_path, monkeypatch, way):
+    monkeypatch.setattr(statistics, "MOST_IMAGES", 3)
+
+    def make(**options):
+        options |= {"train_transforms": [v2.RandomResizedCrop(24)], "cache_dir": tmp_path}
+        return lc.MixUpDataModule(folders["jpg"], **options)
+
+    fitted = statistics.released_statistics(make().raw_datasets["train"])
+    whole = make(reduced_decoding=False, mean=fitted["mean"], std=fitted["std"])
+    [expected] = whole.train_dataloader()
+    assert make().data_schema["mean"] != fitted["mean"]
+    state = {"format_version": 1}
+    schema = {name: value for name, value in whole.data_schema.items() if name != "image_rules"}
+    for _ in range(2):
+        datamodule = make()
+        if way == "schema":
+            datamodule.use_schema(schema)
+        loader = datamodule.train_dataloader()
+        if way == "DataModule":
+            datamodule.load_state_dict(state)
+        state, schema = datamodule.state_dict(), datamodule.data_schema
+        torch.testing.assert_close(next(iter(loader))[0], expected[0], rtol=0, atol=0)
+
+
+def test_a_new_run_cannot_change_how_it_decodes(folders):
+    datamodule = lc.MixUpDataModule(folders["jpg"], batch_size=2)
+    next(iter(datamodule.train_dataloader()))
+    other = lc.MixUpDataModule(folders["jpg"], batch_size=2, reduced_decoding=False)
+    with pytest.raises(lc.InputError, match="reduced_decoding changed from True to False"):
+        other.load_state_dict(datamodule.state_dict())
