@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from lightning_collate import InputError, RNNDataModule
+from lightning_collate import InputError, MixUpDataModule, RNNDataModule
 from lightning_collate.storage import cache
 
 
@@ -77,3 +78,37 @@ def test_jobs_that_start_together_build_once_and_a_failure_leaves_nothing(tmp_pa
     assert len(builds) == 2 and all(store.array("x").sum() == 10 for store in stores)
     monkeypatch.setattr(cache, "CACHE_FORMAT", cache.CACHE_FORMAT + 1)
     assert cache.open_or_build(tmp_path, "key", build)[0].folder != stores[0].folder
+
+
+def test_an_unchanged_image_folder_is_not_listed_again_and_every_change_is_seen(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cache, "TIMESTAMP_TICK_NS", -(10**9))
+    for n in range(12):
+        (folder := tmp_path / "xy"[n // 6] / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), n).save(folder / f"{n}.bmp")
+    (tmp_path / "y/a/.hidden").touch()
+    (tmp_path / "y/stray.bin").touch()
+
+    def start(**options):
+        options |= {"cache_dir": tmp_path / "cache", "val_fraction": 0, "test_fraction": 0}
+        datamodule = MixUpDataModule([tmp_path / "x", tmp_path / "y"], **options)
+        data = datamodule.prepared_data
+        shades = sorted(int(image.max()) for image, _ in datamodule.raw_datasets["train"])
+        return shades, data.training_digest, data.notes, datamodule.classes
+
+    first = start()
+    assert sum(map(len, first[2]["unused"].values())) == 2
+    with monkeypatch.context() as unlisted:
+        unlisted.delattr("lightning_collate.readers.layout.walk")
+        assert start() == first
+    assert start(split_seed=1) == first  # prepared anew, from a folder that was not yet listed
+
+    status = (file := tmp_path / "y/b/7.bmp").stat()
+    Image.new("L", (4, 4), 77).save(file)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert start()[1] != first[1]
+    file.rename(tmp_path / "y/b/.7.bmp")
+    assert len(start()[0]) == 11
+    (tmp_path / "y/c").symlink_to(tmp_path / "y/a")
+    assert start()[3] == ["a", "b", "c"]
