@@ -1,5 +1,6 @@
 """Images at less than their full size. libjpeg can decode at 1/2, 1/4 or 1/8 with less work."""
 
+import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,6 +19,10 @@ from lightning_collate.readers.images import (
 )
 
 Shape = tuple[int, int]  # height, width
+
+FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # the segment that holds a JPEG's size
+SPARE_ROWS = 32  # a row's colours are blended with those of the next
+FEWEST_SKIPPED_PIXELS = 20_000  # decoding these takes as long as reading the header again
 
 
 class Region(NamedTuple):
@@ -47,21 +52,23 @@ def load_region(
     A JPEG may give fewer pixels than the region has, but never fewer than it needs.
     """
     with opened(path, str(path)) as image:
-        if is_jpeg(image):
-            frame = Frame(*image.size, orientation_of(image))
-            region = choose(frame.displayed[::-1])
-            factor = region.reduction
-            image.draft(None, (frame.width // factor, frame.height // factor))
-            # A file that cannot be drafted keeps its size.
-            factor = 1 if image.size == frame[:2] else factor
-            upright = (
-                image.transpose(UPRIGHT[frame.orientation]) if frame.orientation > 1 else image
-            )
-            part = upright.crop(_reduced_box(region, factor, upright.size))
-            return upright_pixels(part, channels), region
-        pixels = to_pixels(image, channels)
-    region = choose((pixels.shape[0], pixels.shape[1]))
-    return region.of(pixels), region
+        if not is_jpeg(image):
+            pixels = to_pixels(image, channels)
+            region = choose((pixels.shape[0], pixels.shape[1]))
+            return region.of(pixels), region
+        frame = Frame(*image.size, orientation_of(image))
+        region = choose(frame.displayed[::-1])
+        rows = region.top + region.height + SPARE_ROWS
+        if frame.orientation == 1 and (frame.height - rows) * frame.width > FEWEST_SKIPPED_PIXELS:
+            image = Image.open(io.BytesIO(_with_height(path.read_bytes(), rows)), formats=["JPEG"])
+        size, factor = image.size, region.reduction
+        image.draft(None, (size[0] // factor, size[1] // factor))
+        factor = 1 if image.size == size else factor  # not every JPEG can be drafted
+        if frame.orientation != 1:
+            image = image.transpose(UPRIGHT[frame.orientation])
+        return upright_pixels(
+            image.crop(_reduced_box(region, factor, image.size)), channels
+        ), region
 
 
 def shrunk_shape(shape: Shape, short_side: int) -> Shape:
@@ -91,6 +98,16 @@ def shrunk(pixels: np.ndarray, short_side: int) -> np.ndarray:
         return pixels
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     return upright_pixels(image.resize((width, height), Image.Resampling.BICUBIC), pixels.shape[2])
+
+
+def _with_height(jpeg: bytes, rows: int) -> bytes:
+    """The file with a header that claims fewer rows: libjpeg then passes over the others."""
+    at = 2
+    while jpeg[at] == 0xFF and jpeg[at + 1] >= 0xC0 and jpeg[at + 1] not in (0xDA, 0xFF):
+        if jpeg[at + 1] in FRAME_MARKERS:
+            return b"".join([jpeg[: at + 5], rows.to_bytes(2), memoryview(jpeg)[at + 7 :]])
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    return jpeg
 
 
 def _reduced_box(region: Region, factor: int, size: tuple[int, int]) -> tuple[int, int, int, int]:

@@ -167,3 +167,18 @@ def test_an_example_is_named_by_its_image_file(coco):
     assert lc.DetectionDataModule(**coco).describe_sample("val", 1) == ("b.png", [])
     name, label = lc.MixUpDataModule().describe_sample("val", 0)
     assert name.endswith(".png") and "/" not in name and label == "circle"
+
+
+@pytest.mark.parametrize("side", [5, 150, 224])
+@pytest.mark.parametrize("alpha", [0, 1])
+def test_a_batch_of_any_size_is_the_plainly_normalised_and_mixed_stack(side, alpha):
+    images = torch.randint(256, (5, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    mean, std = torch.rand(2, 3, 1, 1) + 0.1
+    options = {"mean": mean.flatten().tolist(), "std": std.flatten().tolist(), "alpha": alpha}
+    samples = list(zip(images, range(5), strict=True))
+    collator = lc.MixUpDataModule(train_dataset=samples, **options).make_collator("train")
+    plain = images.float() * (1 / (255 * std)) + -mean / std
+    torch.manual_seed(0)
+    expected = lc.MixupCollator(alpha).mix(plain.contiguous(), torch.arange(5))
+    torch.manual_seed(0)
+    torch.testing.assert_close(collator(samples), expected, rtol=0, atol=0, check_stride=True)

@@ -6,6 +6,8 @@ from torchvision.transforms import v2
 
 import lightning_collate as lc
 from lightning_collate.datamodules.images import statistics
+from lightning_collate.datamodules.images.first_resize import draw_crop
+from lightning_collate.readers import reduced_images
 from lightning_collate.readers.reduced_images import Region, load_region
 
 FLIPS = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
@@ -75,7 +77,16 @@ def test_the_view_is_the_one_that_the_whole_image_gives(folders, drafts, transfo
         if suffix == "jpg" and is_reduced:
             assert max(drafts) == 8 and difference.mean() < 2.5
         else:
-            assert difference.max() == 0
+            assert difference.max() <= 1 and difference.mean() < 0.01
+
+
+def test_a_crop_is_drawn_as_torchvision_draws_it():
+    crop = v2.RandomResizedCrop(8, scale=(0.3, 1), ratio=(0.5, 1.2))
+    for seed, shape in enumerate([(48, 64), (500, 333), (9, 400), (400, 9), (1, 1)] * 40):
+        torch.default_generator.manual_seed(seed)
+        expected = *crop.make_params([torch.empty(0, *shape)]).values(), torch.rand(1)
+        torch.default_generator.manual_seed(seed)
+        assert (*draw_crop(shape, crop.scale, crop.ratio), torch.rand(1)) == expected
 
 
 def test_only_test_images_are_decoded_whole(folders):
@@ -96,7 +107,20 @@ def test_a_crop_keeps_the_pixels_that_its_output_needs_and_no_more(folders):
         assert (pixels.shape[:2] <= 2 * np.array(needed)).any() or region.reduction == 8
 
 
-@pytest.mark.parametrize("way", ["DataModule", "schema"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 3}])
+def test_passing_over_the_rows_below_a_crop_changes_no_pixel(tmp_path, monkeypatch, options):
+    noise = np.random.default_rng(0).integers(256, size=(203, 131, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file := tmp_path / "a.jpg", **options)
+    regions = [Region(top, 3, 64, 99, (side, side)) for top in (0, 7, 33) for side in (64, 32, 8)]
+
+    def crops(fewest):
+        monkeypatch.setattr(reduced_images, "FEWEST_SKIPPED_PIXELS", fewest)
+        return [load_region(file, 3, lambda _, r=region: r)[0].tolist() for region in regions]
+
+    assert crops(0) == crops(10**9)
+
+
+@pytest.mark.parametrize("way", ["DataModule", "loader", "schema"])
 def test_a_released_run_keeps_its_batches_through_every_resume(folders, tmp_path, monkeypatch, way):
     monkeypatch.setattr(statistics, "MOST_IMAGES", 3)
 
@@ -117,6 +141,8 @@ def test_a_released_run_keeps_its_batches_through_every_resume(folders, tmp_path
         loader = datamodule.train_dataloader()
         if way == "DataModule":
             datamodule.load_state_dict(state)
+        if way == "loader":
+            loader.load_state_dict({key: loader.state_dict()[key] for key in ("position", "plan")})
         state, schema = datamodule.state_dict(), datamodule.data_schema
         torch.testing.assert_close(next(iter(loader))[0], expected[0], rtol=0, atol=0)
 

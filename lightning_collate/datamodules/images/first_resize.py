@@ -4,6 +4,7 @@ That resize gets the crop and the output size that it would get from the whole i
 seed gives the same view, and the steps after it, which may count in pixels, see the same size.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import interpolate
 from torchvision.transforms import v2
 
 from lightning_collate.datamodules.images.stored import StoredImages
@@ -21,44 +23,60 @@ from lightning_collate.readers.reduced_images import Region, Shape
 RESIZES = (v2.RandomResizedCrop, v2.Resize)
 FLIPS = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip)
 SMOOTH = ("bilinear", "bicubic", "lanczos")  # these average pixels, as a reduced decoding does
+CROP_ATTEMPTS = 10  # then torchvision takes the largest centre crop of an allowed shape
 
 
 @dataclass
 class FirstResize:
-    flips: list[Any]
+    """A transform in its parts. The flips are done as the channels are separated, for nothing."""
+
+    flips_before: list[Any]
     resize: Any
+    mode: str
+    flips_after: list[Any]
     rest: list[Any]
 
     def __call__(self, images: StoredImages, row: int) -> Any:
         """What the whole transform makes of the image."""
-        down, across = self._draw_flips()
+        down, across = _draw_flips(self.flips_before, 1, 1)
         pixels, region = images.region(row, partial(self._draw_region, down, across))
-        image = torch.from_numpy(np.require(pixels[::down, ::across], requirements="CW"))
-        image = v2.functional.resize_image(
-            image.permute(2, 0, 1), list(region.needed), self.resize.interpolation
-        )
+        # Not `[None]`: its stride of 0 hides from torch that the channels come last.
+        pixels = np.require(pixels, requirements="CW").reshape(1, *pixels.shape)
+        batch = torch.from_numpy(pixels.transpose(0, 3, 1, 2))
+        resized = interpolate(batch, region.needed, mode=self.mode, antialias=True).numpy()
+        down, across = _draw_flips(self.flips_after, down, across)
+        image = torch.from_numpy(resized[0, :, ::down, ::across].copy())
         for step in self.rest:
             image = step(image)
         return image
 
-    def _draw_flips(self) -> tuple[int, int]:
-        """The step through rows and through columns: 1 or -1."""
-        if not self.flips:
-            return 1, 1
-        corners = torch.tensor([[[0, 1], [2, 3]]])
-        for flip in self.flips:
-            corners = flip(corners)
-        row, column = divmod(int(corners[0, 0, 0]), 2)
-        return 1 - 2 * row, 1 - 2 * column
-
     def _draw_region(self, down: int, across: int, shape: Shape) -> Region:
-        blank = torch.empty(0, *shape)  # it has a size and no pixels
         if type(self.resize) is v2.Resize:
+            blank = torch.empty(0, *shape)  # it has a size and no pixels
             return Region(0, 0, *shape, needed=tuple(self.resize(blank).shape[1:]))
-        crop = self.resize.make_params([blank])
-        top = crop["top"] if down > 0 else shape[0] - crop["top"] - crop["height"]
-        left = crop["left"] if across > 0 else shape[1] - crop["left"] - crop["width"]
-        return Region(top, left, crop["height"], crop["width"], needed=self.resize.size)
+        top, left, height, width = draw_crop(shape, self.resize.scale, self.resize.ratio)
+        top = top if down > 0 else shape[0] - top - height
+        left = left if across > 0 else shape[1] - left - width
+        return Region(top, left, height, width, needed=self.resize.size)
+
+
+def draw_crop(shape: Shape, scale: Any, ratio: Any) -> tuple[int, int, int, int]:
+    """Top, left, height and width, from the numbers that `RandomResizedCrop` would draw.
+
+    Its own `make_params` computes in tensors, which takes a seventh of a stored image's time.
+    """
+    rows, columns = shape
+    for _ in range(CROP_ATTEMPTS):
+        for_area, for_aspect = torch.rand(2).tolist()
+        area = rows * columns * (scale[0] + for_area * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** for_aspect
+        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < height <= rows and 0 < width <= columns:
+            top, left = (int(torch.randint(n + 1, ())) for n in (rows - height, columns - width))
+            return top, left, height, width
+    height = min(rows, max(1, round(columns / min(ratio))))
+    width = min(columns, max(1, round(rows * max(ratio))))
+    return (rows - height) // 2, (columns - width) // 2, height, width
 
 
 def first_resize(transform: Callable[..., Any] | None, last: v2.Resize) -> FirstResize | None:
@@ -68,10 +86,24 @@ def first_resize(transform: Callable[..., Any] | None, last: v2.Resize) -> First
     resize, *after = steps[len(before) :] or [last]
     if type(resize) not in RESIZES or not resize.antialias:
         return None
-    if getattr(resize.interpolation, "value", resize.interpolation) not in SMOOTH:
+    if (mode := getattr(resize.interpolation, "value", resize.interpolation)) not in SMOOTH:
         return None
-    flips = [step for step in before if type(step) in FLIPS]
-    return FirstResize(flips, resize, [step for step in before if step not in flips] + after)
+    flips, next_flips = list(filter(_is_flip, before)), list(takewhile(_is_flip, after))
+    rest = [step for step in before if not _is_flip(step)] + after[len(next_flips) :]
+    return FirstResize(flips, resize, mode, next_flips, rest)
+
+
+def _is_flip(step: Any) -> bool:
+    return type(step) in FLIPS
+
+
+def _draw_flips(flips: list[Any], down: int, across: int) -> tuple[int, int]:
+    """The steps through rows and columns, 1 or -1, after the draws that `flips` would make."""
+    for flip in flips:
+        if torch.rand(1).item() < flip.p:
+            is_vertical = type(flip) is v2.RandomVerticalFlip
+            down, across = (-down, across) if is_vertical else (down, -across)
+    return down, across
 
 
 def _steps(transform: Callable[..., Any] | None) -> list[Any]:

@@ -1,6 +1,6 @@
 """From a stored image to a normalised, mixed batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from lightning_collate.datamodules.images.first_resize import first_resize
 from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.storage.flat import Store, label_flags
 
-CACHED_VALUES = 2**17  # so many floats stay in the processor's cache from one pass to the next
+CACHED_VALUES = 2**17  # so many floats fit in the processor's cache
 
 
 class StoredClassifiedImages(StoredImages):
@@ -74,22 +74,26 @@ class Normalizer:
         """Float images have been through the user's own normalisation."""
         if images.dtype != torch.uint8:
             return images
+        if images.is_cpu:
+            rows = max(1, CACHED_VALUES // images[0].numel())
+            floats = recycled(images.shape, np.float32)
+            self.fill(floats.split(rows), images.split(rows))
+            return floats
+        scale, shift = (factor.to(images.device, non_blocking=True) for factor in self._factors())
+        return images.float().mul_(scale).add_(shift)
+
+    def fill(self, floats: Iterable[Tensor], images: Iterable[Tensor]) -> None:
+        """Part by part, so that each stays in the processor's cache for its three passes."""
+        scale, shift = self._factors()
+        for part, source in zip(floats, images, strict=True):
+            part.copy_(source).mul_(scale).add_(shift)
+
+    def _factors(self) -> tuple[Tensor, Tensor]:
         # Not the default dtype: `bf16-true` changes that while the pinning thread runs this.
         mean, std = (
             torch.tensor(v, dtype=torch.float32)[:, None, None] for v in (self.mean, self.std)
         )
-        scale, shift = (
-            factor.to(images.device, non_blocking=True) for factor in (1 / (255 * std), -mean / std)
-        )
-        if not images.is_cpu or images.ndim != 4:
-            return images.float().mul_(scale).add_(shift)
-        floats, rows = (
-            recycled(images.shape, np.float32),
-            max(1, CACHED_VALUES // images[0].numel()),
-        )
-        for part, source in zip(floats.split(rows), images.split(rows), strict=True):
-            part.copy_(source).mul_(scale).add_(shift)
-        return floats
+        return 1 / (255 * std), -mean / std
 
 
 @dataclass
@@ -100,27 +104,24 @@ class ImageCollator:
     mixer: MixupCollator | None
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return self.finish(self.stack(samples))
+        images = [image for image, _ in samples]
+        if images[0].numel() < CACHED_VALUES or not _are_alike_bytes(images):
+            return self.finish(self.stack(samples))
+        # Large images go straight into the batch, with no stack in between.
+        floats = recycled((len(images), *images[0].shape), np.float32)
+        self.normalize.fill(floats, images)
+        return self.finish((floats, _as_targets(*collate([(label,) for _, label in samples]))))
 
     def set_epoch(self, epoch: int) -> None:
         if self.mixer is not None:
             self.mixer.set_epoch(epoch)
 
     def stack(self, samples: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        if len({(image.shape, image.dtype) for image, _ in samples}) == 1 and _is_interleaved(
-            samples[0][0]
-        ):
-            images = recycled((len(samples), *samples[0][0].shape), np.uint8)
-            for row, (image, _) in zip(images.numpy(), samples, strict=True):
-                row[...] = image.numpy()  # NumPy separates the channels twice as fast as torch
-            [labels] = collate([(label,) for _, label in samples])
-        else:
-            images, labels = collate(samples)
-        return images, labels.float() if labels[0].numel() > 1 else labels.long()
+        images, labels = collate(samples)
+        return images, _as_targets(labels)
 
     def finish(self, batch: tuple[Tensor, Tensor]) -> Any:
-        images = self.normalize(batch[0])
-        mixer = self.mixer
+        images, mixer = self.normalize(batch[0]), self.mixer
         if mixer is None:
             return images, batch[1]
         if mixer.prob and (mixer.alpha or mixer.cutmix_alpha):
@@ -129,6 +130,10 @@ class ImageCollator:
         return MixedBatch(images, mixer.mix(images[..., :1, :1], batch[1])[1])
 
 
-def _is_interleaved(image: Tensor) -> bool:
-    """Whether it is uint8 with each pixel's channels side by side, as decoding leaves them."""
-    return image.is_cpu and image.dtype == torch.uint8 and image.stride(0) == 1
+def _are_alike_bytes(images: list[Tensor]) -> bool:
+    kinds = {(image.shape, image.dtype, image.is_cpu) for image in images}
+    return kinds == {(images[0].shape, torch.uint8, True)}
+
+
+def _as_targets(labels: Tensor) -> Tensor:
+    return labels.float() if labels[0].numel() > 1 else labels.long()
