@@ -28,13 +28,14 @@ from lightning_collate.readers.remote import ListedFile
 from lightning_collate.readers.streamed.files import FORMATS, list_shards
 from lightning_collate.readers.streamed.parts import Parts
 from lightning_collate.readers.streamed.table import ShardedTable
-from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.storage.flat import Store
 from lightning_collate.storage.memory import MemoryWriter
 from lightning_collate.storage.prepared import PreparedData
 
 log = logging.getLogger(__name__)
 
 HEAD_ROWS = 10_000
+TRIED_ROWS = 256  # of the head's training rows, encoded to find a fault before the first step
 # Each of these needs all rows, or a local copy, before the first step.
 NOT_FOR_STREAMS = ("folds", "fold", "group_column", "balance_classes", "member", "checksum")
 
@@ -76,6 +77,10 @@ class StreamingTask(TaskDataModule):
             if codecs.lookup(self.encoding).name.startswith(("utf-16", "utf-32")):
                 raise InputError(f"streaming=true cannot find the lines of {self.encoding} text")
 
+    def prepare_data(self) -> None:
+        if not self.streaming:  # else there is no cache that one rank could build for the others
+            super().prepare_data()
+
     def load_datasets(self) -> Mapping[str, Any]:
         self._forget_shards()
         datasets = dict(super().load_datasets())
@@ -92,8 +97,8 @@ class StreamingTask(TaskDataModule):
         streams = self._task_streams(data)
         if mixture is None:
             return datasets | {"train": streams[0]}
-        is_measured = mixture.weights is None and mixture.sizes is None
-        sizes = self._estimated_sizes(datasets["train"], mixture.unit) if is_measured else None
+        head = datasets["train"]
+        sizes = self._estimated_sizes(head, mixture.unit) if self._estimates_sizes else None
         return datasets | {"train": mixture.with_sources(streams, sizes)}
 
     def keep_to_head(self) -> None:
@@ -172,13 +177,15 @@ class StreamingTask(TaskDataModule):
         return [Path(name) for name in names_in(location)]
 
     def _store(
-        self, key: Callable[[], Any], build: Callable[[StoreWriter], dict[str, Any]]
+        self, key: Callable[[], Any], build: Callable[..., dict[str, Any]]
     ) -> tuple[Store, dict[str, Any]]:
         if not self.streaming:
             return super()._store(key, build)
         if self._tables:
             say_what_a_stream_lacks(sum(n for _, n in self._tables), self._is_head_whole)
-        facts = build(writer := MemoryWriter())
+        # The stream encodes the training rows for itself, so most of that work can be spared.
+        is_used = self._is_head_whole or self._keeps_to_head or self._estimates_sizes
+        facts = build(writer := MemoryWriter(), most_training_rows=None if is_used else TRIED_ROWS)
         return writer.written(), facts
 
     def _task_streams(self, data: PreparedData) -> list[TaskStream]:
@@ -192,6 +199,10 @@ class StreamingTask(TaskDataModule):
         for table in tables[1:]:
             table.like = tables[0].source(()).columns
         return [TaskStream(task, table, data, *keys) for table in tables]
+
+    @property
+    def _estimates_sizes(self) -> bool:
+        return bool((mixture := self._mixture) and not (mixture.weights or mixture.sizes))
 
     def _estimated_sizes(self, head: Any, unit: str) -> list[float]:
         """Each source's size, by what its head holds for each row."""

@@ -39,7 +39,7 @@ from lightning_collate.readers.mixed import open_mixed
 from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
 from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import records_digest, settings_digest
-from lightning_collate.storage.flat import Store, StoreWriter
+from lightning_collate.storage.flat import Store
 from lightning_collate.storage.prepare import Encoder, Splitting, prepare
 from lightning_collate.storage.prepared import PreparedData, Schema
 from lightning_collate.training.lightning_internals import is_reloading
@@ -216,7 +216,7 @@ class TaskSources(CollateDataModule):
         return data
 
     def _store(
-        self, key: Callable[[], Any], build: Callable[[StoreWriter], dict[str, Any]]
+        self, key: Callable[[], Any], build: Callable[..., dict[str, Any]]
     ) -> tuple[Store, dict[str, Any]]:
         return cache.open_or_build(self._cache, key(), build)
 

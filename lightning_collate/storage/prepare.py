@@ -17,10 +17,11 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers.layout import listing
 from lightning_collate.readers.records import Notes, Record, Source
 from lightning_collate.storage.checks import Checks
-from lightning_collate.storage.flat import StoreWriter
+from lightning_collate.storage.flat import Store, StoreWriter
 from lightning_collate.storage.folds import Fold, hold_out
 from lightning_collate.storage.intake import Intake, set_aside_unlabelled, take_in
 from lightning_collate.storage.labels import LabelCollector, RecordLabels, strata
+from lightning_collate.storage.memory import MemoryWriter
 from lightning_collate.storage.prepared import Schema
 from lightning_collate.storage.spool import Spool
 
@@ -55,9 +56,14 @@ def prepare(
     source: Source[Any],
     splitting: Splitting,
     schema: Schema | None,
+    most_training_rows: int | None = None,
 ) -> dict[str, Any]:
-    """Fill `writer`, and return the other fields of `PreparedData`. A given `schema` is kept."""
+    """Fill `writer`, and return the other fields of `PreparedData`. A given `schema` is kept.
+
+    With `most_training_rows`, all rows are checked and fitted to, but only so many are stored.
+    """
     notes, labels = Notes(), LabelCollector(schema, source.classes)
+    of_all = writer if most_training_rows is None else MemoryWriter()
     with tempfile.TemporaryFile(dir=writer.folder) as file:
         records = Spool(file, array("q", [0]))
         read = _progress(source.records(notes), "Reading")
@@ -66,11 +72,11 @@ def prepare(
         stored_as = {name: str(number) for number, name in enumerate(named)}
         intake = take_in(read, encoder.record_labels, records, labels, stored_as)
         set_aside_unlabelled(intake.rows, source, records, labels, notes)
-        writer.append("keys", intake.keys)
-        classes = labels.write(writer)
+        of_all.append("keys", intake.keys)
+        classes = labels.write(of_all)
         _require_groups(intake, splitting, source, records)
-        rows = intake.rows | _held_out(writer, intake, splitting, notes)
-        checks = Checks(writer.written(), rows, intake.rows, classes, intake.groups, records)
+        rows = intake.rows | _held_out(of_all, intake, splitting, notes)
+        checks = Checks(of_all.written(), rows, intake.rows, classes, intake.groups, records)
         findings = [] if "predict" in rows and len(rows) == 1 else checks.findings(notes)
         if schema is None:
             if "train" not in rows:
@@ -80,12 +86,18 @@ def prepare(
             schema = {"classes": classes, "category_ids": source.category_ids}
             schema |= {"labels": labels.kind}
             schema |= _as_json(encoder.fit_schema(replace(records, rows=rows["train"])))
+        content = intake.training_digest + rows.get("train", np.zeros(0)).tobytes()
+        if most_training_rows is not None:
+            rows["train"] = spread(rows["train"], most_training_rows)
+            kept = np.sort(np.concatenate(list(rows.values())))
+            _copy_rows(of_all.written(), kept, writer)
+            rows = {split: kept.searchsorted(found) for split, found in rows.items()}
+            records = replace(records, rows=kept)
         is_training = np.zeros(len(records), bool)
         is_training[rows.get("train", [])] = True
         fields = _encode(writer, encoder, records, is_training, schema, notes)
     for split, found in rows.items():
         writer.append(f"rows.{split}", found)
-    content = intake.training_digest + rows.get("train", np.zeros(0)).tobytes()
     return {
         "splits": list(rows),
         "schema": schema,
@@ -102,6 +114,14 @@ def prepare(
 def spread(items: Any, most: int) -> Any:
     """At most `most` of the items, evenly spaced: fitting stays bounded on any amount of data."""
     return items[:: -(-len(items) // most)]
+
+
+def _copy_rows(store: Store, rows: np.ndarray, writer: StoreWriter) -> None:
+    for name in ("keys", "labels"):
+        if store.is_ragged(name):
+            writer.append_column(name, store.ragged(name).gather(rows))
+        else:  # `labels` is empty where there are no classes
+            writer.append(name, (column := store.array(name))[rows if len(column) else []])
 
 
 def _require_groups(

@@ -161,6 +161,9 @@ class LanguageModelDataModule(StreamingTask):
             self.data_schema["tokenizer"]["is_trained"],
         )
         longest = max(int(self.sizes_of(split).max()) for split in self.datasets)
+        if self._tables and self._prepared:  # the sizes of a stream are those of its first samples
+            head = Pieces(self._prepared.store, "train")
+            longest = max(longest, int(self.sample_sizes(head, "train").max()))
         for network in networks:
             model_checks.require_own_tokenizer(network, self.text_tokenizer, is_trained)
             model_checks.require_room(network, longest)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,7 +112,7 @@ class RecordEncoder:
         ids, eos = encoding.ids, self.tokenizer.eos_token_id
         counted = np.full(len(ids), written.answers is None)
         if written.answers:
-            starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+            starts, ends = np.fromiter(chain.from_iterable(encoding.offsets), int).reshape(-1, 2).T
             for start, end in written.answers:
                 counted |= (ends > start) & (starts < end)
         has_first = not written.begins or ids[: len(self.first_ids)] == self.first_ids
