@@ -69,6 +69,11 @@ def odd_classes(image, target):
     return image, target
 
 
+def every_field(image, target):
+    keep = torch.rand(len(target["boxes"])) < 0.7
+    return image, {name: value[keep] for name, value in target.items()}
+
+
 def through_lists(image, target):
     return image, {name: target[name].tolist()[1:] for name in ("boxes", "labels")}
 
@@ -81,6 +86,7 @@ PIPELINES = {
     "crop then pad": [CROP, v2.Pad(30)],
     "another box format": [v2.ConvertBoundingBoxFormat("CXCYWH"), reverse, FLIP],
     "filter": [odd_classes, FLIP],
+    "filter of every field": [every_field],
     "filter through lists": [through_lists, FLIP, FLIP],
 }
 
@@ -152,6 +158,15 @@ def test_what_cannot_be_known_gets_a_warning():
         samples_of(FLIP, keypoint_flip=None)
     with pytest.warns(UserWarning, match="set multi_scale=true"):
         samples_of(lambda image, target: v2.Resize(16)(image, target))
+
+
+def test_a_ready_target_must_have_what_the_options_promise():
+    empty = torch.zeros(3, 8, 9), {"boxes": [], "labels": [], "masks": []}
+    assert lc.DetectionDataModule(val_dataset=[empty], masks=True).datasets["val"][0][1][
+        "masks"
+    ].shape == (0, 8, 9)
+    with pytest.raises(lc.InputError, match="keypoints=true, the target needs 'keypoints'"):
+        samples_of(without=["keypoints"], keypoints=True)
 
 
 def test_masks_leave_a_worker_small_and_arrive_whole(monkeypatch):

@@ -74,6 +74,15 @@ def test_padded_training_draws_sizes_unless_the_transforms_do():
     assert sides(min_size=40, train_transforms=[v2.RandomResize(16, 18)]) == {16, 17}
 
 
+@pytest.mark.parametrize(("padded", "name"), [(True, "2"), (False, "1")])
+def test_predicted_labels_count_as_those_of_the_batch(padded, name):
+    datamodule = lc.DetectionDataModule(val_dataset=list(scenes()), padded=padded)
+    found = {"boxes": torch.ones(1, 4), "labels": torch.tensor([1]), "scores": torch.ones(1)}
+    assert datamodule.decode_predictions([found])[0][0]["label"] == name
+    with pytest.raises(lc.InputError, match="labels must be from"):
+        datamodule.decode_predictions([found | {"labels": torch.tensor([2 * padded])}])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -20,6 +20,7 @@ from lightning_collate.datamodules.detection.pictures import draw_training_sampl
 from lightning_collate.datamodules.detection.predictions import DetectionPredictions
 from lightning_collate.datamodules.detection.samples import DROPPED, TransformedAnnotations
 from lightning_collate.datamodules.detection.scales import chooses_scale
+from lightning_collate.datamodules.images.albumentations_adapter import warn_if_unseeded
 from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.samples import write_scenes
 from lightning_collate.datamodules.images.stored import as_pixels
@@ -217,6 +218,7 @@ class DetectionDataModule(DetectionPredictions):
         required = () if split == "predict" else tuple(wanted)
         if split != "train":  # the losses of DETR-style models know no crowds
             return TransformedAnnotations(dataset, None, self.padded, required)
+        warn_if_unseeded(dataset)
         transform = self.train_transform
         keep_size = (
             chooses_scale(transform) or None if self.multi_scale is None else self.multi_scale

@@ -1,6 +1,5 @@
 """What the detection DataModule does with a model's answers: decode, write and draw them."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,18 +12,16 @@ from lightning_collate.datamodules.detection import results
 from lightning_collate.datamodules.detection.pictures import draw_found
 from lightning_collate.datamodules.detection.stored import StoredAnnotatedImages
 from lightning_collate.datamodules.images.base import ImageDataModule, as_image
-from lightning_collate.readers.detection.boxes import CUT, DEGENERATE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-log = logging.getLogger(__name__)
 
 
 class DetectionPredictions(ImageDataModule):
     """A prediction is a dict of `boxes`, `labels` and `scores`; perhaps `masks` and `keypoints`.
 
     It is in the pixels of the batch's image or, if it has a `canvas_size`, of the image's file.
+    For a `padded` batch it is in those of `orig_size`, and its labels count from 0.
     """
 
     padded: bool
@@ -53,8 +50,6 @@ class DetectionPredictions(ImageDataModule):
             )
             if dataset.split == "predict" and not stated:
                 images, stated = results.with_listed_ids(images)
-            elif truths:
-                self._warn_of_changed_boxes()
         else:
             images, stated = [_ready_image(*dataset[index]) for index in indices], {}
         ids = results.complete_ids(self.classes, stated, self.data_schema.get("category_ids", {}))
@@ -64,9 +59,10 @@ class DetectionPredictions(ImageDataModule):
     def draw_prediction(self, figure: "Figure", split: str, index: int, prediction: Any) -> None:
         """Fill the figure with a sample's image, and the objects with a score of 0.5 or more."""
         dataset, [own] = self._resolved(split, [index])
-        image, found = as_image(dataset[own][0]), self._original(split, index, prediction)
-        size = found["canvas_size"].tolist() if "canvas_size" in found else image.shape[1:]
-        draw_found(figure, image, size, found, self.classes)
+        image, target = dataset[own]
+        image = as_image(image)
+        size = [int(side) for side in target.get("original_size", image.shape[1:])]
+        draw_found(figure, image, size, self._original(split, index, prediction), self.classes)
 
     def _resolved(self, split: str, indices: list[int]) -> tuple[Any, list[int]]:
         dataset = self._unwrapped(split)
@@ -77,7 +73,11 @@ class DetectionPredictions(ImageDataModule):
     def _original(self, split: str, index: int, found: Any) -> Objects:
         if not (isinstance(found, Mapping) and {"boxes", "labels", "scores"} <= set(found)):
             raise InputError("predict_step must give each image a dict of boxes, labels and scores")
-        found = dict(found)
+        first = 0 if self.padded else 1  # as in the batch
+        found = {**found, "labels": found["labels"] + 1 - first}
+        if not all(1 <= label <= len(self.classes) for label in found["labels"].tolist()):
+            last = first + len(self.classes) - 1
+            raise InputError(f"predicted labels must be from {first} to {last}, as in the batch")
         if "canvas_size" not in found and self.store_size and not self.padded:
             if split not in self.raw_datasets or index >= len(self._unwrapped(split)):
                 raise InputError("with store_size, these must be the predict split's predictions")
@@ -97,15 +97,6 @@ class DetectionPredictions(ImageDataModule):
         if "keypoints" in found:
             named["keypoints"] = found["keypoints"][row].double().round(decimals=2).tolist()
         return named
-
-    def _warn_of_changed_boxes(self) -> None:
-        notes = self.prepared_data.notes if self.prepared_data else {"choices": [], "dropped": {}}
-        if CUT in notes["choices"] or DEGENERATE in notes["dropped"]:
-            log.warning(
-                "Warning: some boxes of the data were cut or dropped. %s has the objects as they "
-                "were scored; your own file may give a slightly different score.",
-                results.GROUND_TRUTH,
-            )
 
 
 def _ready_image(image: Any, target: Any) -> results.Image:

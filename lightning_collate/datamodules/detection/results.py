@@ -70,6 +70,11 @@ def write_coco(
     categories = [{"id": number, "name": name} for name, number in category_ids.items()]
     document = {"info": {}, "images": listed, "categories": categories}
     document["annotations"] = numbered(records(truths)) if truths else []
+    if truths:
+        log.info(
+            "%s has what was scored. A file with more or other objects scores differently.",
+            GROUND_TRUTH,
+        )
     files = {RESULTS: records(found), GROUND_TRUTH if truths else IMAGES: document}
     for name in (GROUND_TRUTH, IMAGES):  # another run's would not fit these results
         (folder / name).unlink(missing_ok=True)

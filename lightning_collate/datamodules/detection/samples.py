@@ -1,7 +1,7 @@
 """From a Dataset's image and target to a sample that is ready to batch."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,13 +12,19 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_collate.datamodules.detection import keypoints
-from lightning_collate.datamodules.detection.fields import IMAGE_FIELDS, keeping, row_count
+from lightning_collate.datamodules.detection.fields import (
+    IMAGE_FIELDS,
+    ZERO_IF_ADDED,
+    keeping,
+    row_count,
+)
 from lightning_collate.datamodules.detection.scales import warn_if_rescaled
 from lightning_collate.datamodules.detection.stored import StoredAnnotatedImages
 from lightning_collate.datamodules.detection.tracking import Target
 from lightning_collate.datamodules.detection.transforms import (
     Sample,
     Step,
+    as_masks,
     corners,
     steps_of,
     transformed,
@@ -29,7 +35,7 @@ from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.errors import InputError
 
 DROPPED = "dropped_boxes"  # rides in the target from a worker, until the DataModule counts it
-KNOWN_FIELDS = IMAGE_FIELDS | {"boxes", "labels", "masks", "keypoints", "iscrowd", "difficult"}
+KNOWN_FIELDS = IMAGE_FIELDS | {"boxes", "labels", "masks", "keypoints", *ZERO_IF_ADDED}
 PROBED_SAMPLES = 16
 
 
@@ -76,7 +82,8 @@ class TransformedAnnotations(Dataset[Any]):
     def _read(self, index: int) -> tuple[Tensor, Target]:
         image, target = self.dataset[index]
         if not isinstance(self.dataset, StoredAnnotatedImages):
-            image, target = as_image(image), _checked(target, self.required)
+            image = as_image(image)
+            target = _checked(target, self.required, image.shape[1:])
             if not all(step.only_moves for step in self._steps):  # it may edit them in place
                 image, target = image.clone(), {k: _copied(v) for k, v in target.items()}
         # A crowd is a region to ignore, not an object.
@@ -117,7 +124,7 @@ class TransformedAnnotations(Dataset[Any]):
         return IMAGE_FIELDS.union(*read_each(self.dataset, unlike_the_boxes, count))
 
 
-def _checked(target: Any, required: tuple[str, ...]) -> Target:
+def _checked(target: Any, required: tuple[str, ...], size: Sequence[int]) -> Target:
     if "boxes" not in target or "labels" not in target:
         raise InputError("the target needs 'boxes' and 'labels'")
     boxes = corners(target["boxes"]).detach()
@@ -129,8 +136,8 @@ def _checked(target: Any, required: tuple[str, ...]) -> Target:
             raise InputError(f"with {name}=true, the target needs {name!r} for each of its boxes")
     if "keypoints" in required:
         target["keypoints"] = keypoints.as_keypoints(target["keypoints"])
-    if "masks" in required and not isinstance(target["masks"], Tensor):
-        target["masks"] = torch.from_numpy(np.array(target["masks"], np.uint8))
+    if "masks" in required:
+        target["masks"] = as_masks(target["masks"], size)
     return target
 
 

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import convert_bounding_box_format, get_size
 
 from lightning_collate.datamodules.detection import keypoints
-from lightning_collate.datamodules.detection.fields import aligned, row_count
+from lightning_collate.datamodules.detection.fields import aligned, object_fields, row_count
 from lightning_collate.datamodules.detection.tracking import Target, origins_of, with_tracked_labels
 from lightning_collate.errors import InputError
 
@@ -86,6 +87,18 @@ def corners(boxes: Any) -> Tensor:
     return torch.as_tensor(boxes, dtype=torch.float32).reshape(-1, 4)
 
 
+def as_masks(masks: Any, size: Sequence[int]) -> Tensor:
+    """A plain tensor, of that, an array or a list of masks of an image of this size."""
+    if not len(masks):
+        return torch.zeros(0, *size, dtype=torch.uint8)
+    if isinstance(masks, list | tuple):
+        masks = torch.stack([torch.as_tensor(mask) for mask in masks])
+    if tuple(masks.shape[-2:]) != tuple(size):
+        shape = tuple(masks.shape)
+        raise InputError(f"the image is {size[0]}x{size[1]}, but 'masks' has the shape {shape}")
+    return torch.as_tensor(masks).as_subclass(Tensor)
+
+
 def _checked(
     step: Step,
     image: Any,
@@ -97,11 +110,8 @@ def _checked(
         other_image, other = draw_sample()
         return other_image, _handed(other)
 
-    given = _handed(before)
-    if type(step.transform).__name__ == "SanitizeKeyPoints":  # it takes one field of points
-        given.pop(keypoints.AXES, None)
     options = {"draw_sample": draw_tracked} if step.draws_samples else {}
-    result = step.transform(image, given, **options)
+    result = _called(step, options, image, before, image_fields)
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if not (is_pair and isinstance(result[1], Mapping) and {"boxes", "labels"} <= set(result[1])):
         raise InputError("it must return (image, target), with the target's 'boxes' and 'labels'")
@@ -122,6 +132,27 @@ def _checked(
     return *_wrapped(new_image, target, before["boxes"].format), max(0, removed)
 
 
+def _called(
+    step: Step, options: Any, image: Any, target: Target, image_fields: Collection[str]
+) -> Any:
+    given, random_state = _handed(target), torch.get_rng_state()
+    if step.name == "SanitizeKeyPoints":  # it takes one field of points
+        given.pop(keypoints.AXES, None)
+    try:
+        return step.transform(image, given, **options)
+    except (IndexError, TypeError):
+        # `{k: v[keep] for k, v in target.items()}` fails on a field such as `image_id`. It worked
+        # when transforms got only boxes and labels, so it gets a second try with what is indexable.
+        given = _handed(target)
+        rows = {
+            k: given[k] for k in object_fields(target, image_fields) if torch.is_tensor(given[k])
+        }
+        torch.set_rng_state(random_state)
+        with suppress(IndexError, TypeError, KeyError):
+            return step.transform(image, rows, **options)
+        raise
+
+
 def _handed(target: Target) -> Target:
     target["area"] = box_area(corners(target["boxes"]))
     return with_tracked_labels(target)
@@ -137,15 +168,7 @@ def _wrapped(image: Any, target: Target, box_format: Any) -> Sample:
     options["clamping_mode"] = getattr(boxes, "clamping_mode", "soft")
     target = target | {"boxes": tv_tensors.BoundingBoxes(boxes, **options)}
     if "masks" in target:
-        masks = target["masks"]
-        masks = masks if len(masks) else torch.zeros(0, height, width, dtype=torch.uint8)
-        if isinstance(masks, list | tuple):
-            masks = torch.stack([torch.as_tensor(mask) for mask in masks])
-        if masks.shape[-2:] != (height, width):
-            raise InputError(
-                f"the image is {height}x{width}, but 'masks' has the shape {tuple(masks.shape)}"
-            )
-        target["masks"] = tv_tensors.Mask(masks)
+        target["masks"] = tv_tensors.Mask(as_masks(target["masks"], (height, width)))
     for name in POINTS if keypoints.AXES in target else ():
         target[name] = tv_tensors.KeyPoints(target[name], canvas_size=(height, width))
     return image, target

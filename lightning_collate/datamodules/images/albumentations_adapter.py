@@ -5,6 +5,7 @@ import random
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -96,9 +97,11 @@ def _holds_albumentations(owner: Any, depth: int) -> bool:
         return True
     if not depth or isinstance(owner, Albumentations | type) or inspect.ismodule(owner):
         return False
+    held: list[Any] = []
     if inspect.isfunction(owner):
-        used = inspect.getclosurevars(owner)
-        held = [*used.nonlocals.values(), *used.globals.values()]
+        with suppress(ValueError):  # it refers to a variable that is not set yet
+            used = inspect.getclosurevars(owner)
+            held = [*used.nonlocals.values(), *used.globals.values()]
     elif isinstance(owner, list | tuple):
         held = list(owner[:16])
     else:
@@ -108,6 +111,8 @@ def _holds_albumentations(owner: Any, depth: int) -> bool:
 
 def _inputs(target: Mapping[str, Any], size: tuple[int, ...]) -> dict[str, np.ndarray]:
     """Each box and point carries its number, as albumentations drops and repeats them."""
+    if "keypoints" in target and "keypoints" not in _point_fields(target):
+        raise InputError("Albumentations moves 'keypoints' only as torchvision's KeyPoints")
     boxes = target["boxes"]
     if isinstance(boxes, tv_tensors.BoundingBoxes):
         boxes = convert_bounding_box_format(boxes, new_format="XYXY")
@@ -136,8 +141,11 @@ def _target(outputs: dict[str, Any], target: Mapping[str, Any], size: Any) -> di
         moved["masks"] = tv_tensors.Mask(torch.zeros(0, *size, dtype=torch.uint8))
     points = np.asarray(outputs.get("keypoints", ()), np.float32).reshape(-1, 3)
     counts = [target[name].numel() // 2 for name in _point_fields(target)]
-    if len(np.unique(points[:, 2])) < len(points) or (counts and len(rows.unique()) < len(rows)):
-        raise InputError("it repeats keypoints, as a reflecting border does: use a constant one")
+    repeats_boxes = len(rows.unique()) < len(rows)
+    if len(np.unique(points[:, 2])) < len(points) or (
+        repeats_boxes and (counts or "masks" in target)
+    ):
+        raise InputError("a reflecting border repeats masks and keypoints: use a constant one")
     placed = torch.full((sum(counts), 2), torch.nan)  # a point that is dropped is not visible
     placed[points[:, 2].astype(np.int64)] = torch.tensor(points[:, :2])
     for name, own in zip(_point_fields(target), placed.split(counts or [0]), strict=False):

@@ -16,8 +16,6 @@ from lightning_collate.readers.faults import skippable
 from lightning_collate.readers.images import Frame, check_images
 from lightning_collate.readers.records import Notes, ReadOptions
 
-CUT = "boxes that pass the edge of their image are cut at it"
-DEGENERATE = "degenerate box"
 NO_OUTLINE = "some objects have no outline"
 
 
@@ -135,9 +133,9 @@ def _annotated_image(
     inside = corners.clip(0, frame.displayed * 2).astype(np.float32)
     sound = (inside[:, 2] > inside[:, 0]) & (inside[:, 3] > inside[:, 1])
     if (abs(inside - corners)[sound] > 1).any():
-        notes.tell(CUT)
+        notes.tell("boxes that pass the edge of their image are cut at it")
     for box in compress(annotation.boxes, ~sound):
-        notes.drop(DEGENERATE, box.where)
+        notes.drop("degenerate box", box.where)
     kept, boxes = list(compress(annotation.boxes, sound)), inside[sound]
     box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
     return AnnotatedImage(
