@@ -22,6 +22,8 @@ def inspect_data(config: Config) -> None:
     datamodule = build_datamodule(config["datamodule"])
     if hasattr(datamodule, "data_checks"):  # this mode is for looking at doubtful data
         datamodule.data_checks = "warn"
+    if hasattr(datamodule, "keep_to_head"):  # a task's stream is never read whole
+        datamodule.keep_to_head()
     datamodule.prepare_data()
     datamodule.setup()
     facts = _sample_facts(datamodule) | _reading_facts(datamodule) | datamodule.data_facts()
