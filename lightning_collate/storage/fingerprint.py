@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import pickle
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
@@ -78,7 +79,9 @@ def records_digest(source: Source[Any]) -> str:
     """Of records that lie in no file."""
     digest = hashlib.blake2b(digest_size=16)
     for split, record in source.records(Notes()):
-        for part in (split, record.input, record.target, record.extra):
+        # The cache keeps a file's path, so a copy of it elsewhere is other data.
+        path = os.path.abspath(record.input) if isinstance(record.input, Path) else ""
+        for part in (split, record.input, record.target, record.extra, path):
             digest.update(hashlib.blake2b(content_bytes(part), digest_size=8).digest())
     return digest.hexdigest()
 

@@ -112,3 +112,14 @@ def test_an_unchanged_image_folder_is_not_listed_again_and_every_change_is_seen(
     assert len(start()[0]) == 11
     (tmp_path / "y/c").symlink_to(tmp_path / "y/a")
     assert start()[3] == ["a", "b", "c"]
+
+
+def test_a_dataset_of_paths_is_read_anew_once_its_files_have_moved(tmp_path):
+    (tmp_path / "old").mkdir()
+    for n in range(2):
+        Image.new("L", (4, 4), n).save(tmp_path / f"old/{n}.png")
+    for name in ("old", "new"):
+        (tmp_path / "old").rename(tmp_path / name)
+        rows = [(tmp_path / name / f"{n}.png", n) for n in range(2)]
+        dataset = MixUpDataModule(train_dataset=rows, val_dataset=rows).raw_datasets["val"]
+        assert [int(image.max()) for image, _ in dataset] == [0, 1]

@@ -141,3 +141,20 @@ def test_a_batchs_memory_is_used_again_only_when_no_view_of_it_is_left():
     assert other.data_ptr() != address
     del view
     assert address in [each.data_ptr() for each in [recycled(shape, np.float32) for _ in range(3)]]
+
+
+@pytest.mark.parametrize("store_size", [None, 16])
+def test_damage_that_only_decoding_shows_is_named_and_can_be_skipped(
+    folder, monkeypatch, store_size
+):
+    monkeypatch.setattr("lightning_collate.datamodules.images.statistics.MOST_IMAGES", 1)
+    content = bytearray((file := folder / "b/7.jpg").read_bytes())
+    table = content.index(b"\xff\xc4") + 5
+    content[table : table + 3] = [3, 1, 2]  # three Huffman codes of one bit
+    file.write_bytes(content)
+    options = {"store_size": store_size, "val_fraction": 0, "test_fraction": 0}
+    (datamodule := stored(folder, **options)).prepare_data()
+    with pytest.raises(lc.InputError, match="7.jpg is not a readable.*skip_corrupt=true"):
+        list(datamodule.train_dataloader())
+    [(images, _)] = stored(folder, **options, skip_corrupt=True).train_dataloader()
+    assert len(images) == 11
