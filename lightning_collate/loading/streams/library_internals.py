@@ -1,4 +1,4 @@
-"""All use of the private API of datasets and litData. tests/loading/test_libraries.py pins it."""
+"""All use of the private API of datasets and litData. tests/streams/test_libraries.py pins it."""
 
 from collections.abc import Iterator
 from typing import Any

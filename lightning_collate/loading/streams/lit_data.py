@@ -50,6 +50,14 @@ class LitDataStream(Stream):
 def _items(part: Any) -> Iterator[Any]:
     try:
         yield from part
+    except FileNotFoundError as error:
+        chunk = Path(getattr(error, "path", ""))
+        if not chunk.is_file():
+            raise
+        raise InputError(
+            f"{chunk.name} of {part.input_dir.url} is truncated: {chunk.stat().st_size} bytes "
+            f"came, fewer than its index says. Mend it, and delete the copy {chunk}"
+        ) from error
     finally:
         stop_lit_data(part)
 

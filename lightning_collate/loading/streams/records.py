@@ -14,7 +14,7 @@ from lightning_collate.loading.torch_internals import posing_as_worker
 log = logging.getLogger(__name__)
 
 SECONDS_BEFORE_RETRIES: tuple[float, ...] = (0, 0.5, 1, 2, 4, 8)
-NETWORK_PACKAGES = ("aiohttp", "botocore", "http", "httpcore", "httpx", "requests", "urllib")
+NETWORK_PACKAGES = ("aiohttp", "botocore", "http", "obstore", "requests", "urllib")
 LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
