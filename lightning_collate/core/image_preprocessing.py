@@ -10,10 +10,13 @@ def differences(given: Mapping[str, Any], expected: Mapping[str, Any]) -> str:
     """Such as `size [96, 96], not [224, 224]`. A value that either lacks is not compared."""
     found = []
     for key in ("size", "mean", "std"):
-        values = given.get(key), expected.get(key)
-        if None not in values and not np.allclose(*values, atol=1e-3):  # type: ignore[arg-type]
-            ours, theirs = (np.round(each, 3).tolist() for each in values)  # type: ignore[call-overload]
-            found.append(f"{key} {ours}, not {theirs}")
-    if given.get("keep_aspect") is False and expected.get("keep_aspect"):
-        found.append("squashed, not cropped")
+        ours, theirs = given.get(key), expected.get(key)
+        if ours is not None and theirs is not None and not np.allclose(ours, theirs, atol=1e-3):
+            found.append(f"{key} {np.round(ours, 3).tolist()}, not {np.round(theirs, 3).tolist()}")
+    if "resize" in given and "resize" in expected:
+        ours, theirs = (each["size"][0] / each["resize"][0] for each in (given, expected))
+        if expected["keep_aspect"] and not given["keep_aspect"]:
+            found.append("squashed, not cropped")
+        elif abs(ours - theirs) > 0.05:  # more than rounding gives
+            found.append(f"a crop of {ours:.2f}, not {theirs:.2f}")
     return "; ".join(found)

@@ -54,7 +54,7 @@ class RCNNModel(VisionModel):
         named = str(weights) if weights else model and model.tag
         origin, tensors = (restored, None) if restored is not None else _start(model, named)
         pretrained, self.image_preprocessing = origin.get("pretrained"), origin.get("preprocessing")
-        heads = {"num_classes": num_classes, "masks": masks, "num_keypoints": num_keypoints}
+        heads: Any = {"num_classes": num_classes, "masks": masks, "num_keypoints": num_keypoints}
         if isinstance(model, TorchvisionModel):
             self.blueprint = _torchvision_blueprint(model.name, min_sizes, **heads)
         else:
@@ -220,12 +220,12 @@ def _built(blueprint: Blueprint) -> Any:
 
 def _replace_norms(body: nn.Module, kind: type[nn.Module], epsilon: float) -> None:
     """The new layers are blank: the weights, or a checkpoint, are loaded next."""
-    for name, norm in list(body.named_modules()):
+    layers: dict[str, Any] = dict(body.named_modules())
+    for name, norm in layers.items():
         if isinstance(norm, (*BATCH_NORMS, FrozenBatchNorm2d)):
-            if not isinstance(norm, kind):
-                norm = kind(len(norm.weight)).to(norm.weight.device)
-                body.set_submodule(name, norm)
-            norm.eps = epsilon
+            new: Any = norm if isinstance(norm, kind) else kind(len(norm.weight))
+            new.eps = epsilon
+            body.set_submodule(name, new.to(norm.weight.device))
 
 
 def _drop_outputs(rate: float, layer: nn.Module, inputs: Any, features: Tensor) -> Tensor:

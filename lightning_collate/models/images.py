@@ -87,7 +87,7 @@ class ImageClassifier(VisionModel, base.Classifier):
         base.require_number(at_most=1, dropout=dropout)
         self.set_up_backbone(freeze_backbone, backbone_lr)
         self.needs_colour = architecture != "small_cnn"
-        self._small_cnn = {"in_channels": in_channels, "width": width, "dropout": dropout}
+        self._small_cnn: Any = {"in_channels": in_channels, "width": width, "dropout": dropout}
         self._classes, self._dropout, self._checked = num_classes, dropout, set[Any]()
         self._published: Any = None
         if self.needs_colour:
@@ -160,7 +160,7 @@ class ImageClassifier(VisionModel, base.Classifier):
             parameter.requires_grad &= not name.startswith(SIDE_OUTPUTS)  # or DDP would wait for it
         self.finish_network()
 
-    def on_train_batch_start(self, batch: Any, *_: Any) -> None:
+    def on_train_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         stage, images = self.trainer.state.stage, batch[0] if isinstance(batch, Sequence) else None
         if self.image_preprocessing and stage not in self._checked and isinstance(images, Tensor):
             self._checked.add(stage)

@@ -149,8 +149,9 @@ class TimmPyramid(nn.Module):
         self.body: Any = timm.create_model(name)
         self.stages = self.body.prune_intermediate_layers(4, prune_norm=True)
         with torch.no_grad():
-            stages = self.eval().features(torch.zeros(1, 3, 128, 128))
-        self.train()
+            self.eval()
+            stages = self.features(torch.zeros(1, 3, 128, 128))
+            self.train()
         self.strides = [round(128 / maps.shape[2]) for maps in stages]
         channels = [maps.shape[1] for maps in stages]
         self.fpn = FeaturePyramidNetwork(channels, self.out_channels, LastLevelMaxPool())

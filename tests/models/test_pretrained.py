@@ -69,6 +69,7 @@ FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
         ({"image_size": 32}, 32, r"size \[32, 32\], not \[160, 160\]"),
         ({"train_transforms": [v2.RandomResizedCrop(32)]}, 32, "size"),
         ({"eval_transforms": [v2.Resize(40), v2.CenterCrop(32)]}, 32, "size"),
+        ({"eval_crop": 0.5}, 160, "a crop of 0.50, not 0.95"),
         ({"mean": 0.1}, 160, r"mean \[0.1\], not \[0.5"),
         ({"train_transforms": FLOATS, "eval_transforms": FLOATS}, 160, r"mean \[0.0\]"),
         ({"rows": [(torch.rand(3, 9, 9), n % 2) for n in range(4)]}, 160, "seem not"),

@@ -18,6 +18,7 @@ from lightning_collate.core.image_preprocessing import differences
 from lightning_collate.datamodules.images.base import Transforms, as_image
 from lightning_collate.datamodules.images.classification import ImageClassificationBase
 from lightning_collate.datamodules.mixup import batches, sizing
+from lightning_collate.datamodules.mixup.describing import described
 from lightning_collate.datamodules.mixup.ready_datasets import own_transforms
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.splits import split_of
@@ -48,9 +49,8 @@ class PreprocessedImages(ImageClassificationBase):
             require_count(image_size=side)
         if len(size) != 2:
             raise InputError(f"image_size must be a number or [height, width], not {given}")
-        if not (
-            share is None or share is False or isinstance(share, int | float) and 0 < share <= 1
-        ):
+        is_share = isinstance(share, int | float) and 0 < share <= 1
+        if not (is_share or share is None or share is False):
             raise InputError(f"eval_crop must be above 0 and at most 1, or false, not {share!r}")
         stated: dict[str, Any] = {"size": given and size, "mean": self.mean, "std": self.std}
         self._stated = {k: np.atleast_1d(v).tolist() for k, v in stated.items() if v is not None}
@@ -58,6 +58,7 @@ class PreprocessedImages(ImageClassificationBase):
         self._is_resuming = False
         self._expected: dict[str, Any] | None = None  # the model's
         self._told: dict[str, Any] | None = None  # what we last left on the model
+        self._logged_size: list[int] | None = None
 
     def follow_model(self, model: nn.Module) -> None:
         """Size, crop and normalise as the model's weights expect, but for what you have set.
@@ -77,30 +78,19 @@ class PreprocessedImages(ImageClassificationBase):
         self._is_resuming = False
         given = self.image_preprocessing
         told = (self._expected or {}) | {k: v for k, v in given.items() if v is not None}
-        if is_new or told != self._told:
-            log.info("Data: images are %d x %d; image_size= sets another size", *given["size"])
-            if found := differences(given, self._expected or {}):
-                warnings.warn(f"the images differ from what the weights had: {found}", stacklevel=2)
+        if (is_new or told != self._told) and (found := differences(given, self._expected or {})):
+            warnings.warn(f"the images differ from what the weights had: {found}", stacklevel=2)
         holder.image_preprocessing = self._told = told
 
     @property
     def image_preprocessing(self) -> dict[str, Any]:
         """What is done to an image outside training, as plain values. Unknown ones are `None`."""
-        schema, steps = self.data_schema, self._evaluation_steps()
-        size, crop = schema["size"], schema.get("crop")
-        if sizing.sizes_images(steps):
-            crop = sizing.matching_crop(steps, size, schema["median_size"], None)
-            crop = crop or sizing.centre_crop(size, False, sizing.interpolation_of(steps))
-        scale: Any = {key: schema[key] for key in ("mean", "std")}
-        if schema.get("is_float") or sizing.makes_floats(steps):
-            scale = sizing.normalization(steps) or dict.fromkeys(scale)
-        facts = {"size": size} | (crop or sizing.centre_crop(size, keep_aspect=False)) | scale
-        if not sizing.only_crops_and_converts(steps, size):
-            facts["transforms"] = [sizing.shown(step) for step in steps]
-        return facts | {
-            "channels": schema["channels"],
-            "store_size": self.store_size,
-        }
+        schema = self.data_schema
+        datasets = vars(self).get("raw_datasets", {})  # an export has no data to read
+        held_out = [d for name, d in datasets.items() if name != "train"] or [*datasets.values()]
+        own = own_transforms(held_out[0])[:1] if held_out else []
+        steps = sizing.steps_of([*own, self.eval_transform])
+        return described(schema, steps) | {"store_size": self.store_size}
 
     @cached_property
     def data_schema(self) -> Schema:
@@ -144,6 +134,9 @@ class PreprocessedImages(ImageClassificationBase):
     def make_plan(self, split: str, **changes: Any) -> Any:
         if self.trainer is not None and self.trainer.state.status == "running":
             self.follow_model(self.trainer.lightning_module)
+        if self.image_size is None and (size := self.data_schema["size"]) != self._logged_size:
+            log.info("Data: images are %d x %d; image_size= sets another size", *size)
+            self._logged_size = size
         return super().make_plan(split, **changes)
 
     def state_dict(self) -> dict[str, Any]:
@@ -194,20 +187,14 @@ class PreprocessedImages(ImageClassificationBase):
         is_older = self._kept == {}
         expected = {} if is_older else self._expected or {}
         is_float = sizing.tried(self.eval_transform, self._first_image).is_floating_point()
-        settled: Schema = {key: expected[key] for key in ("mean", "std") if key in expected}
-        size, steps = self._size_by_transforms(measured, expected)
-        settled["size"] = self._stated.get("size") or size or expected.get("size")
-        settled["size"] = (
-            settled["size"] or measured.get("size") or _modest(measured["median_size"])
-        )
-        crop = None
-        if "resize" in expected:
-            crop = {key: expected[key] for key in ("resize", "keep_aspect", "interpolation")}
-            crop = sizing.rescaled(crop, expected["size"], settled["size"])
-            crop = None if crop == sizing.centre_crop(settled["size"], keep_aspect=False) else crop
-        if size:
-            crop = sizing.matching_crop(steps, settled["size"], measured["median_size"], crop)
-        return settled | {"crop": None if is_older else crop, "is_float": is_float}
+        own_size, steps = self._size_by_transforms(measured, expected)
+        size = self._stated.get("size") or own_size or expected.get("size")
+        size = size or measured.get("size") or _modest(measured["median_size"])
+        crop = _expected_crop(expected, size)
+        if own_size:
+            crop = sizing.matching_crop(steps, size, measured["median_size"], crop)
+        scale = {key: expected[key] for key in ("mean", "std") if key in expected}
+        return scale | {"size": size, "crop": None if is_older else crop, "is_float": is_float}
 
     def _size_by_transforms(self, measured: Schema, expected: Schema) -> tuple[Any, list[Any]]:
         """The size that the user's transforms or Dataset give, and the steps that give it."""
@@ -218,10 +205,9 @@ class PreprocessedImages(ImageClassificationBase):
             return measured.get("size") or (measured["median_size"] if expected else None), own
         if expected and (size := self._fixed_size(self.eval_transform)):
             return size, sizing.steps_of(self.eval_transform)
-        is_finished = self._first_image.is_floating_point() and "size" in expected
-        return expected["size"] if is_finished and measured.get("size") == expected[
-            "size"
-        ] else None, []
+        # Floats that all have the weights' size have been prepared for them.
+        size = measured.get("size") if self._first_image.is_floating_point() else None
+        return size if size == expected.get("size") else None, []
 
     def _fixed_size(self, transform: sizing.Transform) -> list[int] | None:
         if transform is None:
@@ -235,19 +221,10 @@ class PreprocessedImages(ImageClassificationBase):
         own = sizing.steps_of(own_transforms(dataset))
         return sizing.sizes_images(own) or self._fixed_size(transform) is not None
 
-    def _evaluation_steps(self) -> list[Any]:
-        datasets = vars(self).get("raw_datasets", {})  # an export has no data to read
-        held_out = [d for name, d in datasets.items() if name != "train"] or [*datasets.values()]
-        own = own_transforms(held_out[0])[:1] if held_out else []
-        return sizing.steps_of([*own, self.eval_transform])
-
     def _require_same_scale(self) -> None:
         transforms = self.train_transform, self.eval_transform
-        if (
-            any(transforms)
-            and len({sizing.tried(t, self._first_image).is_floating_point() for t in transforms})
-            > 1
-        ):
+        tried = (sizing.tried(each, self._first_image) for each in transforms)
+        if any(transforms) and len({image.is_floating_point() for image in tried}) > 1:
             raise InputError(
                 "only one of train_transforms and eval_transforms makes the images float, so the "
                 "two would be normalised differently: convert in both, or in neither and set mean "
@@ -265,6 +242,14 @@ class PreprocessedImages(ImageClassificationBase):
                 vars(old).update(vars(new))  # in place: a subclass may hold a Subset of it
             else:
                 self.datasets[name] = new
+
+
+def _expected_crop(expected: Schema, size: list[int]) -> sizing.Crop | None:
+    if "resize" not in expected:
+        return None
+    crop = {key: expected[key] for key in ("resize", "keep_aspect", "interpolation")}
+    crop = sizing.rescaled(crop, expected["size"], size)
+    return None if crop == sizing.centre_crop(size, keep_aspect=False) else crop
 
 
 def _modest(median: Sequence[int]) -> list[int]:

@@ -31,7 +31,7 @@ def listed_labels(dataset: Any) -> np.ndarray | None:
         whole = listed_labels(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices, int)]
     if type(dataset).__getitem__ is ConcatDataset.__getitem__:
-        parts = list(map(listed_labels, dataset.datasets))
+        parts: list[Any] = list(map(listed_labels, dataset.datasets))
         return None if any(part is None for part in parts) else np.concatenate(parts)
     is_torchvisions = getattr(type(dataset).__getitem__, "__module__", "").startswith(
         "torchvision."

@@ -1,4 +1,4 @@
-"""Reads how a user's transforms size and scale images, and makes the crop that matches."""
+"""Reads how a user's transforms size images, and makes the crop that matches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,8 +23,6 @@ RANDOM_SCALES = (
     "ScaleJitter",
     "MaxSize",
 )
-TO_FLOAT = ("ToDtype", "ToTensor", "ConvertImageDtype", "Normalize")
-CONVERSIONS = (*TO_FLOAT, "ToImage", "PILToTensor", "ToPureTensor")
 
 
 @dataclass
@@ -71,7 +69,7 @@ def steps_of(transform: Any) -> list[Any]:
 
 
 def sizes_images(steps: list[Any]) -> bool:
-    return any("Crop" in _name(step) or len(_size_of(step, "Resize")) == 2 for step in steps)
+    return any("Crop" in name_of(step) or len(_resize_of(step)) == 2 for step in steps)
 
 
 def matching_crop(
@@ -83,14 +81,14 @@ def matching_crop(
     """
     crop = centre_crop([min(median)] * 2)
     for step in steps:
-        name = _name(step)
+        name = name_of(step)
         if any(word in name for word in RANDOM_SCALES):
-            is_cropped = any("Crop" in _name(each) for each in steps)
+            is_cropped = any("Crop" in name_of(each) for each in steps)
             return (usual or centre_crop(size)) if is_cropped else None
-        if box := _size_of(step, "Resize"):
+        if box := _resize_of(step):
             crop = centre_crop((box * 2)[:2], len(box) == 1, interpolation_of([step]))
         elif "Crop" in name:
-            view = (_size_of(step, name) * 2)[:2]
+            view = (size_of(step) * 2)[:2]
             return rescaled(crop, view, size) if view else usual or centre_crop(size)
     return None
 
@@ -98,40 +96,6 @@ def matching_crop(
 def interpolation_of(steps: list[Any]) -> str:
     modes = (str(getattr(step, "interpolation", "")).lower() for step in steps)
     return "bicubic" if any("bicubic" in mode for mode in modes) else "bilinear"
-
-
-def shown(step: Any) -> str:
-    """Its `repr`, unless that holds an address, which differs between runs."""
-    return getattr(step, "__name__", _name(step)) if " at 0x" in repr(step) else repr(step)
-
-
-def normalization(steps: list[Any]) -> dict[str, list[float]] | None:
-    """The mean and std of float images after `steps`, from 0 to 1, if that can be told."""
-    names = list(map(_name, steps))
-    is_scaled = "ToTensor" in names or "ConvertImageDtype" in names
-    if not (is_scaled or any(getattr(s, "scale", None) is True for s in steps)):
-        return None
-    found = [step for step in steps if _name(step) == "Normalize"]
-    if len(found) == 1:
-        return {key: [float(x) for x in getattr(found[0], key)] for key in ("mean", "std")}
-    is_plain = _are_torchvisions(steps)
-    return (
-        {"mean": [0.0], "std": [1.0]} if is_plain and not found and "Lambda" not in names else None
-    )
-
-
-def makes_floats(steps: list[Any]) -> bool:
-    return any(_name(step) in TO_FLOAT and "uint8" not in str(vars(step)) for step in steps)
-
-
-def only_crops_and_converts(steps: list[Any], size: list[int]) -> bool:
-    """Whether a `Crop` to `size`, a mean and a std say all that `steps` do."""
-    sizing = [step for step in steps if _name(step) not in CONVERSIONS]
-    if not _are_torchvisions(steps) or any(getattr(step, "max_size", None) for step in sizing):
-        return False
-    if [_name(step) for step in sizing] not in ([], ["Resize"], ["Resize", "CenterCrop"]):
-        return False
-    return not sizing or _size_of(sizing[-1], _name(sizing[-1])) == size
 
 
 def fixed_size(transform: Transform, image: Tensor, median: Sequence[int]) -> list[int] | None:
@@ -153,25 +117,23 @@ def tried(transform: Transform, image: Tensor) -> Tensor:
         return image if transform is None else as_image(transform(image.clone()))
 
 
+def _resize_of(step: Any) -> list[int]:
+    return size_of(step) if name_of(step) == "Resize" else []
+
+
 def _starts_with_resized_crop(transform: Transform) -> bool:
     """Then a small image tells as much as a large one, and sooner."""
-    names = (_name(step) for step in steps_of(transform))
+    names = (name_of(step) for step in steps_of(transform))
     return next((n for n in names if "Flip" not in n and n != "ToImage"), "") == "RandomResizedCrop"
 
 
-def _name(step: Any) -> str:
+def name_of(step: Any) -> str:
     """By name, so that torchvision's two versions, timm and albumentations are read alike."""
     return type(step).__name__
 
 
-def _size_of(step: Any, name: str) -> list[int]:
-    if _name(step) != name:
-        return []
+def size_of(step: Any) -> list[int]:
     size = getattr(step, "size", None)
     if size is None and hasattr(step, "width"):  # albumentations'
         size = [step.height, step.width]
     return [size] if isinstance(size, int) else list(size or ())
-
-
-def _are_torchvisions(steps: list[Any]) -> bool:
-    return all(type(step).__module__.startswith("torchvision.") for step in steps)
