@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_collate.app.building import Config, build_datamodule
+from lightning_collate.app.building import Config, build_datamodule, follow_configured_model
 from lightning_collate.app.messages import say, table
 from lightning_collate.app.pictures import draw_data
 from lightning_collate.datamodules.base import CollateDataModule
@@ -25,6 +25,7 @@ def inspect_data(config: Config) -> None:
     if hasattr(datamodule, "keep_to_head"):  # a task's stream is never read whole
         datamodule.keep_to_head()
     datamodule.prepare_data()
+    follow_configured_model(config, datamodule)
     datamodule.setup()
     facts = _sample_facts(datamodule) | _reading_facts(datamodule) | datamodule.data_facts()
     if "train" in datamodule.datasets:
