@@ -55,7 +55,10 @@ class Parcel:
             bytearray(size) if size <= PIPE_BYTES else shared_bytes(size)
         )
         for view, tensor in zip(self._views(), pickler.tensors, strict=True):
-            view.copy_(tensor)
+            if tensor.dtype == torch.uint8:  # NumPy separates an image's channels twice as fast
+                view.numpy()[...] = tensor.numpy()
+            else:
+                view.copy_(tensor)
 
     def open(self) -> Any:
         unpickler = _TensorUnpickler(io.BytesIO(self._structure))
