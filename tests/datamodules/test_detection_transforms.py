@@ -9,7 +9,6 @@ from torchvision.transforms import v2
 from toys import make_trainer
 
 import lightning_collate as lc
-from lightning_collate.datamodules.images.albumentations_adapter import Albumentations
 
 
 def scene(number, count=3):
@@ -209,7 +208,7 @@ def A():
 def test_albumentations_moves_every_field_and_follows_the_seed(A):
     def run(**options):
         pipeline = A.Compose([A.RandomCrop(32, 20), A.HorizontalFlip()], seed=7)
-        return samples_of(Albumentations(pipeline), **options)[0]
+        return samples_of(lc.Albumentations(pipeline), **options)[0]
 
     runs = run(seed=1), run(seed=1, num_workers=1), run(seed=2)
     assert_aligned(runs[0])
@@ -224,7 +223,9 @@ def test_albumentations_serves_classification_and_is_noticed_without_the_adapter
         options = {"train_transforms": [transform], "seed": seed}
         return next(iter(lc.MixUpDataModule(train_dataset=rows, **options).train_dataloader()))[0]
 
-    assert np.array_equal(batch(A.GaussNoise(p=1), 1), batch(Albumentations(A.GaussNoise(p=1)), 1))
+    assert np.array_equal(
+        batch(A.GaussNoise(p=1), 1), batch(lc.Albumentations(A.GaussNoise(p=1)), 1)
+    )
     noise = A.GaussNoise(p=1)
     with pytest.warns(UserWarning, match="lightning_collate.Albumentations"):
         batch(lambda image: noise(image=image[0].numpy())["image"], 1)
