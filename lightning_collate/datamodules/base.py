@@ -362,7 +362,9 @@ class CollateDataModule(DatasetsBySplit):
         return self.sample_weights(self.head_of("train")) is not None
 
     def _ask(self, hook: Callable[[Any], Any], split: str) -> Any:
-        return hook(head) if (head := self.head_of(split)) else super()._ask(hook, split)
+        # Not `head_of` first: it wraps the Datasets, which may need the answer for their schema.
+        head = self.head_of(split) if is_stream(self._unwrapped(split)) else None
+        return hook(head) if head else super()._ask(hook, split)
 
     def _loader(self, split: str) -> Loader:
         on_cuda = torch.cuda.is_available()
