@@ -42,12 +42,21 @@ nav:
       - peers.md
   - Training:
       - command-line.md
+      - sweeps.md
       - tasks.md
       - language-models.md
       - formats.md
       - scores.md
       - input-limits.md
       - checkpoints.md
+  - Images:
+      - pretrained.md
+      - detection.md
+      - image-speed.md
+  - Large data:
+      - streams.md
+      - remote-data.md
+      - mixtures.md
   - Your own data and tasks:
       - datamodules.md
       - rows.md
