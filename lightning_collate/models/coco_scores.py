@@ -33,14 +33,8 @@ def _precision(found: Sequence[Objects], truths: Sequence[Objects], kind: str) -
     labels = sorted({label for truth in truths for label in truth["labels"].tolist()})
     if not labels:
         return Precision({}, {})
-    masks = [
-        next(iter([*f.get("masks", ()), *t.get("masks", ())]), {})
-        for f, t in zip(found, truths, strict=True)
-    ]
-    images = [
-        dict(zip(("id", "height", "width"), (number, *mask.get("size", (1, 1))), strict=True))
-        for number, mask in enumerate(masks)
-    ]
+    # The evaluator wants a size for each image, but an RLE carries its own.
+    images = [{"id": number, "height": 1, "width": 1} for number in range(len(truths))]
 
     def indexed(side: Sequence[Objects]) -> COCO:
         records = [record for n, each in enumerate(side) for record in records_of(each, n, {})]

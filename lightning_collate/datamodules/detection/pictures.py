@@ -34,7 +34,8 @@ def draw_found(
 ) -> None:
     """`found` is in the pixels of an image of `size`, which fills the figure."""
     figure.set_layout_engine("none")
-    figure.set_size_inches([max(0.1, LONG_SIDE_INCHES * side / max(size)) for side in size[::-1]])
+    height, width = (max(0.1, LONG_SIDE_INCHES * side / max(size)) for side in size)
+    figure.set_size_inches(width, height)
     _draw(figure.add_axes((0, 0, 1, 1)), image, size, found, classes)
 
 
@@ -50,7 +51,7 @@ def _draw(
         if score is not None and score < CONFIDENT:
             continue
         colour, (left, top, right, bottom) = f"C{(label - 1) % 10}", objects["boxes"][row].tolist()
-        frame = {"fill": False, "color": colour, "linewidth": 1.5}
+        frame: Any = {"fill": False, "color": colour, "linewidth": 1.5}
         axes.add_patch(Rectangle((left, top), right - left, bottom - top, **frame))
         name = classes[label - 1][:24] if label <= len(classes) else str(label)
         tag = {"facecolor": colour, "pad": 1, "linewidth": 0}

@@ -67,7 +67,8 @@ class DetectionPredictions(ImageDataModule):
     def _resolved(self, split: str, indices: list[int]) -> tuple[Any, list[int]]:
         dataset = self._unwrapped(split)
         while isinstance(dataset, Subset):
-            dataset, indices = dataset.dataset, [int(dataset.indices[n]) for n in indices]
+            indices = [int(dataset.indices[n]) for n in indices]
+            dataset = dataset.dataset
         return dataset, indices
 
     def _original(self, split: str, index: int, found: Any) -> Objects:

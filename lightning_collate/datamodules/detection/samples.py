@@ -63,7 +63,7 @@ class TransformedAnnotations(Dataset[Any]):
             raise InputError(f"sample {index}: {error}") from error
         # In NumPy, whose calls cost a fraction of torch's.
         height, width = image.shape[1:]
-        boxes = target["boxes"].numpy().clip(0, np.float32([width, height, width, height]))
+        boxes = target["boxes"].numpy().clip(0, np.array([width, height] * 2, np.float32))
         sides = boxes[:, 2:] - boxes[:, :2]
         target["boxes"] = torch.from_numpy(boxes)
         if not (states_area and "area" in target):  # keypoints are scored by the outline's area

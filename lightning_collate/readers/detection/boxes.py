@@ -124,8 +124,8 @@ def _annotated_image(
 ) -> AnnotatedImage:
     turned, size = _turn(annotation, frame, notes), frame.displayed[::-1]
     scale = frame.displayed if annotation.normalised else (1, 1)
-    corners = np.array([box.corners for box in annotation.boxes], np.float64).reshape(-1, 2, 2)
-    corners = corners * scale
+    corners: np.ndarray = np.array([box.corners for box in annotation.boxes], np.float64)
+    corners = corners.reshape(-1, 2, 2) * scale
     if turned != 1:
         corners = shapes.upright_points(corners, turned, size)
         corners = np.where([turned in (6, 7), turned in (7, 8)], corners[:, ::-1], corners)

@@ -192,9 +192,11 @@ def _annotations(
 
 def _box(record: dict[str, Any], label: str, where: str) -> Box:
     x, y, width, height = numbers(record["bbox"], where)
-    unchecked = {"outline": record.get("segmentation"), "keypoints": record.get("keypoints") or ()}
+    outline, points = record.get("segmentation"), record.get("keypoints") or ()
     crowd = is_true(record.get("iscrowd"))
-    return Box((x, y, x + width, y + height), label, where, crowd, **unchecked)
+    return Box(
+        (x, y, x + width, y + height), label, where, crowd, outline=outline, keypoints=points
+    )
 
 
 def _keypoints(record: dict[str, Any], category: dict[str, Any], where: str) -> list[float]:
