@@ -124,7 +124,8 @@ class StreamingTask(TaskDataModule):
 
     def _forget_shards(self) -> None:
         self._tables: list[tuple[ShardedTable, int]] = []  # each with the rows that its head has
-        self._is_head_whole, self._stated_splits = True, set[str]()
+        self._evaluation_files: dict[str, str] = {}  # a file's URL -> its split
+        self._is_head_whole = True
 
     def _open_location(self, location: Any, split: str, taken: Sequence[str]) -> Source[Any]:
         if not self.streaming:
@@ -160,7 +161,7 @@ class StreamingTask(TaskDataModule):
             def read(notes: Notes) -> Iterator[Any]:
                 return table.source(table.all_rows()).splits["train"](notes)
 
-            self._stated_splits.add(split)
+            self._evaluation_files |= {file.url: split for file in files}
             warn_if_large(files, split)
             return replace(table.source(()), splits={split: read})
         head = parts.head(self.head_rows)
@@ -186,6 +187,10 @@ class StreamingTask(TaskDataModule):
         # The stream encodes the training rows for itself, so most of that work can be spared.
         is_used = self._is_head_whole or self._keeps_to_head or self._estimates_sizes
         facts = build(writer := MemoryWriter(), most_training_rows=None if is_used else TRIED_ROWS)
+        # The head alone may share too few inputs with the evaluation data for the checks to stop.
+        for url in (file.url for table, _ in self._tables for file in table.parts.files):
+            if split := self._evaluation_files.get(url):
+                facts["findings"].append((f"{url} is both training and {split} data", True))
         return writer.written(), facts
 
     def _task_streams(self, data: PreparedData) -> list[TaskStream]:
@@ -193,8 +198,8 @@ class StreamingTask(TaskDataModule):
             found = (data.store.array("keys")[data.rows(split)] for split in splits)
             return frozenset(key.tobytes() for keys in found for key in keys)
 
-        others = set(data.splits) - {"train"}
-        keys = keys_of(others - self._stated_splits), keys_of(others & self._stated_splits)
+        others, stated = set(data.splits) - {"train"}, set(self._evaluation_files.values())
+        keys = keys_of(others - stated), keys_of(others & stated)
         task, tables = self._detached(), [table for table, _ in self._tables]
         for table in tables[1:]:
             table.like = tables[0].source(()).columns

@@ -185,6 +185,7 @@ def test_a_temperature_over_streams_follows_their_estimated_sizes(tmp_path):
         ("folds needs all the data", {"folds": 3}),
         ("group_column needs", {"group_column": 0}),
         ("balance_classes needs", {"balance_classes": True}),
+        ("a.jsonl is both training and val data", {"val_path": "a.jsonl", "head_rows": 4}),
         ("utf-16 text", {"encoding": "utf-16"}),
         ("format=csv is not one of jsonl, parquet", {"format": "csv"}),
         ("reads JSON Lines and Parquet, .*a.csv", {"path": "a.csv"}),

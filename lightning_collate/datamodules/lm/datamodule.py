@@ -350,7 +350,8 @@ class LanguageModelDataModule(StreamingTask):
         draw_batch(figure, self._first_batch(), self.sizes_of("train").ravel())
 
     def _first_batch(self) -> dict[str, Any]:
-        dataset, indices = self.dataset_of("train"), next(iter(self.make_plan("train")))
+        dataset = self.head_of("train") or self.dataset_of("train")
+        indices = next(iter(self.make_plan("train")))
         return self.make_collator("train")([dataset[index] for index in indices])
 
     @property
