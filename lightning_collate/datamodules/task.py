@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 from lightning_collate.core.collator import Collator
 from lightning_collate.datamodules.classes import flagged_classes
 from lightning_collate.datamodules.splits import SPLITS
-from lightning_collate.datamodules.task_sources import TaskSources
+from lightning_collate.datamodules.task_cache import TaskCache
 from lightning_collate.loading.identity import UNSHOWN
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.options import with_options
@@ -23,7 +23,7 @@ from lightning_collate.storage.prepared import PreparedData, Schema, record_numb
 
 
 @with_options
-class TaskDataModule(TaskSources):
+class TaskDataModule(TaskCache):
     """A task of your own: override `read_records` and `encode_records`.
 
     It gets the cache, the splits, and `mode=inspect`, `test` and `predict`. It takes the options

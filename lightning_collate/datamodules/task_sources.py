@@ -1,4 +1,4 @@
-"""Where a task's records come from, and the key under which they are cached."""
+"""Where a task's records come from: paths, a mixture, ready Datasets or a sample."""
 
 import inspect
 import marshal
@@ -13,14 +13,9 @@ from attrs import field
 
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.datamodules.mixing import as_mixture
-from lightning_collate.datamodules.ready_records import needs_encoding, records_in
-from lightning_collate.datamodules.splits import SPLITS, one_by_one, split_of
-from lightning_collate.datamodules.subclassing import is_users, users_classes
-from lightning_collate.datamodules.task_findings import (
-    refuse_meaningless,
-    report,
-    with_unused_files,
-)
+from lightning_collate.datamodules.ready_records import records_in
+from lightning_collate.datamodules.splits import SPLITS
+from lightning_collate.datamodules.subclassing import users_classes
 from lightning_collate.errors import InputError
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.options import with_options
@@ -29,7 +24,6 @@ from lightning_collate.readers.joining import (
     UNLABELLED,
     amended,
     leaving,
-    merged,
     open_alike,
     telling,
 )
@@ -39,14 +33,8 @@ from lightning_collate.readers.mixed import open_mixed
 from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
 from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import records_digest, settings_digest
-from lightning_collate.storage.flat import Store
-from lightning_collate.storage.prepare import Encoder, Splitting, prepare
-from lightning_collate.storage.prepared import PreparedData, Schema
-from lightning_collate.training.lightning_internals import is_reloading
 
-HELD_OUT_FRACTION = 0.1
 SAMPLE_VERSION = 2  # raise it when a generated sample changes, so that it is written anew
-CACHED_HOOKS = ("read_records", "record_labels", "fit_schema", "encode_records")
 
 
 @with_options
@@ -70,8 +58,6 @@ class TaskSources(CollateDataModule):
     data_checks: Literal["stop", "warn"] = "stop"
 
     def __attrs_post_init__(self) -> None:
-        self._prepared: PreparedData | None = None
-        self._fixed_schema: Schema | None = None
         self._only: tuple[str, Any] | None = None
         self._is_generated = False
         self._roots: list[Path] = []
@@ -103,51 +89,11 @@ class TaskSources(CollateDataModule):
         """Write generated data, the same every time, for a run with no `path`. Return its path."""
         raise InputError(f"{type(self).__name__} has no data: set path, or train_dataset")
 
-    def cache_key(self) -> dict[str, Any]:
-        """All that the cached data depends on, beside the files and the splits.
-
-        By default that is the reading options and, for a subclass that reads or encodes, the
-        source of its module and the attributes that it sets.
-        """
-        key: dict[str, Any] = vars(self.read_options) | {"member": self.member}
-        if any(is_users(self, hook) for hook in CACHED_HOOKS):
-            key |= self._users_settings()
-            key["code"] = [(k.__qualname__, _code_of(k)) for k in users_classes(type(self))]
-        return key
-
     @property
     def read_options(self) -> ReadOptions:
         """The options that our own readers take."""
         options = attrs.fields_dict(type(self)).keys() & vars(ReadOptions()).keys()  # type: ignore[arg-type]
         return ReadOptions(**{name: getattr(self, name) for name in options})
-
-    @property
-    def prepared_data(self) -> PreparedData | None:
-        if self._prepared is None:
-            self.raw_datasets  # noqa: B018  (our own `load_datasets` prepares the data)
-        return self._prepared
-
-    def fix_schema(self, schema: Schema) -> None:
-        """From now on encode with this schema, in place of one that `fit_schema` learns."""
-        self._forget_data()
-        self._fixed_schema = schema
-
-    def use_schema(self, schema: Schema, *, inputs: Any = None) -> None:
-        """Encode with a checkpoint's schema, and read only `inputs` or `test_path` if given."""
-        self.fix_schema(schema)
-        if inputs is not None or self.test_path is not None:
-            self._only = ("test", self.test_path) if inputs is None else ("predict", inputs)
-            if self.prepared_data is None:
-                name = type(self).__name__
-                raise InputError(f"{name} loads its own data, and reads no other files")
-
-    def _forget_data(self) -> None:
-        # The model was built for this schema, and Lightning calls `setup` again for each stage.
-        has_schema = "data_schema" in vars(self) and not self._is_generated
-        if has_schema and (self._setup_may_set_datasets or is_reloading(self.trainer)):
-            self._fixed_schema = self.data_schema
-        self._prepared, self._is_generated = None, False
-        super()._forget_data()
 
     @property
     def _cache(self) -> Path:
@@ -156,69 +102,11 @@ class TaskSources(CollateDataModule):
     @property
     def _mixture(self) -> Mixture | None:
         ready = (self._given() | self._assigned()).get("train")
-        return as_mixture(self.path if ready is None else ready)
+        return ready if isinstance(ready, Mixture) else as_mixture(self.path)
 
     def _given(self) -> dict[str, Any]:
         found = {split: getattr(self, f"_{split}_dataset") for split in SPLITS}
         return {split: dataset for split, dataset in found.items() if dataset is not None}
-
-    def _prepare(self, encoder: Encoder) -> tuple[dict[str, Any], PreparedData | None]:
-        """The ready Datasets of tensors, which are used as they are, and all other data."""
-        assigned = {} if is_users(self, "load_datasets") else self._assigned()
-        ready = {} if self._only else self._given() | assigned
-        if several := [name for name in one_by_one(ready) if "/" in name]:
-            raise InputError(
-                f"a task takes one {split_of(several[0])} Dataset: join them in a ConcatDataset, "
-                "or give the Trainer the loaders of several DataModules"
-            )
-        if not ready or needs_encoding(next(iter(ready.values()))):
-            # A subclass that sets its training data has made its own splits.
-            return {}, self._cached(encoder, ready, 0 if "train" in assigned else HELD_OUT_FRACTION)
-        if "train" in ready or self.path is None:
-            if self.group_column is not None:
-                raise InputError("group_column needs data with columns, not a Dataset of tensors")
-            return ready, None
-        return ready, self._cached(encoder, {}, HELD_OUT_FRACTION)
-
-    def _cached(self, encoder: Encoder, ready: dict[str, Any], share: float) -> PreparedData:
-        self._roots = []
-        parts = self._sources(ready)
-        source, schema = merged(parts), self._fixed_schema
-        lone = None if self._only or ready or len(source.splits) > 1 else next(iter(source.splits))
-        # A folder with only test files is unsplit data, unless a model of other data is tested.
-        if lone not in (None, "train") and (schema is None or "lone_split" in schema):
-            source = replace(source, splits={"train": source.splits[str(lone)]})
-            source = telling(
-                source, [f"the data has only a {lone} split, so it is read as unsplit"]
-            )
-        fractions = partial(self._fractions_to_make, default=share)
-        splitting = Splitting(fractions, self.split_seed, self._fold, self.group_column)
-
-        def key() -> list[Any]:
-            return [
-                next(kind.__name__ for kind in type(self).__mro__ if not users_classes(kind)),
-                settings_digest(self.cache_key()),
-                [schema, splitting[1:], self.val_fraction, self.test_fraction, share],
-                [[part.format, list(part.splits), part.classes] for part in parts],
-                [str(at) for at in (self.path, self.val_path, self.test_path) if is_location(at)],
-                list(map(str, self._roots)),
-                [self._content_of(part) for part in parts if part.splits],
-            ]
-
-        build = partial(prepare, encoder=encoder, source=source, splitting=splitting, schema=schema)
-        store, facts = self._store(key, build)
-        if lone and lone not in source.splits:
-            facts["schema"] |= {"lone_split": lone}
-        data = with_unused_files(PreparedData(store, **facts), source, self._roots)
-        if self.data_checks == "stop":
-            refuse_meaningless(data)
-        report(data, type(self).__name__ if self._is_generated else None)
-        return data
-
-    def _store(
-        self, key: Callable[[], Any], build: Callable[..., dict[str, Any]]
-    ) -> tuple[Store, dict[str, Any]]:
-        return cache.open_or_build(self._cache, key(), build)
 
     def _content_of(self, source: Source[Any]) -> str:
         if source.version:
@@ -292,7 +180,7 @@ class TaskSources(CollateDataModule):
             raise InputError("val_path and test_path need training data too: set datamodule.path")
         self._is_generated = True
         owner = next(kind for kind in type(self).__mro__ if "write_sample" in vars(kind))
-        version = settings_digest(_code_of(owner)) if users_classes(owner) else SAMPLE_VERSION
+        version = settings_digest(code_of(owner)) if users_classes(owner) else SAMPLE_VERSION
         folder = self._cache / "samples" / f"{owner.__name__}-{version}"
         return self._open(cache.written_once(folder, self.write_sample))
 
@@ -326,7 +214,7 @@ class TaskSources(CollateDataModule):
         return Source("records", files, {"train": partial(self.read_records, data)})  # type: ignore[dict-item]
 
 
-def _code_of(kind: type) -> Any:
+def code_of(kind: type) -> Any:
     try:
         return inspect.getsource(inspect.getmodule(kind))  # type: ignore[arg-type]
     except (OSError, TypeError):  # a notebook has no source file
