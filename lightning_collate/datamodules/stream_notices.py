@@ -9,7 +9,8 @@ from lightning_collate.readers.streamed.json_lines import is_packed
 
 log = logging.getLogger(__name__)
 
-LARGE_BYTES = 256 * 2**20  # of a compressed shard, or of evaluation data
+LARGE_SPLIT_BYTES = 256 * 2**20
+LARGE_PACKED_BYTES = 32 * 2**20  # a smaller shard is unpacked in about a second
 
 
 @rank_zero_only
@@ -32,12 +33,12 @@ def say_what_a_stream_lacks(head_rows: int, is_whole: bool) -> None:
 
 @rank_zero_only
 def warn_if_large(files: list[ListedFile], split: str) -> None:
-    if split != "train" and sum(file.size for file in files) > LARGE_BYTES:
+    if split != "train" and sum(file.size for file in files) > LARGE_SPLIT_BYTES:
         log.warning(
             f"Data: each rank holds the {split} split in memory, and it is large: "
             f"datamodule.{split}_path= can name fewer shards"
         )
-    large = [file for file in files if is_packed(file) and file.size > LARGE_BYTES]
+    large = [file for file in files if is_packed(file) and file.size > LARGE_PACKED_BYTES]
     if split == "train" and large:
         log.warning(
             "Data: a compressed shard cannot be entered midway, so resuming unpacks it up to the "

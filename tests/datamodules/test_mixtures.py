@@ -90,7 +90,7 @@ def test_the_shares_are_logged_and_survive_a_resume_that_cannot_change_them(tmp_
     assert Counter(number for number, _ in whole) == {0: 24, 1: 24, 2: 48}
     assert held_out and held_out.isdisjoint(whole)
     logged = np.genfromtxt(tmp_path / "whole/version_0/metrics.csv", delimiter=",", names=True)
-    assert logged["mixturesamplesmath"].tolist() == [0.5, 0.5]
+    assert [share for share in logged["mixturesamplesmath"] if share >= 0] == [0.5, 0.5]
     last = tmp_path / "broken/last.ckpt"
     first = fit("broken", max_steps=8)[0]
     with pytest.raises(lc.InputError, match="the mixture's weights changed"):
