@@ -14,6 +14,7 @@ defaults:
 mode: train  # train, test, predict, inspect or export
 output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S}}  # under SLURM, the job's id
 seed: 0
+resume: false  # continue the run or the sweep in output_dir; start it if there is none
 ckpt_path: null  # to continue, test, predict or export from; `last` continues output_dir's run, if any
 input: null  # what mode=predict reads
 probabilities: false  # mode=predict gives each class's too
@@ -27,8 +28,14 @@ checkpoint:
   every_minutes: 10  # last.ckpt is also written after each epoch, and on SIGTERM
   every_n_steps: null
   monitor: null  # what best.ckpt is best at; by default the model's `monitor`, or val/loss
-  mode: null  # min or max; by default min for a loss
+  mode: null  # min or max; by default the model's `monitor_mode`, or min for a loss or an error
   check_finite: true  # a loss that is NaN or inf ends the run
+
+sweep:  # for -m search=optuna
+  stop_after_failures: 5  # if so many trials have failed and none has worked; null never stops
+  prune: false  # end a trial whose score is worse than the median of the earlier ones
+  prune_after_trials: 5  # prune none until so many have finished
+  prune_after_validations: 1  # nor before a trial's validation of this number
 
 hydra:
   run:
@@ -38,4 +45,4 @@ hydra:
     subdir: ${hydra.job.num}
   callbacks:
     sweep_table:
-      _target_: lightning_collate.app.sweeps.SweepTable
+      _target_: lightning_collate.app.sweeps.sweep.WatchSweep

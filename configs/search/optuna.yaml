@@ -5,7 +5,7 @@ defaults:
 
 hydra:
   sweeper:
-    direction: maximize
+    direction: null  # that of the monitored score
     n_trials: 20
     n_jobs: 1
     sampler:

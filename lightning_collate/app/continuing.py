@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_collate.app.building import Config
 from lightning_collate.app.cluster import was_requeued
+from lightning_collate.app.run_notes import NOTE_FILE, Note
 from lightning_collate.app.stored_run import KEY, load_weights
 from lightning_collate.errors import InputError
 from lightning_collate.training.checkpoint_files import Location, copy_whole, located
@@ -17,12 +18,17 @@ KEPT_BY_THE_OPTIMISER = ("lr", "weight_decay", "backbone_lr", "freeze_backbone")
 FREE_TO_CHANGE = ("num_workers", "pin_memory", "multiprocessing_context", "cache_dir", "path")
 
 
-def checkpoint_to_continue(config: Config, folder: Location) -> Location | None:
+def checkpoint_to_continue(config: Config, folder: Location, note: Note | None) -> Location | None:
     last = folder / "last.ckpt"
     if was_requeued(folder, config) and last.exists():
         log.info("This job was requeued, and continues from %s", last)
         return last
+    if note:
+        log.info("Continuing from %s", last)
+        return last
     if config["ckpt_path"] == "last":
+        if config["resume"] and config["job"]["in_sweep"]:  # without a note, it is another job's
+            return None
         return last if last.exists() else None
     return located(config["ckpt_path"]) if config["ckpt_path"] else None
 
@@ -54,8 +60,8 @@ def set_aside(folder: Location, metrics: Path) -> None:
         names = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
         free = next(name for name in names if not name.exists())
         free.mkdir(parents=True, exist_ok=True)
-        for file in earlier:
+        for file in [*earlier, *folder.glob(NOTE_FILE)]:
             file.rename(free / file.name)
         if metrics.exists():
             copy_whole(metrics, free / metrics.name)
-        log.info("Moved an earlier run's checkpoints to %s; ckpt_path=last continues a run", free)
+        log.info("Moved an earlier run's checkpoints to %s; resume=true continues a run", free)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
@@ -17,6 +18,7 @@ from lightning.fabric.utilities.data import suggested_max_num_workers
 
 from lightning_collate.app.building import Config, local_rank_count
 from lightning_collate.app.cluster import LAUNCHED, outer_launcher, slurm_requeuer
+from lightning_collate.app.messages import reason_for
 from lightning_collate.app.modes import run, warm_cache
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.errors import InputError
@@ -48,10 +50,13 @@ def launch(config: Config) -> float | None:
         with quiet_frameworks():
             signals = StopSignals(slurm_requeuer())
         code = _supervise(ranks, folder, signals)
-        for error in sorted(folder.glob("error.*")):
+        # The first is the cause: the other ranks then lose their connection.
+        for error in sorted(folder.glob("error.*"), key=lambda file: file.stat().st_mtime_ns):
             raise InputError(json.loads(error.read_text()))
         if code in (PREEMPTED, -signal.SIGTERM):
             raise SystemExit(PREEMPTED)
+        if code == -9:
+            raise InputError("a rank was killed, as for lack of memory")
         if code:
             raise InputError(f"a rank ended with exit code {code}")
         return json.loads((folder / "score.0").read_text())
@@ -106,7 +111,10 @@ def run_rank(folder: Path) -> None:
     rank = os.environ["LOCAL_RANK"]
     try:
         score = run(json.loads((folder / "config.json").read_text()))
-    except InputError as error:
-        (folder / f"error.{rank}").write_text(json.dumps(str(error)))
+    except Exception as error:
+        if not isinstance(error, InputError):
+            traceback.print_exc()
+        (draft := folder / f"draft.{rank}").write_text(json.dumps(reason_for(error)))
+        draft.rename(folder / f"error.{rank}")
         sys.exit(1)
     (folder / f"score.{rank}").write_text(json.dumps(score))

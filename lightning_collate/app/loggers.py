@@ -6,9 +6,10 @@ from typing import Any
 from hydra.utils import get_object
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
-SECRET_KEY = r"(?i)(^|_)(secret|password|credentials?)|(^|(api|access|auth|hf)_?)(key|token)$"
+from lightning_collate.app.messages import SECRET_KEY
+
 URL_SECRETS = r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?"  # a login, and a query that may sign it
-ADDED_BY_THE_APP = ("overridden", "direction")
+ADDED_BY_THE_APP = ("overridden", "job")
 
 
 def logger_configs(group: Any) -> list[Any]:

@@ -17,13 +17,20 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_collate.app.commands import continuing_command, key_of, say_command
+from lightning_collate.app.identity import identity_of
 from lightning_collate.app.messages import one_line
-from lightning_collate.app.sweeps import SweepTable
-from lightning_collate.app.unread_keys import refuse_unread_keys
+from lightning_collate.app.own_modules import allow_own_modules
+from lightning_collate.app.sweeps.ending import ending_sweep
+from lightning_collate.app.sweeps.records import Job
+from lightning_collate.app.sweeps.search_config import offer_search_configs
+from lightning_collate.app.sweeps.signals import is_stop, stoppable
+from lightning_collate.app.unread_keys import refuse_idle_options, refuse_unread_keys
 from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.errors import InputError
 
 REPLACEABLE = ("callbacks", "debug", "logger")  # groups in which a user's file replaces ours
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
 def main() -> None:
@@ -33,20 +40,19 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed by Hydra
     in_one_line = nullcontext if wants_traceback else _errors_in_one_line
 
-    def job(composed: DictConfig) -> float | None:
+    def job(composed: DictConfig, in_sweep: Job | None = None) -> float | None:
         # Hydra adds a line that names the failed job, which only a sweep needs.
         with in_one_line() if HydraConfig.get().mode == RunMode.RUN else nullcontext():
-            return _run(composed)
+            return _run(composed, in_sweep)
 
     try:
-        with in_one_line(), _our_configs() as folder:
+        with in_one_line(), _our_configs() as folder, ending_sweep():
+            offer_search_configs()
             _require_local(*(a for a in sys.argv if a.lstrip("+").startswith("output_dir=")))
             hydra.main(folder, "train", version_base="1.3")(job)()
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
-    finally:
-        SweepTable.print_if_swept()
 
 
 @contextmanager
@@ -74,7 +80,7 @@ def _errors_in_one_line() -> Iterator[None]:
         sys.exit(f"Error: {message}")
 
 
-def _run(composed: DictConfig) -> float | None:
+def _run(composed: DictConfig, in_sweep: Job | None) -> float | None:
     """Returns the validation score, for a sweeper to optimise."""
     runtime = HydraConfig.get()
     if runtime.mode == RunMode.MULTIRUN and "TORCHELASTIC_RUN_ID" in os.environ:
@@ -84,23 +90,42 @@ def _run(composed: DictConfig) -> float | None:
     wanted = config["required_data"]
     if wanted and config["mode"] in ("train", "inspect") and not config["datamodule"].get("path"):
         raise InputError(f"set datamodule.path= to {wanted}")
-    _require_local(config["output_dir"])
+    trial = in_sweep.trial if in_sweep else None
+    refuse_idle_options(composed, is_search=trial is not None)
+    _require_local(output_dir := config["output_dir"])
     config["output_dir"] = runtime.runtime.output_dir
     if runtime.mode == RunMode.MULTIRUN and config["checkpoint"]["folder"]:
         config["checkpoint"]["folder"] += f"/{runtime.sweep.subdir}"
-    overrides = runtime.overrides.task
-    config["overridden"] = [override.lstrip("+~").partition("=")[0] for override in overrides]
-    direction = runtime.mode == RunMode.MULTIRUN and runtime.sweeper.get("direction")
-    config["direction"] = getattr(direction, "name", None)
-    # A user's `_target_` may lie in the working folder, or beside their configs.
-    folders = [Path(s.path) for s in runtime.runtime.config_sources if s.provider == "command-line"]
-    for folder in (Path.cwd(), *folders, *(folder.parent for folder in folders)):
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
+    config["overridden"] = list(map(key_of, runtime.overrides.task))
+    sweeper: Any = OmegaConf.to_container(runtime.sweeper, resolve=True) if trial else {}
+    config["job"] = {
+        "identity": identity_of(composed),
+        "in_sweep": in_sweep is not None,
+        "trial": trial,
+        "storage": sweeper.get("storage"),
+    }
+    allow_own_modules(runtime)
+    is_single = runtime.mode == RunMode.RUN and config["mode"] == "train"
+    with (
+        _saying_how_to_continue(str(runtime.run.dir), str(output_dir))
+        if is_single
+        else nullcontext()
+    ):
+        from lightning_collate.app.launching import launch
 
-    from lightning_collate.app.launching import launch
+        return launch(config)
 
-    return launch(config)
+
+@contextmanager
+def _saying_how_to_continue(folder: str, output_dir: str) -> Iterator[None]:
+    is_first = all(os.environ.get(name, "0") == "0" for name in RANK_VARIABLES)
+    try:
+        with stoppable():
+            yield
+    except BaseException as error:
+        if is_stop(error) and is_first:
+            say_command("To continue:", continuing_command("hydra.run.dir", folder, output_dir))
+        raise
 
 
 def _name_run_after_slurm_job() -> None:

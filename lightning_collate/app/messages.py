@@ -13,6 +13,7 @@ from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.errors import InputError, did_you_mean
 
 GROUPS = [folder.name for folder in CONFIG_FOLDER.iterdir() if folder.is_dir()]
+SECRET_KEY = r"(?i)(^|_)(secret|password|credentials?)|(^|(api|access|auth|hf)_?)(key|token)$"
 # The Hydra configs that come with an extra, and its name.
 EXTRAS = {
     "hydra/launcher/joblib": "joblib",
@@ -61,6 +62,21 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
     if isinstance(error, OverrideParseException):
         return printable(f"cannot read {error.override}: quote a value, as in key=\"'a b=c'\"")
     return printable(text.splitlines()[0])
+
+
+def reason_for(error: BaseException) -> str:
+    """Any error in one line."""
+    return one_line(error) or printable(
+        f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+    )
+
+
+def contradiction(monitor: str, mode: str) -> str:
+    better, other = ("lower", "max") if mode == "min" else ("higher", "min")
+    return (
+        f"a {better} {monitor} is better: leave hydra.sweeper.direction out, or set "
+        f"hydra.sweeper.direction={mode}imize. If it is not, set checkpoint.mode={other}"
+    )
 
 
 def _known_keys(arguments: Sequence[str]) -> list[str]:

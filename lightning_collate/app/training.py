@@ -12,14 +12,18 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_collate.app import stored_run
 from lightning_collate.app.building import Config, build_datamodule, build_model, build_trainer
 from lightning_collate.app.class_report import report_classes
-from lightning_collate.app.cluster import note_job
+from lightning_collate.app.cluster import is_first_rank, note_job
 from lightning_collate.app.continuing import checkpoint_to_continue, require_same_run, set_aside
+from lightning_collate.app.data_digests import digests_without_trainer, require_same_data
+from lightning_collate.app.messages import say, table
+from lightning_collate.app.monitoring import monitored_score
 from lightning_collate.app.pictures import draw_curves
 from lightning_collate.app.progress import History
 from lightning_collate.app.reporting import report_examples, report_metrics
+from lightning_collate.app.run_notes import Note, WriteNote, note_to_resume, tell_sweep
 from lightning_collate.app.saved_results import check_draw
 from lightning_collate.app.stored_run import KEY, StoreRun, read_checkpoint
-from lightning_collate.app.sweeps import record_score
+from lightning_collate.app.sweeps.records import FINISHED, PRUNED
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
 from lightning_collate.training.checkpoint import ExactCheckpoint
@@ -29,12 +33,18 @@ from lightning_collate.training.stopping import ExitOnSigterm
 
 log = logging.getLogger(__name__)
 
+# By split, since a model may log a validation and a test score under one name.
+Scores = dict[str, dict[str, float]]
+
 
 def train(config: Config) -> float | None:
     output_dir = Path(config["output_dir"])
     folder = located(config["checkpoint"]["folder"] or output_dir / "checkpoints")
-    resumed = checkpoint_to_continue(config, folder)
+    note = note_to_resume(config, folder)
     datamodule = build_datamodule(config["datamodule"])
+    if note and note.get("result") and (output_dir / "metrics.json").exists():
+        return _repeat_result(config, note, datamodule)
+    resumed = checkpoint_to_continue(config, folder, note)
     if hasattr(type(datamodule), "data_info"):
         datamodule.prepare_data()
     model = build_model(config.get("model"), getattr(datamodule, "data_info", {}))
@@ -44,12 +54,13 @@ def train(config: Config) -> float | None:
     if resumed:
         require_same_run(read_checkpoint(resumed), store.stored, datamodule, model)
 
-    settings = config["checkpoint"]
-    monitor = settings["monitor"] or getattr(model, "monitor", "val/loss")
-    saver, history = ExactCheckpoint(**settings | {"folder": folder, "monitor": monitor}), History()
-    if config["direction"] and not config["direction"].startswith(saver.mode):
-        raise InputError(f"to search on {monitor}, set hydra.sweeper.direction={saver.mode}imize")
-    trainer = build_trainer(config, [store, history, saver, ExitOnSigterm()], logs=True)
+    monitor, mode = monitored_score(config, model)
+    settings = config["checkpoint"] | {"folder": folder, "monitor": monitor, "mode": mode}
+    _hide_own_advice(config["job"]["in_sweep"])
+    history, noting = History(), WriteNote(config, folder, note)
+    pruning = _pruning(config, monitor)
+    own = [store, history, noting, *pruning, ExactCheckpoint(**settings), ExitOnSigterm()]
+    trainer = build_trainer(config, own, logs=True)
     if trainer.is_global_zero:
         if not (resumed and resumed.parent.resolve() == folder.resolve()):
             set_aside(folder, output_dir / "metrics.json")
@@ -57,7 +68,7 @@ def train(config: Config) -> float | None:
         (output_dir / "metrics.json").unlink(missing_ok=True)
         note_job(folder, config)
     if config["score_before"] and not resumed:
-        history.before = _scores(trainer, model, datamodule)
+        history.before = _joined(_scores(trainer, model, datamodule))
     ckpt_path = str(resumed) if resumed else None
     trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
 
@@ -68,13 +79,44 @@ def train(config: Config) -> float | None:
     if trainer.is_global_zero and hasattr(model, "save_pretrained"):
         model.save_pretrained(output_dir / "pretrained")
         log.info("Saved for from_pretrained: %s", output_dir / "pretrained")
-    score = _evaluate(trainer, model, datamodule, config, history.before).get(monitor)
+    scores = _evaluate(trainer, model, datamodule, config, history.before)
+    score = scores["val"].get(monitor)
     if trainer.is_global_zero:
         draw_curves(history.epochs, output_dir / "curves.png")
-        task = type(datamodule).__name__.removesuffix("DataModule").lower()
-        record_score(output_dir, task, monitor, saver.mode, score)
+        noting.finish(
+            status=PRUNED if any(each.has_pruned for each in pruning) else FINISHED,
+            task=type(datamodule).__name__.removesuffix("DataModule").lower(),
+            monitor=monitor,
+            mode=mode,
+            score=score,
+            metrics=scores["test"] | scores["val"],
+        )
         log.info("Best checkpoint: %s", best)
     return score
+
+
+def _repeat_result(config: Config, note: Note, datamodule: Any) -> float | None:
+    now = digests_without_trainer(datamodule, config["datamodule"])
+    require_same_data(note["data"], now, "this run")
+    if is_first_rank():
+        tell_sweep(config, data=note["data"], **note["result"])
+        say(f"The run in {config['output_dir']} has finished, so nothing is trained.", "")
+        say(*table(list(note["result"]["metrics"].items())))
+    return note["result"]["score"]
+
+
+def _hide_own_advice(in_sweep: bool) -> None:
+    """`ExactCheckpoint` says how to continue one job, where a sweep gives one command for all."""
+    logger = logging.getLogger(ExactCheckpoint.__module__)
+    logger.filters = [lambda record: "ckpt_path=" not in record.msg] if in_sweep else []
+
+
+def _pruning(config: Config, monitor: str) -> list[Any]:
+    if not config["sweep"]["prune"]:
+        return []
+    from lightning_collate.app.sweeps.pruning import Pruning  # it needs the optuna extra
+
+    return [Pruning(config, monitor)]
 
 
 def test(config: Config) -> None:
@@ -98,14 +140,14 @@ def test(config: Config) -> None:
                 "made from it may hold training samples; datamodule.test_path= tests a whole file."
             )
     trainer = build_trainer(config, [ExitOnSigterm()])
-    if not _evaluate(trainer, model, datamodule, config, {}):
+    if not _joined(_evaluate(trainer, model, datamodule, config, {})):
         raise InputError("there is no test data: set datamodule.test_path=")
 
 
-def _scores(trainer: Trainer, model: Any, datamodule: Any) -> dict[str, float]:
+def _scores(trainer: Trainer, model: Any, datamodule: Any) -> Scores:
     if trainer.datamodule is None:  # type: ignore[attr-defined]
         datamodule.prepare_data()
-    metrics: dict[str, float] = {}
+    metrics: Scores = {"val": {}, "test": {}}
     for split, evaluate, step in (
         ("val", trainer.validate, "validation_step"),
         ("test", trainer.test, "test_step"),
@@ -114,15 +156,19 @@ def _scores(trainer: Trainer, model: Any, datamodule: Any) -> dict[str, float]:
             datamodule.setup(evaluate.__name__)
         if datamodule.dataset_of(split) is not None and is_overridden(step, model):
             for scores in evaluate(model, datamodule=datamodule, verbose=False):
-                metrics |= scores
+                metrics[split] |= scores
     return metrics
+
+
+def _joined(scores: Scores) -> dict[str, float]:
+    return scores["val"] | scores["test"]
 
 
 def _evaluate(
     trainer: Trainer, model: Any, datamodule: Any, config: Config, before: dict[str, float]
-) -> dict[str, float]:
+) -> Scores:
     metrics = {f"before/{name}": score for name, score in before.items()}
-    metrics |= _scores(trainer, model, datamodule)
+    metrics |= _joined(scores := _scores(trainer, model, datamodule))
     if trainer.is_global_zero:
         data, output_dir = datamodule.prepared_data, Path(config["output_dir"])
         report_metrics(metrics, output_dir, data.warnings if data else [])
@@ -132,7 +178,7 @@ def _evaluate(
         if "test" not in datamodule.datasets:
             log.info("There is no test split: datamodule.test_path= or test_fraction= gives one.")
         report_examples(trainer, model, datamodule)
-    return metrics
+    return scores
 
 
 def _near(resumed: Location | None) -> list[Location]:

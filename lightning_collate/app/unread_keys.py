@@ -23,3 +23,12 @@ def refuse_unread_keys(composed: DictConfig, hydra_config: Any) -> None:
         if not (is_named or key in known or key.partition(".")[0] in BUILT):
             hint = did_you_mean(key, [*known, *GROUPS])
             raise InputError(f"nothing reads the key {key}{hint}")
+
+
+def refuse_idle_options(config: DictConfig, is_search: bool) -> None:
+    if not isinstance(config.resume, bool):
+        raise InputError(f"resume must be true or false, not {config.resume!r}")
+    if config.resume and config.mode != "train":
+        raise InputError("resume=true has an effect only with mode=train")
+    if config.sweep.prune and not is_search:
+        raise InputError("sweep.prune=true has an effect only with -m search=optuna")

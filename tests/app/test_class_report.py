@@ -2,7 +2,6 @@
 
 import csv
 import json
-from statistics import fmean, stdev
 
 import pytest
 from processes import cli
@@ -59,20 +58,6 @@ def test_a_run_reports_classes_errors_and_warnings_and_predicts_the_unlabelled_s
     assert (first["Id"], float(first["p(@b)"])) == ("090", shares["@b"])
     [again] = lc.predict(best, [text(90)], probabilities=True, accelerator="cpu")
     assert again["probabilities"] == pytest.approx(shares, abs=1e-5)
-
-
-def test_a_sweep_over_folds_ends_with_their_mean_and_spread(tmp_path):
-    write(tmp_path, {"a.csv": table(range(40))})
-    sweep = [f"datamodule.path=[{tmp_path}/a.csv]", "datamodule.folds=2", "datamodule.fold=0,1"]
-    output = cli("-m", *RNN, *sweep, f"output_dir={tmp_path}/run").succeeded().output
-    losses = [read_json(tmp_path / f"run/{job}/metrics.json")["val/loss"] for job in range(2)]
-    [summary] = read_json(tmp_path / "run/folds.json")
-    assert summary["scores"]["val/loss"] == {
-        "mean": fmean(losses),
-        "std": stdev(losses),
-        "folds": 2,
-    }
-    assert f"{fmean(losses):.4f}" in output.split("std")[-1]
 
 
 def test_multi_label_images_from_training_to_prediction(tmp_path):

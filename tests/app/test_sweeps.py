@@ -1,13 +1,19 @@
+import itertools
 import json
 import os
-import subprocess
-import sys
+from dataclasses import replace
+from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
-from processes import ROOT, TIMEOUT, cli
+from parabola import csv_rows, write_configs
+from processes import ROOT, _main, cli, on_ranks
 from tasks import QUICK, SMALL
+
+from lightning_collate.app.sweeps.records import FAILED, FINISHED, Job
+from lightning_collate.app.sweeps.report import report_sweep
 
 SWEEP = ["-m", *SMALL["rnn"], *QUICK]
 TWO_RANKS = [
@@ -30,20 +36,68 @@ def test_a_grid_ends_with_a_table_sorted_within_each_task_and_shares_the_cache(t
     for job, _, metric, score, *_ in rows:
         metrics = json.loads((tmp_path / job / "metrics.json").read_text())
         assert metrics[metric] == pytest.approx(float(score), abs=1e-4)
-    assert output.endswith((tmp_path / "sweep.txt").read_text())
+    assert (tmp_path / "sweep.txt").read_text() in output and output.count("Best: job") == 2
     assert len(list(tmp_path.glob("cache/data/*/manifest.json"))) == 2
+
+
+def test_a_sweep_over_folds_ends_with_their_mean_and_spread(tmp_path):
+    for name, numbers in {"a": range(40), "test": range(40, 48)}.items():
+        rows = "".join(f"word {n},{'ab'[n % 2]}\n" for n in numbers)
+        (tmp_path / f"{name}.csv").write_text(f"text,label\n{rows}")
+    run = [*SWEEP, f"datamodule.path=[{tmp_path}/a.csv]", f"output_dir={tmp_path}/run"]
+    run += [
+        f"datamodule.test_path={tmp_path}/test.csv",
+        "datamodule.folds=2",
+        "datamodule.fold=0,1",
+    ]
+    output = cli(*run).succeeded().output
+    scores = [json.loads((tmp_path / f"run/{job}/metrics.json").read_text()) for job in range(2)]
+    [row] = csv_rows(tmp_path / "run/sweep.csv")
+    for name in ("val/loss", "test/loss"):
+        values = [each[name] for each in scores]
+        assert (float(row[name]), float(row[f"{name} std"])) == (fmean(values), stdev(values))
+        assert f"{fmean(values):.4f}" in output.split("std")[-2]
+    (tmp_path / "test.csv").write_text(f"text,label\n{rows.replace('word 40', 'other')}")
+    refused = cli(*run, "resume=true")
+    assert refused.codes == [1] and "the validation or test data changed" in refused.output
+
+
+def test_a_setting_is_ranked_by_its_mean_validation_score_and_only_if_no_run_is_missing(tmp_path):
+    scores = {"=a": [0.9, 0.1], "b": [0.6, 0.5], "$c^$": [0.99, None]}
+    jobs = []
+    for name, seed in itertools.product(scores, (0, 1)):
+        score = scores[name][seed]
+        job = Job(len(jobs), [f"model.name={name}", f"seed={seed}"], status=FAILED)
+        metrics = {"test/f1": 1 - (score or 0)}
+        ended = replace(job, status=FINISHED, monitor="val/f1", score=score, metrics=metrics)
+        jobs.append(ended if score else job)
+    report_sweep(SimpleNamespace(jobs=dict(enumerate(jobs)), folder=tmp_path, is_search=False))
+    rows = [(r["model.name"], r["score"], r["runs"]) for r in csv_rows(tmp_path / "sweep.csv")]
+    assert rows == [("b", "0.55", "2"), ("'=a", "0.5", "2"), ("$c^$", "0.99", "1")]
+    assert len(csv_rows(tmp_path / "jobs.csv")) == 6 and (tmp_path / "sweep.png").exists()
 
 
 def test_a_failed_job_still_leaves_the_table(tmp_path):
     outcome = cli(*SWEEP, "datamodule.batch_size=8,0", f"output_dir={tmp_path}")
     assert outcome.codes == [1] and [row[1] for row in rows_of(tmp_path)] == ["rnn", "unfinished"]
+    assert "1 of 2 jobs failed:\n  job 1: batch_size must be" in outcome.output
 
 
-def test_the_joblib_launcher(tmp_path):
-    # Not through `cli`: a multiprocessing child would wait for joblib's idle workers as it exits.
-    run = [*SWEEP, "seed=1,2", "hydra/launcher=joblib", f"output_dir={tmp_path}"]
-    subprocess.run([sys.executable, ROOT / "train.py", *run], check=True, timeout=TIMEOUT)
-    assert sorted(row[-1] for row in rows_of(tmp_path) if row[1] == "rnn") == ["seed=1", "seed=2"]
+def test_joblibs_workers_save_when_the_sweep_is_told_to_stop(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPS", str(steps := tmp_path / "steps"))
+    run = ["-m", *write_configs(tmp_path), "seed=1,2", f"output_dir={tmp_path}/run"]
+    joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    stopped = on_ranks(1, _signalled_by_a_worker, *run, *joblib)
+    assert stopped.codes == [143] and "hydra/launcher=joblib" in stopped.output.splitlines()[-1]
+    assert any(tmp_path.glob("run/*/checkpoints/last.ckpt"))
+    cli(*run, "resume=true").succeeded()
+    assert sorted(steps.read_text().splitlines()) == [f"{j} {n}" for j in "01" for n in range(6)]
+
+
+def _signalled_by_a_worker(*arguments):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    os.environ.update(SIGNAL="SIGTERM 1", SWEEP_PID=str(os.getpid()), PYTHONPATH=paths)
+    _main(*arguments)
 
 
 def test_the_slurm_config_composes():

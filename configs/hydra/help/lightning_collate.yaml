@@ -9,7 +9,7 @@ template: |-
     lightning-collate datamodule=rnn datamodule.path=my.csv   your own file, folder, archive or URL
     lightning-collate mode=inspect datamodule=rnn datamodule.path=my.csv
     lightning-collate ... trainer=ddp                         on every GPU
-    lightning-collate ... ckpt_path=runs/a/checkpoints/last.ckpt
+    lightning-collate ... output_dir=runs/a resume=true       continue a run or a sweep
     lightning-collate mode=test ckpt_path=runs/a/checkpoints/best.ckpt
     lightning-collate mode=predict ckpt_path=runs/a/checkpoints/best.ckpt input=new.txt
     lightning-collate mode=export ckpt_path=runs/a/checkpoints/best.ckpt

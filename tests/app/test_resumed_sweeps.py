@@ -1,0 +1,97 @@
+"""`resume=true`, for a grid and for a single run."""
+
+import shutil
+import signal
+
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+from parabola import cli, command_after, csv_rows, write_configs
+
+from lightning_collate.app.commands import text_override
+
+
+@pytest.fixture
+def steps(tmp_path, monkeypatch):
+    """Returns the `<job> <step>` lines of the steps trained since it was last called."""
+    monkeypatch.setenv("STEPS", str(file := tmp_path / "steps"))
+
+    def taken():
+        lines = file.read_text().splitlines() if file.exists() else []
+        file.unlink(missing_ok=True)
+        return lines
+
+    return taken
+
+
+def test_a_grid_that_is_terminated_and_killed_ends_as_an_unbroken_one(tmp_path, steps, monkeypatch):
+    grid = ["-m", *write_configs(tmp_path), "model.lr=0.1,0.2,0.3", "seed=1,2"]
+    whole, broken = tmp_path / "whole", tmp_path / "it's broken"
+    cli(*grid, f"output_dir={whole}").succeeded()
+    every_step = steps()
+
+    monkeypatch.setenv("SIGNAL", "SIGTERM 9")
+    stopped = cli(*grid, f'output_dir="{broken}"')
+    assert stopped.codes == [143] and "ckpt_path=" not in stopped.output
+    assert steps() == every_step[:9]
+    again = command_after("To continue it:", stopped.output)
+    monkeypatch.setenv("SIGNAL", "SIGKILL 13")
+    assert cli(*again).codes == [-signal.SIGKILL] and steps() == every_step[9:22]
+    monkeypatch.delenv("SIGNAL")
+    cli(*again).succeeded()
+    assert steps() == every_step[20:]  # from the end of the killed job's first epoch
+
+    cli(*again, "checkpoint.every_minutes=3", "hydra/launcher=submitit_local").succeeded()
+    assert steps() == [] and not (broken / ".submitit").exists()
+    for name in ("sweep.txt", "sweep.csv", "jobs.csv"):
+        assert (broken / name).read_text() == (whole / name).read_text()
+
+
+def test_a_job_is_known_by_its_config_and_its_data(tmp_path, steps):
+    (data := tmp_path / "data").write_text("1")
+    run = ["-m", *write_configs(tmp_path), f"datamodule.path={data}", "trainer.max_epochs=1"]
+    run += [f"output_dir={tmp_path}/run"]
+    cli(*run, "model.lr=0.1,0.2", "resume=true").succeeded()
+    steps()
+    cli(*run, "model.lr=0.05,2e-1,0.1", "resume=true").succeeded()
+    assert steps() == ["2 0", "2 1"]
+    rows = csv_rows(tmp_path / "run/sweep.csv")
+    assert [(r["job"], r["model.lr"]) for r in rows] == [("1", "0.2"), ("0", "0.1"), ("2", "0.05")]
+
+    # Without resume, job 0 is another. It fails before it has moved the old checkpoints aside.
+    mistyped = [*run, "model.lr=0.3", "+model.unknown=1"]
+    assert cli(*mistyped).codes == [1]
+    shutil.rmtree(tmp_path / "run/1")
+    cli(*run, "model.lr=0.1", "resume=true").succeeded()
+    assert steps() == ["1 0", "1 1"]
+
+    data.write_text("2")
+    refused = cli(*run, "model.lr=0.4,0.1", "resume=true")
+    assert refused.codes == [1] and "changed since job 1 was trained" in refused.output
+    assert steps() == []
+
+
+def test_a_single_run_continues_ends_and_goes_on_for_longer(tmp_path, steps, monkeypatch):
+    (data := tmp_path / "data").write_text("1")
+    run = [*write_configs(tmp_path), f"datamodule.path={data}", f"output_dir={tmp_path}/run"]
+    monkeypatch.setenv("SIGNAL", "SIGTERM 3")
+    stopped = cli(*run)
+    monkeypatch.delenv("SIGNAL")
+    assert command_after("To continue:", stopped.output)[-2:] == [run[-1], "resume=true"]
+    run += ["resume=true"]
+    assert "model.lr was 0.1 and is now 0.2" in cli(*run, "model.lr=0.2").output
+    data.write_text("2")
+    assert "datamodule.path changed" in cli(*run).output
+    data.write_text("1")
+    cli(*run).succeeded()
+    assert "nothing is trained" in cli(*run).succeeded().output
+    cli(*run, "trainer.max_epochs=4").succeeded()
+    assert steps() == [f"run {step}" for step in range(8)]
+
+
+@pytest.mark.parametrize(
+    "text", ["runs/a", "3", "null", "a b,c", 'it\'s "x"', "${x}", "é\\", "a=b"]
+)
+def test_a_printed_folder_is_read_back_as_it_is(text):
+    value = OverridesParser.create().parse_override(text_override("key", text)).value()
+    assert OmegaConf.create({"key": getattr(value, "text", value)}).key == text
