@@ -111,6 +111,15 @@ def test_each_export_gives_our_predictions_in_a_process_without_us(tmp_path):
     assert again.image_preprocessing["size"] == [160, 160]
 
 
+def test_a_first_release_classifier_says_what_to_export_without_its_data():
+    stored = torch.load(STORED / "mixup.ckpt")["lightning_collate"]["schema"]
+    datamodule = lc.MixUpDataModule("gone.npz")
+    datamodule.fix_schema(stored)
+    steps = datamodule.image_preprocessing
+    assert (steps["resize"], steps["keep_aspect"]) == (stored["size"], False)
+    assert steps["mean"] == stored["mean"] and datamodule.classes == stored["classes"]
+
+
 def test_a_model_without_the_hook_is_refused_by_name(tmp_path):
     outcome = cli("mode=export", f"ckpt_path={STORED}/rnn.ckpt", f"output_dir={tmp_path}")
     assert outcome.codes == [1] and "RNNClassifier has none" in outcome.output
