@@ -36,9 +36,8 @@ class ImageClassificationBase(ImageDataModule):
         schema = super().data_schema
         if not self.is_released_run:
             return schema | RULES
-        training = self.raw_datasets.get("train")
         is_newly_fitted = not self._fixed_schema or RULES.keys() & schema
-        if is_newly_fitted and isinstance(training, StoredImages):
+        if is_newly_fitted and isinstance(training := self.raw_datasets.get("train"), StoredImages):
             schema = schema | released_statistics(training)
         return {name: value for name, value in schema.items() if name not in RULES}
 
