@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import (
+    HydraException,
+    InstantiationException,
+    MissingConfigException,
+    OverrideParseException,
+)
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -61,6 +66,8 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
         return printable(f"there is no key {unknown[1]}{hint or '; a + before it adds a new key'}")
     if isinstance(error, OverrideParseException):
         return printable(f"cannot read {error.override}: quote a value, as in key=\"'a b=c'\"")
+    if isinstance(error, InstantiationException):  # the second line has the cause
+        return printable(" ".join(text.splitlines()[:2]))
     return printable(text.splitlines()[0])
 
 

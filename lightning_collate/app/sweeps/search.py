@@ -59,7 +59,6 @@ class Search:
         if grid := self._space.grid:
             total = min(total, math.prod(map(len, grid.values())))
         stopped = self._recall(earlier)
-        self._replay(earlier)
         numbers = iter(range(len(earlier), total))
         (self._sweep.folder / RESULTS_FILE).unlink(missing_ok=True)
         try:
@@ -67,7 +66,7 @@ class Search:
                 self._try(stopped[: self._batch_size])
                 del stopped[: self._batch_size]
             while batch := list(itertools.islice(numbers, self._batch_size)):
-                self._try([(number, self._study.ask()) for number in batch])
+                self._try([(number, self._ask(number)) for number in batch])
         finally:
             self._write_results()
         failures = self._failures(list(self._sweep.jobs.values()))
@@ -99,23 +98,13 @@ class Search:
         say(f"Resuming {self._sweep.folder}: {len(ended)} trial(s) have ended.")
         return [(n, self._study.reopen(t.number)) for n, t in enumerate(earlier) if n not in ended]
 
-    def _replay(self, earlier: list[FrozenTrial]) -> None:
-        """A study does not keep its sampler's generator, which would draw the same values again."""
-        direction, sampler = self._study.optuna.direction, self._study.optuna.sampler
-        copy = optuna.create_study(direction=direction.name.lower(), sampler=sampler)
-        for start in range(0, len(earlier), self._batch_size):
-            batch = earlier[start : start + self._batch_size]
-            trials = [copy.ask() for _ in batch]
-            for trial in trials:
-                self._space.suggest(trial)
-            for trial, then in zip(trials, batch, strict=True):
-                for step, score in then.intermediate_values.items():
-                    trial.report(score, step)
-                if then.state in STATUSES:
-                    tell(copy, trial.number, then.state, then.value)
+    def _ask(self, number: int) -> optuna.Trial:
+        self._study.optuna.sampler = self._space.sampler(number)
+        self._space.suggest(trial := self._study.ask())
+        return trial
 
     def _try(self, batch: list[tuple[int, optuna.Trial]]) -> None:
-        for _, trial in batch:
+        for _, trial in batch:  # one that was stopped may lack a value, or an option may be new
             self._space.suggest(trial)
         jobs = self._sweep.plan([Job(n, self._space.overrides(t.params)) for n, t in batch])
         for job, (_, trial) in zip(jobs, batch, strict=True):
@@ -190,7 +179,7 @@ class Search:
         """The table's first row, unless other sweeps have found a better one in a shared study."""
         sign = -1 if self._study.mode == "max" else 1
         scored = self._study.optuna.get_trials(states=[TrialState.COMPLETE])
-        if best := min(scored, key=lambda t: (sign * t.value, t.number), default=None):
+        if best := min(scored, key=lambda t: (sign * t.values[0], t.number), default=None):
             results = {"name": "optuna", "best_params": best.params, "best_value": best.value}
             OmegaConf.save(OmegaConf.create(results), self._sweep.folder / RESULTS_FILE)
             if best.number not in [trial.number for trial in self._study.trials]:

@@ -28,6 +28,7 @@ SAMPLERS = {
 @dataclass
 class SearchConfig:
     _target_: str = f"{PLUGINS}.OptunaSearch"
+    _recursive_: bool = False  # the search builds the sampler and the storage itself
     defaults: list[Any] = field(default_factory=lambda: [{"sampler": "tpe"}])
     sampler: Any = MISSING
     direction: Any = None

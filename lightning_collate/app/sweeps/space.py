@@ -1,5 +1,6 @@
 """A search's options, read from Hydra's override grammar, and the sampler that draws them."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_collate.app.commands import key_of
 from lightning_collate.errors import InputError
+
+SEEDED_ONCE = (".GridSampler", ".QMCSampler")  # their seed fixes one order for the whole search
 
 
 @dataclass
@@ -66,9 +69,12 @@ class Space:
         drawn = [key for key in sorted(params) if key not in self.fixed]
         return [*(f"{key}={params[key]}" for key in drawn), *self.fixed.values()]
 
-    def sampler(self) -> optuna.samplers.BaseSampler:
+    def sampler(self, trial: int = 0) -> optuna.samplers.BaseSampler:
+        """Each trial has a seed of its own, or a continued search would repeat its first values."""
         options: Any = OmegaConf.to_container(self._config.hydra.sweeper.sampler, resolve=True)
         options = {key: value for key, value in options.items() if value is not None}
+        if trial and "seed" in options and not options["_target_"].endswith(SEEDED_ONCE):
+            options["seed"] = zlib.crc32(f"{options['seed']} {trial}".encode())
         if self.grid is None:
             return instantiate(options, _convert_="all")
         return instantiate(options | {"_partial_": True})(self.grid)
