@@ -12,6 +12,9 @@ from lightning_collate.app.building import Config
 from lightning_collate.datamodules.splits import split_of
 from lightning_collate.errors import InputError
 from lightning_collate.loading.identity import UNSHOWN
+from lightning_collate.loading.mixture import Mixture
+from lightning_collate.loading.streams.kinds import is_stream
+from lightning_collate.loading.streams.stream import Stream
 from lightning_collate.storage.cache import file_digest
 from lightning_collate.storage.fingerprint import fingerprint
 from lightning_collate.storage.flat import FlatDataset
@@ -33,7 +36,11 @@ def data_digests(datamodule: Any, options: Config) -> Digests:
             if is_file and os.path.getsize(value) <= LARGEST_HASHED_BYTES:
                 digests[f"the file at datamodule.{name}"] = file_digest(Path(value))
     for name, dataset in datamodule.raw_datasets.items():
-        if split_of(name) != "predict" and isinstance(dataset, Sized):
+        if is_stream(dataset):
+            sources = dataset.sources if isinstance(dataset, Mixture) else [dataset]
+            shards = [each.identity() for each in sources if isinstance(each, Stream)]
+            digests[f"the shards of the {name} split"] = shards
+        elif split_of(name) != "predict" and isinstance(dataset, Sized):
             content = None if isinstance(dataset, FlatDataset) else fingerprint(dataset)
             digests[f"the {name} split"] = [len(dataset), content]
     return json.loads(json.dumps(digests, default=str))

@@ -67,3 +67,5 @@ def test_a_streamed_classifier_is_inspected_trained_for_one_pass_tested_and_pred
     cli("mode=test", f"ckpt_path={best}", f"output_dir={tmp_path}/t").succeeded()
     assert read(tmp_path / "t/metrics.json") == pytest.approx(read(tmp_path / "metrics.json"))
     assert lc.predict(best, ["1+1?"], accelerator="cpu")[0] in "ab"
+    (tmp_path / "a.jsonl").write_bytes(lines(ROWS + ROWS[-1:]))  # beyond the head
+    assert "cannot resume: the shards of the train split" in cli(*run, "resume=true").output
