@@ -83,8 +83,8 @@ class CollateDataModule(DatasetsBySplit):
         balance_classes: Draw every class equally often, with replacement.
         steps_per_epoch: The length of a weighted or balanced epoch, or of an epoch of a stream,
             whose next epoch goes on where this one ends.
-        window: How many samples of a stream a worker plans at once. By default 16,384 or 128
-            batches, whichever is more, within about 256 MB.
+        window: How many samples of a stream a worker plans at once. By default 16,384; more for
+            large grouped batches, and fewer for samples of over 16 KB.
         seed: Decides the order and all augmentation. By default `seed_everything`'s, else 0.
         split_seed: Alone decides the splits that we make.
         val_fraction: The share of `train` to hold out, if there is no `val`.

@@ -1,13 +1,15 @@
 """Reads one value for each sample of a Dataset: a column, or the result of a function."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch.utils.data import Subset
 
 from lightning_collate.core.recipes import Wrapped
-from lightning_collate.datamodules.sizes import read_each
+from lightning_collate.datamodules.sizes import StreamedSamples, read_each
 from lightning_collate.errors import InputError, did_you_mean
 from lightning_collate.loading.mixture import Mixture
 
@@ -29,6 +31,11 @@ def read_values(dataset: Any, column: Column | Sequence[Column], option: Option)
         return np.stack([read_values(dataset, each, option) for each in column], axis=1)
     if isinstance(dataset, Mixture):
         return np.concatenate([read_values(d, column, option) for d in dataset.sources if len(d)])
+    if isinstance(dataset, StreamedSamples) and option == "sizes":
+        with suppress(AttributeError, LookupError, TypeError):  # else the long way, which says why
+            values = [sample[column] for sample in dataset]
+            if set(map(type, values)) <= {list, np.ndarray, torch.Tensor}:
+                return np.fromiter(map(len, values), np.int64, len(values))
     if isinstance(dataset, Subset) and _is_arrow_column(dataset.dataset, column, option):
         return _through_arrow(dataset.dataset, str(column), option)[np.asarray(dataset.indices)]
     if _is_arrow_column(dataset, column, option):

@@ -3,10 +3,15 @@
 import copy
 import pickle
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_collate.core.collator import Collator
+from lightning_collate.core.measure import recipes_of
+from lightning_collate.core.sequences import pad_and_pack, pad_batch
+from lightning_collate.core.walk import collate
 from lightning_collate.core.widths import WidthRule
 from lightning_collate.datamodules.sizes import (
     StreamedSamples,
@@ -30,8 +35,9 @@ if TYPE_CHECKING:
     from lightning_collate.datamodules.base import CollateDataModule
 
 HEAD_SAMPLES = 24
-DEFAULT_WINDOW = 2**14
-BATCHES_A_WINDOW = 128
+DEFAULT_WINDOWS = 2**14, 2**17  # the least and the most samples, where they are light
+BATCHES_TO_GROUP = 256  # with fewer in a window, two sides get over 5% of padding
+FEWEST_BATCHES = 4
 WINDOW_BYTES = 2**28
 LIGHT_BATCH_BYTES, LIGHT_BATCHES_A_TRIP = 2**17, 16  # a trip from a worker costs more than these
 
@@ -64,10 +70,8 @@ class StreamedSplit:
         measure = _Measure(datamodule, split, collator, self.head)
         widths, _, units = measure(self.head)
         options = datamodule.plan_options(split, widths.T if measure.has_sizes else None)
-        cost = checks.as_cost(
-            *(options[name] for name in ("cost", "row_length", "batch_size", "max_tokens")),
-            sides=len(widths),
-        )
+        budget = options["batch_size"], options["max_tokens"]
+        cost = checks.as_cost(options["cost"], options["row_length"], *budget, sides=len(widths))
         if type(cost) is not Cost:
             if not measure.has_sizes:
                 raise InputError("cost needs sizes: pass sizes=, or override sample_sizes")
@@ -78,15 +82,17 @@ class StreamedSplit:
         if self.mixture is not None and self.mixture.unit == "tokens" and not measure.has_sizes:
             raise InputError("shares in tokens need sizes: pass sizes=, or override sample_sizes")
         group = bool(options["group"] and measure.has_sizes)
+        rules = WindowRules(cost, group, float(options["randomness"]))
         return StreamPlan(
             self.sources,
             self.mixture,
             measure,
-            WindowRules(cost, group, float(options["randomness"])),
+            rules,
             collator,
             self.head,
             training=options["training"],
-            window=self._window(datamodule.window, cost),
+            window=self._window(datamodule.window, rules, widths),
+            collator_may_draw=_may_draw(collator, self.head[0]),
             stated_window=datamodule.window,
             oversized=options["oversized"],
             largest_first=bool(options.get("largest_first")),
@@ -98,20 +104,36 @@ class StreamedSplit:
         )
 
     def batches_a_trip(self, plan: StreamPlan) -> int:
-        cost, (widths, _, _) = plan.rules.cost, plan.measure(self.head)
-        samples = (
-            cost.max_rows if cost.max_tokens is None else cost.max_tokens / max(1, widths.mean())
-        )
+        samples = _samples_a_batch(plan.rules.cost, plan.measure(self.head)[0])
         return LIGHT_BATCHES_A_TRIP if samples * self.sample_bytes < LIGHT_BATCH_BYTES else 1
 
-    def _window(self, stated: int | None, cost: Cost) -> int:
+    def _window(self, stated: int | None, rules: WindowRules, widths: np.ndarray) -> int:
         """With `batch_size` alone it holds whole batches, so that none is short."""
-        batch = cost.max_rows if cost.max_tokens is None else 1
-        fitting = 2 ** int(np.log2(max(1, WINDOW_BYTES / self.sample_bytes)))
-        window = stated or min(max(DEFAULT_WINDOW, BATCHES_A_WINDOW * batch), fitting)
-        if window < batch and stated:
-            raise InputError(f"window={stated} counts samples, and is below batch_size={batch}")
-        return int(max(window - window % batch, batch, 2 if isinstance(cost, RowCost) else 1))
+        cost = rules.cost
+        whole = cost.max_rows if cost.max_tokens is None else 1
+        if stated and stated < whole:
+            raise InputError(f"window={stated} counts samples, and is below batch_size={whole}")
+        batch = _samples_a_batch(cost, widths)
+        batches = BATCHES_TO_GROUP if rules.group and type(cost) is Cost else FEWEST_BATCHES
+        wanted = np.clip(2 ** np.ceil(np.log2(batches * batch)), *DEFAULT_WINDOWS)
+        fitting = 2 ** np.floor(np.log2(WINDOW_BYTES / self.sample_bytes))
+        window = stated or int(max(min(wanted, fitting), FEWEST_BATCHES * batch))
+        return window - window % whole
+
+
+def _samples_a_batch(cost: Cost, widths: np.ndarray) -> float:
+    """About, going by the `(sides, N)` widths of the head."""
+    fitting = max(1.0, (cost.max_tokens or np.inf) / max(1, widths.sum(axis=0).mean()))
+    return fitting if isinstance(cost, RowCost) else min(fitting, cost.max_rows)
+
+
+def _may_draw(collator: Any, sample: Any) -> bool:
+    """Our own recipes do not, and seeding would take as long as collating by them."""
+    function = collator.func if isinstance(collator, partial) else collator
+    if function is not collate and type(function) is not Collator:
+        return function not in (pad_batch, pad_and_pack)
+    modules = (type(recipe).__module__ for recipe, _ in recipes_of(sample, function))
+    return not all(module.startswith("lightning_collate.") for module in modules)
 
 
 class _Measure:

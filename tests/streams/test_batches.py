@@ -22,7 +22,16 @@ from streamed import (
     streaming,
 )
 
-from lightning_collate import CollateDataModule, InputError, chain, collate, pad, track_batch
+from lightning_collate import (
+    CollateDataModule,
+    Collator,
+    InputError,
+    Recipe,
+    chain,
+    collate,
+    pad,
+    track_batch,
+)
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan.position import Shard
 from lightning_collate.loading.streams.parts import parts_of
@@ -85,6 +94,32 @@ def test_epochs_follow_one_another_through_the_passes(kind, workers):
     assert ids_of(batches[:12]) != ids_of(batches[12:24])
     (second := loader()).load_state_dict(state)
     assert list(map(contents, [*second, *second])) == list(map(contents, batches[9:21]))
+
+
+class Drawn(Recipe):
+    def collate(self, values):
+        return torch.rand(()).item(), np.random.rand(), random.random()
+
+
+def test_a_recipe_of_ones_own_is_seeded_by_its_batch():
+    def draws():
+        collator = Collator({"tokens": "pad", "id": Drawn()})
+        loader = streaming(Plain(8), batch_size=2, collate_fn=collator).train_dataloader()
+        return [batch["id"] for batch in loader]
+
+    assert draws() == draws() and len({n for batch in draws() for n in batch}) == 12
+
+
+@pytest.mark.parametrize(
+    ("options", "window"),
+    [
+        ({"batch_size": 32}, 2**14),
+        ({"batch_size": 200}, 2**16 - 2**16 % 200),
+        ({"batch_size": 200, "group": False}, 2**14 - 2**14 % 200),
+    ],
+)
+def test_the_default_window_holds_enough_batches_to_group(options, window):
+    assert streaming(Plain(30), **options).train_dataloader().plan.window == window
 
 
 def test_every_record_has_one_reader_however_few_the_shards():

@@ -37,6 +37,7 @@ class StreamPlan:
     training: bool
     window: int
     stated_window: int | None = None
+    collator_may_draw: bool = True
     oversized: str = "alone"
     largest_first: bool = False
     steps_per_epoch: int | None = None
@@ -62,8 +63,9 @@ class StreamPlan:
     def of_head(self, **changes: Any) -> BatchPlan:
         """How the first samples would be batched, to look at."""
         names = ("row_length", "batch_size", "max_tokens", "group", "randomness", "seed")
-        options = {name: self.identity[name] for name in names} | {"training": self.training}
-        options |= {"cost": self.identity["cost"] or "padded", "rank": 0, "world_size": 1}
+        options = {name: self.identity[name] for name in names}
+        options.update(cost=self.identity["cost"] or "padded", training=self.training)
+        options.update(rank=0, world_size=1)
         return BatchPlan(self.measure(self.head)[0].T, **options | changes)
 
     @property

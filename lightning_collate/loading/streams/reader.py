@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from lightning_collate.core.errors import CollateError, naming_samples
 from lightning_collate.errors import InputError
@@ -125,7 +124,7 @@ class Reader:
             return WindowPlan([]), mark["oversized"]
         too_large = cost.oversized(samples.widths)
         is_dropping = plan.oversized == "drop" and plan.training
-        self._empty_windows = (self._empty_windows + 1) * (is_dropping and too_large.all())
+        self._empty_windows = self._empty_windows + 1 if is_dropping and too_large.all() else 0
         if too_large.any() and (plan.oversized == "error" or self._empty_windows > MOST_EMPTY):
             first, (option, limit) = samples[too_large.nonzero()[0][:1]], cost.limit
             raise InputError(
@@ -167,7 +166,7 @@ class Reader:
         key = *self._key, mark["cursors"][0]["pass"], mark["number"]
         for number in range(skipped, len(batches)):
             samples, batches[number] = batches[number], NO_SAMPLES
-            batch = self._collated(samples, derive_seed(*key, number))
+            batch = self._collated(samples, (*key, number))
             by_source, counts = None, [len(samples)]
             if self.plan.mixture is not None:
                 counts = np.bincount(samples.sources, minlength=len(self._cursors)).tolist()
@@ -179,12 +178,14 @@ class Reader:
             for cursor, count in zip(self._cursors, counts, strict=True):
                 cursor.read_ahead(count)
 
-    def _collated(self, samples: Samples, seed: int) -> Any:
+    def _collated(self, samples: Samples, key: tuple[int, ...]) -> Any:
         try:
-            with globals_restored(), naming_samples(range(len(samples))):
-                seed_globals(derive_seed(seed, "others"))
-                torch.default_generator.manual_seed(seed)
-                return self._collate(samples.values)
+            with naming_samples(range(len(samples))):
+                if not self.plan.collator_may_draw:
+                    return self._collate(samples.values)
+                with globals_restored():
+                    seed_globals(derive_seed(*key))
+                    return self._collate(samples.values)
         except CollateError as error:
             place = re.compile(r"sample (\d+) of the dataset")
             message = place.sub(lambda found: self._named(samples, int(found[1])), str(error))
