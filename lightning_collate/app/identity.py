@@ -63,7 +63,7 @@ def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         return
     if isinstance(value, dict | list) and value:
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flat(item, f"{key}.{name}" if key else name)
+            yield from _flat(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value
 

@@ -80,12 +80,12 @@ def _columns(samples: Sequence[Any], keyed: PaddedKeys) -> list[Column] | None:
         if not keyed.keys() <= columns.keys():
             return None
         for key in filter(keyed.__contains__, first):
-            (recipe, trackers), values = keyed[key], columns[key][2]
-            columns[key] = key, recipe, values
+            (recipe, trackers), rows = keyed[key], columns[key][2]
+            columns[key] = key, recipe, rows
             for new_key, tracker in trackers.items():
                 if new_key in columns:
                     return None
-                columns[new_key] = new_key, tracker, values
+                columns[new_key] = new_key, tracker, rows
     return list(columns.values())
 
 

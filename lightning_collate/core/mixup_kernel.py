@@ -50,8 +50,8 @@ def mix_images(images: Tensor | Sequence[Tensor], mix: Mix) -> Tensor:
     else:
         rows = list(images)
         mixed = empty((len(rows), *rows[0].shape), rows[0])
-        for i, target in enumerate(mixed.unbind()):
-            _blend_into(target, rows[i], rows[i - mix.shift], [weights[i % len(weights)]])
+        for i, image in enumerate(mixed.unbind()):
+            _blend_into(image, rows[i], rows[i - mix.shift], [weights[i % len(weights)]])
     if any(share.box for share in mix.shares):
         _paste_boxes(mixed, images, mix)
     return mixed

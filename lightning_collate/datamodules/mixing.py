@@ -26,7 +26,8 @@ def as_mixture(path: Any) -> Mixture | None:
             f"a mixture has no key {unknown[0]}{did_you_mean(unknown[0], known)}. Write "
             "'datamodule.path={sources:{web:a.jsonl,code:b.jsonl},weights:[3,1]}'"
         )
-    return Mixture(**{"sources": None, **path})
+    arguments: dict[str, Any] = {"sources": None, **path}
+    return Mixture(**arguments)
 
 
 def mixture_in(dataset: Any) -> tuple[Mixture, np.ndarray] | None:

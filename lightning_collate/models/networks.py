@@ -146,8 +146,9 @@ class TimmPyramid(nn.Module):
         import timm
 
         super().__init__()
-        self.body: Any = timm.create_model(name)
-        self.stages = self.body.prune_intermediate_layers(4, prune_norm=True)
+        body: Any = timm.create_model(name)
+        self.body = body
+        self.stages = body.prune_intermediate_layers(4, prune_norm=True)
         with torch.no_grad():
             self.eval()
             stages = self.features(torch.zeros(1, 3, 128, 128))

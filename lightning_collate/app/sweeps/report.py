@@ -92,7 +92,7 @@ def _write_rows(path: Path, settings: list[Setting]) -> None:
     for setting in settings:
         job = setting.example
         values = {key_of(each): each.partition("=")[2] for each in setting.overrides}
-        row = [" ".join(map(_name, setting.jobs)), setting.status, job.task, job.monitor]
+        row: list[Any] = [" ".join(map(_name, setting.jobs)), setting.status, job.task, job.monitor]
         row += [*setting.score, len(setting.scored), *map(values.get, keys)]
         row += [value for name in names for value in setting.metric(name)]
         row += ["; ".join(dict.fromkeys(each.reason for each in setting.jobs if each.reason))]

@@ -84,7 +84,7 @@ class Study:
         try:
             self.optuna = optuna.load_study(**options, sampler=self._sampler)
         except KeyError:
-            direction = DIRECTIONS[mode or "max"]
+            direction: Any = DIRECTIONS[mode or "max"]
             self.optuna = optuna.create_study(**options, sampler=self._sampler, direction=direction)
 
     def _set_aside(self) -> None:

@@ -41,7 +41,7 @@ class FirstResize:
         down, across = _draw_flips(self.flips_before, 1, 1)
         pixels, region = images.region(row, partial(self._draw_region, down, across))
         # Not `[None]`: its stride of 0 hides from torch that the channels come last.
-        pixels = np.require(pixels, requirements="CW").reshape(1, *pixels.shape)
+        pixels = np.require(pixels, requirements=["C", "W"]).reshape(1, *pixels.shape)
         batch = torch.from_numpy(pixels.transpose(0, 3, 1, 2))
         resized = interpolate(batch, region.needed, mode=self.mode, antialias=True).numpy()
         down, across = _draw_flips(self.flips_after, down, across)
@@ -106,7 +106,7 @@ def _draw_flips(flips: list[Any], down: int, across: int) -> tuple[int, int]:
     return down, across
 
 
-def _steps(transform: Callable[..., Any] | None) -> list[Any]:
+def _steps(transform: Any) -> list[Any]:
     if type(transform) is v2.Compose:
         return [step for part in transform.transforms for step in _steps(part)]
     return [] if transform is None else [transform]

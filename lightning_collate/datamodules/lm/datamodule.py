@@ -340,8 +340,8 @@ class LanguageModelDataModule(StreamingTask):
         totals = ", ".join(f"{split} {counted[split]:,} of {tokens[split]:,}" for split in tables)
         shown = [*facts.get("shown", ()), f"Tokens that count for the loss: {totals}"]
         if "train" in self.datasets:
-            facts["first_row"] = first_row(self._first_batch(), self.text_tokenizer)
-            shown += row_lines(facts["first_row"])
+            row = first_row(self._first_batch(), self.text_tokenizer)
+            return facts | {"first_row": row, "shown": shown + row_lines(row)}
         return facts | {"shown": shown}
 
     def draw_samples(self, figure: "Figure") -> None:

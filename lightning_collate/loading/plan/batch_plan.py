@@ -297,7 +297,7 @@ class BatchPlan(DistributedSampler[Any]):
     def _whole_epoch(self, position: Position, world_size: int) -> Batches:
         count = self._step_count(world_size, position.version) * world_size
         random = keyed_random(self.seed, position.epoch, "plan")
-        draw = self.quotas and partial(self.quotas.draw, self.seed, position.epoch)
+        draw = partial(self.quotas.draw, self.seed, position.epoch) if self.quotas else None
         batches = self._batcher.training(count, random, position.version, draw)
         spares = self._samples_to_repeat(position.epoch, count - len(batches.order))
         batches = self._cut_to_count(batches, count, spares, position.version)

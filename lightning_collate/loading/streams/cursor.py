@@ -106,7 +106,7 @@ class Cursor:
         return True
 
     def _read_pass(self, mark: Mark) -> Iterator[_Block]:
-        stream, counts = self.source.stream, Counter(mark["counts"])
+        stream, counts = self.source.stream, Counter[str](mark["counts"])
         parts = parts_of(
             self.reader, stream.shard_count(self.reader.count), mark["pass"], self.seed
         )

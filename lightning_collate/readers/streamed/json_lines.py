@@ -31,7 +31,8 @@ class LineCursor:
         self, file: ListedFile, start: int, stop: int | None, state: Any, request_bytes: int
     ) -> None:
         self.file, self.stop = file, stop
-        self._offset, self._number = state or (start, 0 if start else 1)
+        place: tuple[int, int] = state or (start, 0 if start else 1)
+        self._offset, self._number = place
         self._is_within_line = bool(start) and state is None
         wanted = (stop or file.size) - (0 if is_packed(file) else self._offset)
         self._request_bytes = min(request_bytes, max(wanted, 0) + USUAL_LINE_BYTES)

@@ -32,7 +32,8 @@ class RowCursor:
         classes: dict[str, list[str]],
     ) -> None:
         self.file, self.stop, self.fields, self.classes = file, stop, fields, classes
-        self._group, self._row = state or (start, 0)
+        place: tuple[int, int] = state or (start, 0)
+        self._group, self._row = place
         self._request_bytes = request_bytes
 
     def state(self) -> list[int]:

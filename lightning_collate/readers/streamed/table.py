@@ -34,12 +34,12 @@ class ShardedTable:
         self.name = parts.files[0].url + f" and {others} more" * bool(others)
         self.like: Columns | None = None  # of the data that it is read beside
         self._rows: Iterable[Row] = ()
-        self._keys: Sequence[str] = ()
+        self._keys: Sequence[str] = []
         first = parts.first_rows(HEAD_ROWS)
         with self.naming_lines():
             self._head = [record for record, _ in self._parsed(first, Notes())]
         list(self.source(()).records(Notes()))  # which tells us the columns that it uses
-        field_of = {
+        field_of: dict[str, str] = {
             key: field
             for row, _ in first
             for field in (row if isinstance(row, dict) else ())
@@ -76,7 +76,7 @@ class ShardedTable:
         if number or not part or self.parts.is_parquet(file):
             return
         rows = islice(self.parts.open(part, None, CHECK_REQUEST_BYTES), ROWS_TO_CHECK)
-        missing, keys = set(self._usual), set()
+        missing, keys = set(self._usual), set[str]()
         for record, _ in self._parsed(rows, Notes()):
             if not (missing := missing - record.keys()):
                 return
