@@ -119,7 +119,7 @@ def test_a_recipe_of_ones_own_is_seeded_by_its_batch():
     ],
 )
 def test_the_default_window_holds_enough_batches_to_group(options, window):
-    assert streaming(Plain(30), **options).train_dataloader().plan.window == window
+    assert streaming(Plain(30), window=None, **options).train_dataloader().plan.window == window
 
 
 def test_every_record_has_one_reader_however_few_the_shards():
