@@ -5,9 +5,9 @@ Listing, sorting and naming 50,000 files takes many times as long as asking for 
 
 import hashlib
 import json
-import marshal
 import os
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -86,24 +86,29 @@ def _tree_stamp(root: Path) -> str | None:
             seen.add((status.st_dev, status.st_ino))
             names, stamps, inner = _listed(folder)
             waiting += [os.path.join(folder, name) for name in inner if not is_hidden(name)]
-            stamps.append(STAMP(status))  # it moves when a link in the folder is pointed elsewhere
-            newest = max(newest, max(stamps)[0])
-            digest.update(marshal.dumps([names, stamps], 2))  # later versions count references
-    except OSError:
+            stamps += STAMP(status)  # it moves when a link in the folder is pointed elsewhere
+            newest = max(newest, max(stamps[::3]))
+            digest.update(os.fsencode("/".join(names) + "\0") + array("q", stamps).tobytes())
+    except (OSError, OverflowError):  # a time after the year 2262 overflows
         return None
     # A write within the same tick as the last would leave the timestamps as they are.
     return digest.hexdigest() if time.time_ns() - newest > stores.TIMESTAMP_TICK_NS else None
 
 
-def _listed(folder: str) -> tuple[str, list[Any], list[str]]:
-    """The names, the stamp of each, and the names of the folders. The loops run in C."""
+def _listed(folder: str) -> tuple[list[str], list[int], list[str]]:
+    """The names, their stamps end to end, and the names of the folders."""
+    names, inner = [], []
+    stamps: list[int] = []
     # By descriptor, the system need not look up the whole path for each file.
     descriptor = os.open(folder, os.O_RDONLY) if os.scandir in os.supports_fd else None
     try:
-        entries = list(os.scandir(folder if descriptor is None else descriptor))
-        stamps = list(map(STAMP, map(os.DirEntry.stat, entries)))
-        inner = [entry.name for entry in filter(os.DirEntry.is_dir, entries)]
+        with os.scandir(folder if descriptor is None else descriptor) as entries:
+            for entry in entries:
+                names.append(entry.name)
+                stamps += STAMP(entry.stat())
+                if entry.is_dir():
+                    inner.append(entry.name)
     finally:
         if descriptor is not None:
             os.close(descriptor)
-    return "/".join(map(attrgetter("name"), entries)), stamps, inner
+    return names, stamps, inner
