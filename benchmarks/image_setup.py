@@ -10,9 +10,9 @@ from pathlib import Path
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-import lightning_collate as lc
 from benchmarks import photos
 from benchmarks.timing import compare
+from lightning_collate import MixUpDataModule
 from lightning_collate.storage.cache import TIMESTAMP_TICK_NS
 
 COUNTS = (5_000, 50_000)
@@ -23,7 +23,7 @@ MOST_SCANS = 2
 def start(path: Path, cache: str) -> None:
     """From nothing in memory to a training loader."""
     transforms = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
-    datamodule = lc.MixUpDataModule(path, train_transforms=transforms, cache_dir=cache)
+    datamodule = MixUpDataModule(path, train_transforms=transforms, cache_dir=cache)
     datamodule.setup("fit")
     datamodule.train_dataloader()
 
