@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint docs bench bench-quality bench-lm bench-rows bench-scale gpu-check
+.PHONY: train test lint docs bench bench-quality bench-lm bench-rows bench-scale bench-streams \
+	bench-image-setup gpu-check
 
 train: .venv/installed
 	$(BIN)/python train.py datamodule=seq2seq
@@ -32,6 +33,12 @@ bench-rows: .venv/installed-dev
 
 bench-scale: .venv/installed-dev
 	$(BIN)/python -m benchmarks.scale
+
+bench-streams: .venv/installed-dev
+	$(BIN)/python -m benchmarks.streams
+
+bench-image-setup: .venv/installed-dev
+	$(BIN)/python -m benchmarks.image_setup
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gpu_check
