@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from processes import on_ranks
+from stores import s3_bucket
 from toys import NoisyData, Recorder, Terminate, make_trainer, under_slurm
 from upath import UPath
 
@@ -60,26 +61,9 @@ def damage(file):
 
 
 @pytest.fixture
-def s3(monkeypatch):
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-        monkeypatch.delenv(name)
-    server.start()
-    environment = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "no_proxy": "127.0.0.1",
-    }
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    UPath("s3://bucket").fs.mkdir("bucket")
-    yield
-    server.stop()
+def s3():
+    with s3_bucket():
+        yield
 
 
 def _on_remote_storage(tmp_path, url):
@@ -108,7 +92,7 @@ def test_a_run_continues_from_remote_storage_and_a_failed_write_loses_nothing(
 ):
     if protocol == "s3":
         request.getfixturevalue("s3")
-    on_ranks(1, _on_remote_storage, tmp_path, f"{protocol}://bucket/run").succeeded()
+    on_ranks(1, _on_remote_storage, tmp_path, f"{protocol}://corpus/run").succeeded()
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_path):
