@@ -52,14 +52,19 @@ def identity_of(composed: DictConfig) -> Identity:
 def changes_between(then: Identity, now: Identity) -> dict[str, str]:
     """Each key that differs, with a phrase that says how."""
     return {
-        key: f"{key} was {_shown(then.get(key))} and is now {_shown(now.get(key))}"
+        key: f"{key} was {_shown(then, key)} and is now {_shown(now, key)}"
         for key in then | now
-        if then.get(key) != now.get(key)
+        if key not in then or key not in now or not _is_same(then[key], now[key])
     }
 
 
+def _is_same(then: Any, now: Any) -> bool:
+    # To the Trainer's limits and intervals, 1 is one batch and 1.0 is all of them.
+    return then == now and (then != 1 or type(then) is type(now))
+
+
 def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if key in WITHOUT_EFFECT or value is None:
+    if key in WITHOUT_EFFECT:
         return
     if isinstance(value, dict | list) and value:
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -75,5 +80,6 @@ def _without_secret(key: str, value: Any) -> Any:
     return value if value == value else "nan"  # which must equal itself
 
 
-def _shown(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _shown(identity: Identity, key: str) -> str:
+    """An unset key takes its constructor's default, which need not be null."""
+    return json.dumps(identity[key], ensure_ascii=False) if key in identity else "unset"

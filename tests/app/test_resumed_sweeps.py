@@ -4,11 +4,13 @@ import shutil
 import signal
 
 import pytest
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 from parabola import cli, command_after, csv_rows, write_configs
 
 from lightning_collate.app.commands import text_override
+from lightning_collate.app.identity import changes_between, identity_of
 
 
 @pytest.fixture
@@ -69,6 +71,18 @@ def test_a_job_is_known_by_its_config_and_its_data(tmp_path, steps):
     refused = cli(*run, "model.lr=0.4,0.1", "resume=true")
     assert refused.codes == [1] and "changed since job 1 was trained" in refused.output
     assert steps() == []
+
+
+def test_one_batch_is_not_all_batches_and_null_is_not_unset(monkeypatch):
+    hydra = OmegaConf.create({"runtime": {"output_dir": "/runs/a"}})
+    monkeypatch.setattr(HydraConfig, "get", lambda: hydra)
+    then = {"ckpt_path": None, "limit": 1, "model": {"dropout": 0}}
+    now = {"ckpt_path": "last", "limit": 1.0, "model": {"dropout": 0.0, "norm": None}}
+    changes = changes_between(*(identity_of(OmegaConf.create(each)) for each in (then, now)))
+    assert list(changes.values()) == [
+        "limit was 1 and is now 1.0",
+        "model.norm was unset and is now null",
+    ]
 
 
 def test_a_single_run_continues_ends_and_goes_on_for_longer(tmp_path, steps, monkeypatch):
