@@ -63,6 +63,8 @@ def command_after(words, output):
 class Numbers(CollateDataModule):
     def __init__(self, path=None):
         super().__init__(batch_size=2, group=False)
+        if "STOP_AT_ONCE" in os.environ:
+            os.kill(os.getpid(), signal.SIGTERM)
         self.val = float(Path(path).read_text()) if path else 1.0
 
     def load_datasets(self):

@@ -73,6 +73,18 @@ def test_a_job_is_known_by_its_config_and_its_data(tmp_path, steps):
     assert steps() == []
 
 
+def test_a_sweep_that_started_over_takes_nothing_of_the_one_before(tmp_path, steps, monkeypatch):
+    run = ["-m", *write_configs(tmp_path), "seed=1,2", "trainer.max_epochs=1"]
+    run += [f"output_dir={tmp_path}/run"]
+    cli(*run).succeeded()
+    steps()
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP_AT_ONCE", "1")
+        again = command_after("To continue it:", cli(*run).output)
+    assert "1 finished job(s) there are older" in cli(*again).succeeded().output
+    assert steps() == ["0 0", "0 1", "2 0", "2 1"]
+
+
 def test_one_batch_is_not_all_batches_and_null_is_not_unset(monkeypatch):
     hydra = OmegaConf.create({"runtime": {"output_dir": "/runs/a"}})
     monkeypatch.setattr(HydraConfig, "get", lambda: hydra)

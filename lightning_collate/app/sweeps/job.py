@@ -40,8 +40,13 @@ class RecordedTask:
             earlier = read_job(folder)
             if earlier and earlier.sweep > self.started:
                 raise InputError(f"a later sweep has taken over {folder}")
-            if earlier and (earlier.sweep, earlier.number) == (self.started, job.number):
-                composed.resume = composed.mode == "train"  # it was requeued, or its process died
+            # It was requeued, or its process died.
+            is_again = earlier and (earlier.sweep, earlier.number) == (self.started, job.number)
+            if earlier and (composed.resume or is_again):
+                # Until a job has read its data, any checkpoints in its folder are an older job's.
+                has_begun = earlier.data is not None or composed.ckpt_path == "last"
+                composed.resume = has_begun and composed.mode == "train"
+                job = replace(job, data=earlier.data)
             write_job(folder, replace(job, status=records.RUNNING, sweep=self.started))
             (folder / TRACEBACK_FILE).unlink(missing_ok=True)
             try:

@@ -15,15 +15,18 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from lightning_collate.app.commands import setting_in
 from lightning_collate.app.identity import changes_between, identity_of
-from lightning_collate.app.sweeps.records import Job, jobs_in
+from lightning_collate.app.sweeps.records import Job, jobs_in, last_start
 from lightning_collate.errors import InputError
 
 
 class Matcher:
     def __init__(self, config: DictConfig, context: HydraContext, folder: Path) -> None:
         self._config, self._context, self._folder = config, context, folder
-        self.unclaimed = jobs_in(folder)
-        self._names = {job.name for job in self.unclaimed}
+        held, start = jobs_in(folder), last_start(folder)
+        # A sweep without `resume` was to train these anew, as after a change to the code.
+        self.superseded = [job for job in held if job.sweep < start]
+        self.unclaimed = [job for job in held if job.sweep >= start]
+        self._names = {job.name for job in held}
         self._digests: dict[str, Any] = {}
 
     def match(self, jobs: list[Job]) -> list[Job]:

@@ -12,6 +12,7 @@ from lightning_collate.errors import InputError
 
 RECORD_FILE = ".hydra/job.json"
 LOCK_FILE = ".hydra/job.lock"
+START_FILE = ".sweep.start"  # in the sweep's folder: when a sweep last began there without `resume`
 WAITING, RUNNING, STOPPED = "not started", "running", "stopped"
 FINISHED, PRUNED, FAILED = "finished", "pruned", "failed"
 
@@ -83,6 +84,21 @@ def jobs_in(sweep_dir: Path) -> list[Job]:
             jobs.append(replace(job, name=name))
         folders[:] = [] if job and name != "." else sorted(set(folders) - {".submitit"})
     return jobs
+
+
+def note_start(sweep_dir: Path, started: float) -> None:
+    (draft := sweep_dir / f"{START_FILE}.{os.getpid()}").write_text(repr(started))
+    draft.replace(sweep_dir / START_FILE)
+
+
+def last_start(sweep_dir: Path) -> float:
+    file = sweep_dir / START_FILE
+    try:
+        return float(file.read_text())
+    except FileNotFoundError:
+        return 0
+    except ValueError as error:
+        raise InputError(f"{file} is damaged: delete it to go on") from error
 
 
 def job_lock(folder: Path) -> BaseFileLock:

@@ -123,6 +123,11 @@ class Sweep:
             f"Resuming {self.folder}: {counts['done']} job(s) finished, {counts[True]} to "
             f"continue, {counts[False]} to start."
         )
+        if counts[False] and (older := sum(job.is_done for job in self.matcher.superseded)):
+            say(
+                f"{older} finished job(s) there are older than the last sweep without resume=true, "
+                f"and do not count. To use them, delete {self.folder / records.START_FILE}"
+            )
         others = [job for job in self.matcher.unclaimed if job.is_done and job.config]
         if others and counts[False]:
             new = next(job.config or {} for job in jobs if job.status == records.WAITING)
@@ -149,6 +154,12 @@ class Sweep:
             self._lock.acquire(timeout=SECONDS_FOR_A_KILLED_SWEEP if self.config.resume else 0)
         if self.config.resume and not self._lock.is_locked:
             raise InputError(f"a sweep is still running in {self.folder}: stop it first")
+        if (
+            self.config.mode == "train"
+            and not self.config.resume
+            and self.config.ckpt_path != "last"
+        ):
+            records.note_start(self.folder, self._task.started)
 
 
 def _earlier_return(job: Job) -> JobReturn:
