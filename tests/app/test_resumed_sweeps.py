@@ -84,6 +84,10 @@ def test_a_sweep_that_started_over_takes_nothing_of_the_one_before(tmp_path, ste
     assert "1 finished job(s) there are older" in cli(*again).succeeded().output
     assert steps() == ["0 0", "0 1", "2 0", "2 1"]
 
+    monkeypatch.setenv("STOP_AT_ONCE", "1")  # while the finished jobs' data is checked
+    stopped = cli(*again)
+    assert stopped.codes == [143] and command_after("To continue it:", stopped.output) == again
+
 
 def test_one_batch_is_not_all_batches_and_null_is_not_unset(monkeypatch):
     hydra = OmegaConf.create({"runtime": {"output_dir": "/runs/a"}})

@@ -7,7 +7,7 @@ from lightning_collate.app.commands import say_command
 from lightning_collate.app.messages import say
 from lightning_collate.app.sweeps import records
 from lightning_collate.app.sweeps.report import report_sweep
-from lightning_collate.app.sweeps.signals import is_stop
+from lightning_collate.app.sweeps.signals import is_stop, stoppable
 from lightning_collate.app.sweeps.sweep import Sweep
 
 
@@ -15,7 +15,8 @@ from lightning_collate.app.sweeps.sweep import Sweep
 def ending_sweep() -> Iterator[None]:
     was_stopped = False
     try:
-        yield
+        with stoppable():  # between jobs too, as while the data is checked or a trial is drawn
+            yield
     except BaseException as error:
         was_stopped = is_stop(error)
         raise
