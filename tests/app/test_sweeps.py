@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from types import SimpleNamespace
 
+import parabola
 import pytest
 import torch
 import yaml
@@ -77,10 +78,14 @@ def test_a_setting_is_ranked_by_its_mean_validation_score_and_only_if_no_run_is_
     assert len(csv_rows(tmp_path / "jobs.csv")) == 6 and (tmp_path / "sweep.png").exists()
 
 
-def test_a_failed_job_still_leaves_the_table(tmp_path):
-    outcome = cli(*SWEEP, "datamodule.batch_size=8,0", f"output_dir={tmp_path}")
-    assert outcome.codes == [1] and [row[1] for row in rows_of(tmp_path)] == ["rnn", "unfinished"]
-    assert "1 of 2 jobs failed:\n  job 1: batch_size must be" in outcome.output
+@pytest.mark.parametrize("at_once", ["null", 1])
+def test_after_a_failed_job_the_rest_run_and_the_table_is_left(tmp_path, at_once):
+    run = ["-m", *write_configs(tmp_path), "model.fault=raises,null", "trainer.max_epochs=1"]
+    outcome = parabola.cli(
+        *run, f"hydra.sweeper.max_batch_size={at_once}", f"output_dir={tmp_path}"
+    )
+    assert [row[1] for row in rows_of(tmp_path)] == ["numbers", "unfinished"]
+    assert outcome.codes == [1] and "1 of 2 jobs failed:\n  job 0: KeyError" in outcome.output
 
 
 def test_joblibs_workers_save_when_the_sweep_is_told_to_stop(tmp_path, monkeypatch):

@@ -17,6 +17,8 @@ def ending_sweep() -> Iterator[None]:
     try:
         with stoppable():  # between jobs too, as while the data is checked or a trial is drawn
             yield
+        for failed in Sweep.current.held_back if Sweep.current else ():
+            _ = failed.return_value  # raises its error
     except BaseException as error:
         was_stopped = is_stop(error)
         raise

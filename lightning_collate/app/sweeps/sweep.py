@@ -57,6 +57,7 @@ class Sweep:
             "hydra.sweep.dir", str(config.hydra.sweep.dir), str(config.output_dir)
         )
         self.jobs: dict[int, Job] = {}
+        self.held_back: list[JobReturn] = []  # failures that the sweeper is not told of
         self._task = RecordedTask(function, time.time())
         config.hydra.launcher["_target_"] = self.launcher_target
         self._launcher = Plugins.instance().instantiate_launcher(context, self._task, config)
@@ -72,6 +73,9 @@ class Sweep:
         if self.matcher:
             self.say_plan(jobs)
         returns = self.run(jobs)
+        if self.config.hydra.sweeper.get("max_batch_size"):  # Hydra would launch no further batch
+            self.held_back += [r for r in returns.values() if r.status == JobStatus.FAILED]
+            returns = {n: r for n, r in returns.items() if r.status != JobStatus.FAILED}
         return [returns.get(job.number) or _earlier_return(job) for job in jobs]
 
     def plan(self, jobs: list[Job]) -> list[Job]:
