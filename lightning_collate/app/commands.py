@@ -48,7 +48,10 @@ def continuing_command(folder_key: str, folder: str, output_dir: str) -> str:
 
 
 def single_run_command(overrides: list[str]) -> str:
-    return _command(_typed()[0], overrides)
+    """A job's overrides lack the typed ones for Hydra itself, of which a run needs some."""
+    flags, typed = _typed()
+    kept = [each for each in typed if key_of(each).startswith(("hydra.searchpath", "hydra.job."))]
+    return _command(flags, [*overrides, *kept])
 
 
 def say_command(purpose: str, command: str) -> None:

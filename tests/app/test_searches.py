@@ -23,6 +23,7 @@ def trials_in(folder):
 def test_a_stopped_search_goes_on_as_an_unbroken_one_and_names_the_lowest_error(
     search, tmp_path, monkeypatch
 ):
+    search[1] = f"hydra.searchpath=[file://{tmp_path}/conf]"  # which the best command needs too
     search += ["model.lr=interval(0.01,0.3)", "hydra.sweeper.n_trials=3"]
     search += ["hydra.sweeper.sampler.n_startup_trials=2", "hydra.sweeper.sampler.seed=0"]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
