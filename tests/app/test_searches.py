@@ -5,10 +5,12 @@ import json
 import optuna
 import pytest
 import yaml
+from omegaconf import OmegaConf
 from parabola import Parabola, cli, command_after, csv_rows, write_configs
 from torchmetrics import MeanSquaredError
 
 from lightning_collate.app import monitoring
+from lightning_collate.app.sweeps.space import Space
 
 
 @pytest.fixture
@@ -74,6 +76,13 @@ def test_a_search_that_cannot_work_stops(search, tmp_path, argument, jobs, messa
     outcome = cli(*search, f"output_dir={tmp_path}/run")
     assert outcome.codes == [1] and message in outcome.output.splitlines()[-1]
     assert len(trials_in(tmp_path / "run")) == jobs and not any(tmp_path.rglob("*.ckpt"))
+
+
+def test_the_grid_sampler_has_every_value_of_a_range():
+    sweeper = {"params": {}, "sampler": {"_target_": "optuna.samplers.GridSampler"}}
+    config = OmegaConf.create({"hydra": {"sweeper": sweeper}})
+    grid = Space(config, ["a=range(1,6,2)", "b=range(1,3)", "c=range(0.1,0.4,0.1)"]).grid
+    assert grid == {"a": [1, 3, 5], "b": [1, 2], "c": pytest.approx([0.1, 0.2, 0.3])}
 
 
 def test_a_poor_trial_is_pruned(search, tmp_path):

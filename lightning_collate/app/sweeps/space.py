@@ -1,5 +1,6 @@
 """A search's options, read from Hydra's override grammar, and the sampler that draws them."""
 
+import math
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -113,4 +114,5 @@ def _values(key: str, option: Interval | list[Any]) -> list[Any]:
     if not (option.step or option.is_whole):
         raise InputError(f"the grid sampler needs choices or a range for {key}, not an interval")
     step = option.step or 1
-    return [option.low + n * step for n in range(round((option.high - option.low) / step))]
+    count = math.ceil(round((option.high - option.low) / step, 9))
+    return [option.low + n * step for n in range(count)]
