@@ -16,15 +16,19 @@ MODES = dict.fromkeys(LOWER.split(), "min") | dict.fromkeys(HIGHER.split(), "max
 
 
 def mode_by_name(score: str) -> str | None:
-    """`"min"`, `"max"`, or `None` if the name does not say. Its last known word decides.
+    """`"min"`, `"max"`, or `None` if the name does not say.
+
+    Its last known word decides. What follows an `at` is a condition, as in `fpr_at_95_recall`.
 
     >>> [mode_by_name(name) for name in ("val/WordErrorRate", "val/error_f1", "val/mine")]
     ['min', 'max', None]
     """
-    if "loss" in score.lower():
-        return "min"
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|[\W_]", " ", score).lower()
-    for word in reversed(spaced.split()):
+    if re.search(r"(?<!\bg)loss|\bneg.*likelihood", spaced):  # a gloss is no loss
+        return "min"
+    if re.search(r"\bneg (mean|median|root|brier)\b", spaced):  # scikit-learn's negated errors
+        return "max"
+    for word in reversed(spaced.partition(" at ")[0].split()):
         if mode := MODES.get(word) or MODES.get(word.rstrip("0123456789")):
             return mode
-    return None
+    return "min" if "gloss" in spaced else None  # by itself, a generator's loss

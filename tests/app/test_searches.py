@@ -100,6 +100,13 @@ def test_a_poor_trial_is_pruned(search, tmp_path):
     ("attributes", "checkpoint", "mode"),
     [
         ({"monitor": "val/perplexity"}, {}, "min"),
+        ({"monitor": "val/negative_log_likelihood"}, {}, "min"),
+        ({"monitor": "val/neg_mean_squared_error"}, {}, "max"),
+        ({"monitor": "val/fpr_at_95_recall"}, {}, "min"),
+        ({"monitor": "val/recall_at_fpr"}, {}, "max"),
+        ({"monitor": "val/gloss_accuracy"}, {}, "max"),
+        ({"monitor": "val/GLoss"}, {}, "min"),
+        ({"monitor": "val/logloss_iou"}, {}, "min"),
         ({"monitor": "val/top5_accuracy"}, {}, "max"),
         ({"monitor": "val/gap", "monitor_mode": "min"}, {}, "min"),
         ({"monitor": "val/gap", "val_gap": MeanSquaredError()}, {}, "min"),
