@@ -78,6 +78,16 @@ def test_a_setting_is_ranked_by_its_mean_validation_score_and_only_if_no_run_is_
     assert len(csv_rows(tmp_path / "jobs.csv")) == 6 and (tmp_path / "sweep.png").exists()
 
 
+def test_data_that_changes_while_a_sweep_runs_is_warned_of(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("lightning_collate.app.sweeps.picture.draw_sweep", lambda *_: None)
+    jobs = {
+        n: Job(n, [], status=FINISHED, config={"datamodule.path": path}, data={"file": digest})
+        for n, (path, digest) in enumerate([("a", 1), ("b", 2), ("a", 1), ("b", 3)])
+    }
+    report_sweep(SimpleNamespace(jobs=jobs, folder=tmp_path, is_search=False))
+    assert "the data changed between jobs 1 and 3" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("at_once", ["null", 1])
 def test_after_a_failed_job_the_rest_run_and_the_table_is_left(tmp_path, at_once):
     run = ["-m", *write_configs(tmp_path), "model.fault=raises,null", "trainer.max_epochs=1"]

@@ -31,6 +31,9 @@ def report_sweep(sweep: Sweep) -> None:
     say("", *lines)
     for winner in winners:
         say("", *_best_lines(winner, is_final=all(job.has_ended for job in jobs)))
+    if pair := _trained_on_other_data(jobs):
+        names = " and ".join(map(_name, pair))
+        say("", f"Warning: the data changed between jobs {names}, so their scores do not compare.")
     if failed := [job for job in jobs if job.status == records.FAILED]:
         say("", f"{len(failed)} of {len(jobs)} jobs failed:")
         say(*(f"  job {_name(job)}: {job.reason}" for job in failed))
@@ -54,6 +57,19 @@ def _winners(settings: list[Setting]) -> list[Setting]:
         if setting.is_whole:
             first.setdefault(setting.contest, setting)
     return list(first.values())
+
+
+def _trained_on_other_data(jobs: list[Job]) -> tuple[Job, Job] | None:
+    """Two jobs that asked for the same data, and did not get the same."""
+    first: dict[str, Job] = {}
+    for job in jobs:
+        if job.is_done and job.data and job.config:
+            asked = [
+                e for e in job.config.items() if e[0].startswith("datamodule.") or e[0] == "seed"
+            ]
+            if (other := first.setdefault(repr(asked), job)).data != job.data:
+                return other, job
+    return None
 
 
 def _job_table(singles: list[Setting]) -> list[str]:
