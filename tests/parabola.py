@@ -42,10 +42,10 @@ def write_configs(folder):
 
 def cli(*arguments):
     """`python train.py ...` without its pictures, which take longer than this task's training."""
-    return import_module("processes").on_ranks(1, _undrawn, *arguments)
+    return import_module("processes").on_ranks(1, undrawn, *arguments)
 
 
-def _undrawn(*arguments):
+def undrawn(*arguments):
     import_module("lightning_collate.app.training").draw_curves = lambda *_: None
     import_module("lightning_collate.app.sweeps.picture").draw_sweep = lambda *_: None
     import_module("processes")._main(*arguments)

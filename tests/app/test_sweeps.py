@@ -1,22 +1,26 @@
 import itertools
 import json
+import multiprocessing
 import os
+import sys
 from dataclasses import replace
 from statistics import fmean, stdev
 from types import SimpleNamespace
 
-import parabola
+import processes
 import pytest
 import torch
 import yaml
-from parabola import csv_rows, write_configs
-from processes import ROOT, _main, cli, on_ranks
+from joblib.externals.loky.backend.context import set_start_method
+from parabola import cli, csv_rows, undrawn, write_configs
+from processes import on_ranks
 from tasks import QUICK, SMALL
 
+from lightning_collate.app import launching
 from lightning_collate.app.sweeps.records import FAILED, FINISHED, Job
 from lightning_collate.app.sweeps.report import report_sweep
 
-SWEEP = ["-m", *SMALL["rnn"], *QUICK]
+SWEEP = ["-m", *SMALL["rnn"], *QUICK, "trainer.accelerator=cpu"]
 TWO_RANKS = [
     "trainer=ddp",
     "trainer.devices=2",
@@ -30,7 +34,9 @@ def rows_of(folder):
 
 def test_a_grid_ends_with_a_table_sorted_within_each_task_and_shares_the_cache(tmp_path):
     run = ["-m", *QUICK, "datamodule=rnn,mixup", "model.lr=1e-9,0.01", f"output_dir={tmp_path}"]
-    output = cli(*run, f"datamodule.cache_dir={tmp_path}/cache").succeeded().output
+    run += ["datamodule.batch_size=16", f"datamodule.cache_dir={tmp_path}/cache"]
+    output = processes.cli(*run).succeeded().output
+    assert (tmp_path / "sweep.png").exists()
     rows = rows_of(tmp_path)
     assert [row[1] for row in rows] == ["mixup", "mixup", "rnn", "rnn"]
     assert float(rows[0][3]) >= float(rows[1][3]) and rows[2][-1] == "model.lr=0.01"
@@ -91,9 +97,7 @@ def test_data_that_changes_while_a_sweep_runs_is_warned_of(tmp_path, capsys, mon
 @pytest.mark.parametrize("at_once", ["null", 1])
 def test_after_a_failed_job_the_rest_run_and_the_table_is_left(tmp_path, at_once):
     run = ["-m", *write_configs(tmp_path), "model.fault=raises,null", "trainer.max_epochs=1"]
-    outcome = parabola.cli(
-        *run, f"hydra.sweeper.max_batch_size={at_once}", f"output_dir={tmp_path}"
-    )
+    outcome = cli(*run, f"hydra.sweeper.max_batch_size={at_once}", f"output_dir={tmp_path}")
     assert [row[1] for row in rows_of(tmp_path)] == ["numbers", "unfinished"]
     assert outcome.codes == [1] and "1 of 2 jobs failed:\n  job 0: KeyError" in outcome.output
 
@@ -110,9 +114,9 @@ def test_joblibs_workers_save_when_the_sweep_is_told_to_stop(tmp_path, monkeypat
 
 
 def _signalled_by_a_worker(*arguments):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    os.environ.update(SIGNAL="SIGTERM 1", SWEEP_PID=str(os.getpid()), PYTHONPATH=paths)
-    _main(*arguments)
+    os.environ.update(SIGNAL="SIGTERM 1", SWEEP_PID=str(os.getpid()))
+    set_start_method("fork")  # so that the workers need not import Lightning
+    undrawn(*arguments)
 
 
 def test_the_slurm_config_composes():
@@ -122,11 +126,39 @@ def test_the_slurm_config_composes():
     assert "SlurmLauncher" in output and "gpus_per_node: 1" in output
 
 
+class _ForkedPython(multiprocessing.get_context("fork").Process):
+    """`Popen` for `python -c`, less the imports. `test_resume.py` starts ranks the real way."""
+
+    def __init__(self, command, env, **_):
+        super().__init__()
+        self.command, self.env = command, env
+        self.start()
+
+    def run(self):
+        os.environ.update(self.env)
+        _, flag, program, *arguments = self.command
+        sys.argv = [flag, *arguments]
+        exec(program, {})
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self):
+        self.join()
+
+
+def _with_forked_ranks(*arguments):
+    launching.subprocess = SimpleNamespace(Popen=_ForkedPython, DEVNULL=None)
+    undrawn(*arguments)
+
+
 @pytest.mark.parametrize(
     "sweep", [["model.lr=0.001,0.002"], ["search=optuna", "hydra.sweeper.n_trials=2"]]
 )
 def test_under_ddp_the_ranks_of_a_job_share_its_config_and_folder(tmp_path, sweep):
-    cli(*SWEEP, *sweep, *TWO_RANKS, f"output_dir={tmp_path}").succeeded()
+    on_ranks(
+        1, _with_forked_ranks, *SWEEP, *sweep, *TWO_RANKS, f"output_dir={tmp_path}"
+    ).succeeded()
     assert sorted(name for name in os.listdir(tmp_path) if name.isdigit()) == ["0", "1"]
     rates = set()
     for job in (tmp_path / "0", tmp_path / "1"):
