@@ -216,6 +216,23 @@ def test_albumentations_moves_every_field_and_follows_the_seed(A):
     assert torch.equal(first, again) and not torch.equal(first, other)
 
 
+@pytest.mark.filterwarnings("error:Got processor")
+@pytest.mark.parametrize("after", ["clamp", "warp", "pad"])
+def test_keypoints_keep_their_sides_and_stay_lost_whatever_follows_a_flip(A, after):
+    flip, pad = A.HorizontalFlip(p=1), A.PadIfNeeded(64, 64)
+    pipelines = {
+        "clamp": [FLIP, CROP, v2.ClampKeyPoints()],
+        "warp": [lc.Albumentations([flip, A.GridDistortion(distort_limit=0, p=1)])],
+        "pad": [lc.Albumentations([flip, A.RandomCrop(32, 20), pad, A.Blur(p=0)])],
+    }
+    samples, _ = samples_of(*pipelines[after], without=["masks"])
+    points = torch.cat([target["keypoints"] for _, target in samples])
+    left, right = points[points[:, 1:3, 2].all(dim=1), 1:3, 0].T
+    assert len(left) and (left < right).all()
+    if after != "warp":  # it moves the edges of a box by a pixel
+        assert_aligned(samples)
+
+
 def test_albumentations_serves_classification_and_is_noticed_without_the_adapter(A):
     rows = [(torch.randint(256, (1, 8, 8)).byte(), n % 2) for n in range(4)]
 

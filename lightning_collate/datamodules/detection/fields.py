@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchvision.tv_tensors import TVTensor, wrap
 
-from lightning_collate.datamodules.detection.keypoints import AXES, VISIBILITY, resting_axes
+from lightning_collate.datamodules.detection.keypoints import AXES, LOST, VISIBILITY
 from lightning_collate.datamodules.detection.tracking import Origin, Target, plain
 from lightning_collate.errors import InputError
 
@@ -63,7 +63,7 @@ def aligned(
 
 def _of_added(name: str, value: Any, origin: Origin | None) -> Any:
     if name == AXES:
-        return resting_axes(1)[0]
+        return torch.full((3, 2), LOST)
     # A mask or keypoints of another sample are in that sample's frame, not where it was pasted.
     if origin is not None and name in origin.target and not isinstance(value, TVTensor):
         return origin.target[name][origin.row]

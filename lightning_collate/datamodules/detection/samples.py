@@ -79,6 +79,10 @@ class TransformedAnnotations(Dataset[Any]):
     def _steps(self) -> list[Step]:
         return steps_of(self.transform)
 
+    @cached_property
+    def _keypoint_steps(self) -> list[Step]:
+        return steps_of(self.transform, has_keypoints=True)
+
     def _read(self, index: int) -> tuple[Tensor, Target]:
         image, target = self.dataset[index]
         if not isinstance(self.dataset, StoredAnnotatedImages):
@@ -97,13 +101,14 @@ class TransformedAnnotations(Dataset[Any]):
             return typed(*self._read(int(torch.randint(len(self.dataset), ()))))
 
         before, fields = (image, target), self._image_fields(target)
-        image, target, removed = transformed(self._steps, typed(*before), draw_sample, fields)
+        steps = self._keypoint_steps if "keypoints" in target else self._steps
+        image, target, removed = transformed(steps, typed(*before), draw_sample, fields, self.flips)
         image = as_image(image)
         if self.keep_size is None and not all(step.only_moves for step in self._steps):
             warn_if_rescaled(before, (image, target))
         _require_classes(target["labels"], len(target["boxes"]))
         if keypoints.AXES in target:
-            target = keypoints.joined_keypoints(target, self.flips)
+            target = keypoints.joined_keypoints(target)
         if "masks" in target:
             target["masks"] = target["masks"].as_subclass(Tensor)
         return image, target, removed

@@ -16,6 +16,7 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format, ge
 from lightning_collate.datamodules.detection import keypoints
 from lightning_collate.datamodules.detection.fields import aligned, object_fields, row_count
 from lightning_collate.datamodules.detection.tracking import Target, origins_of, with_tracked_labels
+from lightning_collate.datamodules.images.albumentations_adapter import Albumentations
 from lightning_collate.errors import InputError
 
 Sample = tuple[Any, Target]
@@ -32,10 +33,15 @@ class Step(NamedTuple):
         return getattr(self.transform, "__name__", type(self.transform).__name__)
 
 
-def steps_of(transform: Any) -> list[Step]:
-    """A `Compose` is taken apart, so that each of its transforms gets a sound target."""
+def steps_of(transform: Any, has_keypoints: bool = False) -> list[Step]:
+    """A `Compose` is taken apart, so that each of its transforms gets a sound target.
+
+    So is one of albumentations for keypoints, which a later step could bring back into the image.
+    """
     if type(transform) is v2.Compose:
-        return [step for each in transform.transforms for step in steps_of(each)]
+        return [step for each in transform.transforms for step in steps_of(each, has_keypoints)]
+    if has_keypoints and type(transform) is Albumentations:
+        return [step for each in transform.one_by_one() for step in steps_of(each)]
     if transform is None:
         return []
     return [Step(transform, all(map(_only_moves, nested(transform))), _draws_samples(transform))]
@@ -52,7 +58,7 @@ def nested(transform: Any) -> Iterator[Any]:
 def typed(image: Tensor, target: Target) -> Sample:
     """A sample as transforms get it."""
     if "keypoints" in target:
-        target = target | keypoints.split_keypoints(target["keypoints"])
+        target = target | keypoints.split_keypoints(target["keypoints"], get_size(image))
     return _wrapped(image, target, "XYXY")
 
 
@@ -61,6 +67,7 @@ def transformed(
     sample: Sample,
     draw_sample: Callable[[], Sample],
     image_fields: Collection[str],
+    flips: keypoints.Flips,
 ) -> tuple[Any, Target, int]:
     """The image, the target with plain xyxy boxes, and how many of its objects were removed."""
     (image, target), removed = sample, 0
@@ -74,7 +81,7 @@ def transformed(
                 raise InputError(f"the transform {step.name}: {error}") from error
             removed += count
         if keypoints.VISIBILITY in target:
-            target[keypoints.VISIBILITY] = keypoints.still_visible(target, get_size(image))
+            target = keypoints.settled(target, get_size(image), flips)
     return image, target | {"boxes": corners(target["boxes"])}, removed
 
 

@@ -1,5 +1,6 @@
 """Runs albumentations' transforms on our samples, with draws that the run's seed decides."""
 
+import copy
 import inspect
 import random
 import sys
@@ -17,6 +18,7 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format, to
 from lightning_collate.errors import InputError
 
 BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
+LOST = -1.0  # the x and y that albumentations gives to a point that a warp has lost
 
 
 class Albumentations:
@@ -62,6 +64,15 @@ class Albumentations:
         image = to_image(image if isinstance(image, Tensor) else np.ascontiguousarray(image))
         return image if target is None else (image, _target(outputs, target, image.shape[1:]))
 
+    def one_by_one(self) -> list["Albumentations"]:
+        """An adapter for each transform, unless they are applied or skipped as one."""
+        if self._options.get("p", 1) < 1:
+            return [self]
+        parts = [copy.copy(self) for _ in self.transforms]
+        for part, transform in zip(parts, self.transforms, strict=True):
+            vars(part).update(transforms=[transform], _pipelines={})
+        return parts
+
     def _pipeline(self, inputs: tuple[str, ...]) -> Any:
         if inputs not in self._pipelines:
             library, options = _library(), dict(self._options)
@@ -69,7 +80,9 @@ class Albumentations:
                 options["bbox_params"] = library.BboxParams("pascal_voc", **self._filters)
             if "keypoints" in inputs:
                 options["keypoint_params"] = library.KeypointParams("xy", remove_invisible=False)
-            self._pipelines[inputs] = library.Compose(self.transforms, **options)
+            with warnings.catch_warnings():  # transforms of the colours move no boxes
+                warnings.filterwarnings("ignore", "Got processor for")
+                self._pipelines[inputs] = library.Compose(self.transforms, **options)
         return self._pipelines[inputs]
 
 
@@ -146,10 +159,10 @@ def _target(outputs: dict[str, Any], target: Mapping[str, Any], size: Any) -> di
         repeats_boxes and (counts or "masks" in target)
     ):
         raise InputError("a reflecting border repeats masks and keypoints: use a constant one")
-    placed = torch.full((sum(counts), 2), torch.nan)  # a point that is dropped is not visible
+    placed = torch.full((sum(counts), 2), LOST)  # a point that is dropped is not visible
     placed[points[:, 2].astype(np.int64)] = torch.tensor(points[:, :2])
     for name, own in zip(_point_fields(target), placed.split(counts or [0]), strict=False):
-        own = own.nan_to_num(-1e4).reshape(target[name].shape)[rows]
+        own = own.nan_to_num(LOST).reshape(target[name].shape)[rows]
         moved[name] = tv_tensors.KeyPoints(own, canvas_size=tuple(size))
     return {**target, **moved}
 
