@@ -159,6 +159,15 @@ def test_what_cannot_be_known_gets_a_warning():
         samples_of(lambda image, target: v2.Resize(16)(image, target))
 
 
+def test_images_that_only_training_would_rescale_get_a_warning():
+    scaled = v2.ToDtype(torch.float32, scale=True)
+    for transforms in [v2.ToDtype(torch.float32)], [scaled, v2.Normalize([0.5] * 3, [0.5] * 3)]:
+        with pytest.warns(UserWarning, match="not from 0 to 1"):
+            samples_of(*transforms)
+    with warnings.catch_warnings(action="error"):
+        samples_of(scaled, v2.Resize(50, v2.InterpolationMode.BICUBIC))
+
+
 def test_a_ready_target_must_have_what_the_options_promise():
     empty = torch.zeros(3, 8, 9), {"boxes": [], "labels": [], "masks": []}
     assert lc.DetectionDataModule(val_dataset=[empty], masks=True).datasets["val"][0][1][

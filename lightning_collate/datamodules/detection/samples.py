@@ -1,6 +1,7 @@
 """From a Dataset's image and target to a sample that is ready to batch."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -104,6 +105,7 @@ class TransformedAnnotations(Dataset[Any]):
         steps = self._keypoint_steps if "keypoints" in target else self._steps
         image, target, removed = transformed(steps, typed(*before), draw_sample, fields, self.flips)
         image = as_image(image)
+        _warn_if_normalised(before[0], image)
         if self.keep_size is None and not all(step.only_moves for step in self._steps):
             warn_if_rescaled(before, (image, target))
         _require_classes(target["labels"], len(target["boxes"]))
@@ -151,6 +153,22 @@ def _require_classes(labels: Tensor, count: int) -> None:
         raise InputError(
             f"{count} boxes need as many labels, each 1 or more since 0 is the background, not "
             f"{labels.tolist()}"
+        )
+
+
+def _warn_if_normalised(before: Tensor, after: Tensor) -> None:
+    def is_off_scale(image: Tensor) -> bool:
+        if not image.is_floating_point():
+            return False
+        low, high = image[:, ::8, ::8].aminmax()
+        return bool(low < -0.5 or high > 2)  # a bicubic resize, or noise, passes 0 and 1 a little
+
+    if is_off_scale(after) and not is_off_scale(before):
+        warnings.warn(
+            "train_transforms give floats that are not from 0 to 1, as the images of evaluation "
+            "are: leave out Normalize, which Detector and padded=true do for every split, and "
+            "give ToDtype scale=true",
+            stacklevel=1,
         )
 
 
