@@ -18,6 +18,7 @@ def evaluated(datamodule):
     return datamodule.datasets["val"][0][0]
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("training", "options", "expected"),
     [
@@ -41,6 +42,27 @@ def evaluated(datamodule):
 def test_evaluation_shows_as_much_of_an_image_as_training(training, options, expected):
     datamodule = lc.MixUpDataModule(**ROWS, train_transforms=training, **options)
     assert torch.equal(evaluated(datamodule), v2.Compose(expected)(IMAGE))
+
+
+FLOAT = v2.ToDtype(torch.float32, scale=True)
+
+
+class LongestMaxSize(v2.Identity):
+    """Has the name of albumentations' transform."""
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation", "message"),
+    [
+        ([FLOAT, v2.Normalize([0.5], [0.25])], [FLOAT], "training normalises with"),
+        ([LongestMaxSize(), v2.Pad(2)], [], "evaluation squashes"),
+        ([], [v2.RandomHorizontalFlip()], "held-out images go through RandomHorizontalFlip"),
+        ([v2.RandomResizedCrop(8)], CENTRE, r"give \[16, 16\], which is then resized"),
+    ],
+)
+def test_evaluation_that_is_unlike_training_gets_a_warning(training, evaluation, message):
+    with pytest.warns(UserWarning, match=message):
+        lc.MixUpDataModule(**ROWS, train_transforms=training, eval_transforms=evaluation).setup()
 
 
 @pytest.mark.parametrize("is_older", [False, True])

@@ -21,7 +21,7 @@ def described(schema: Schema, steps: list[Any]) -> dict[str, Any]:
         crop = crop or sizing.centre_crop(size, False, sizing.interpolation_of(steps))
     scale: Any = {key: schema[key] for key in ("mean", "std")}
     if schema.get("is_float") or _make_floats(steps):
-        scale = _normalization(steps) or dict.fromkeys(scale)
+        scale = normalization(steps) or dict.fromkeys(scale)
     facts = {"size": size} | (crop or sizing.centre_crop(size, keep_aspect=False)) | scale
     if not _only_crop_and_convert(steps, size):
         facts["transforms"] = list(map(_shown, steps))
@@ -32,7 +32,7 @@ def _make_floats(steps: list[Any]) -> bool:
     return any(name_of(step) in TO_FLOAT and "uint8" not in str(vars(step)) for step in steps)
 
 
-def _normalization(steps: list[Any]) -> dict[str, list[float]] | None:
+def normalization(steps: list[Any]) -> dict[str, list[float]] | None:
     """The mean and std of float images after `steps`, from 0 to 1, if that can be told."""
     names = list(map(name_of, steps))
     is_scaled = "ToTensor" in names or "ConvertImageDtype" in names

@@ -19,6 +19,7 @@ from lightning_collate.datamodules.images.base import Transforms, as_image
 from lightning_collate.datamodules.images.classification import ImageClassificationBase
 from lightning_collate.datamodules.mixup import batches, sizing
 from lightning_collate.datamodules.mixup.describing import described
+from lightning_collate.datamodules.mixup.mismatches import mismatches
 from lightning_collate.datamodules.mixup.ready_datasets import own_transforms
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.splits import split_of
@@ -86,11 +87,7 @@ class PreprocessedImages(ImageClassificationBase):
     def image_preprocessing(self) -> dict[str, Any]:
         """What is done to an image outside training, as plain values. Unknown ones are `None`."""
         schema = self.data_schema
-        datasets = vars(self).get("raw_datasets", {})  # an export has no data to read
-        held_out = [d for name, d in datasets.items() if name != "train"] or [*datasets.values()]
-        own = own_transforms(held_out[0])[:1] if held_out else []
-        steps = sizing.steps_of([*own, self.eval_transform])
-        return described(schema, steps) | {"store_size": self.store_size}
+        return described(schema, self._evaluation_steps()) | {"store_size": self.store_size}
 
     @cached_property
     def data_schema(self) -> Schema:
@@ -114,6 +111,7 @@ class PreprocessedImages(ImageClassificationBase):
         schema, added = self.data_schema, []
         if split == "train" and len(self.raw_datasets) > 1:
             self._require_same_scale()
+            self._warn_of_mismatches(dataset)
         if split == "train" and self.store_size and self.store_size < min(schema["size"]):
             warnings.warn(
                 f"store_size={self.store_size} is below the batches' size of {schema['size']}, so "
@@ -220,6 +218,25 @@ class PreprocessedImages(ImageClassificationBase):
     def _sizes_itself(self, dataset: Any, transform: sizing.Transform) -> bool:
         own = sizing.steps_of(own_transforms(dataset))
         return sizing.sizes_images(own) or self._fixed_size(transform) is not None
+
+    def _evaluation_steps(self) -> list[Any]:
+        datasets = vars(self).get("raw_datasets", {})  # an export has no data to read
+        held_out = [d for name, d in datasets.items() if name != "train"] or [*datasets.values()]
+        own = own_transforms(held_out[0])[:1] if held_out else []
+        return sizing.steps_of([*own, self.eval_transform])
+
+    def _warn_of_mismatches(self, training: Any) -> None:
+        steps = sizing.steps_of([*own_transforms(training)[:1], self.train_transform])
+        for message in mismatches(steps, self._evaluation_steps()):
+            warnings.warn(message, stacklevel=2)
+        own, size = self._fixed_size(self.eval_transform), self.data_schema["size"]
+        if (
+            self.image_size is None
+            and own not in (None, size)
+            and self._fixed_size(self.train_transform)
+        ):
+            message = f"eval_transforms give {own}, which is then resized to training's {size}"
+            warnings.warn(message, stacklevel=2)
 
     def _require_same_scale(self) -> None:
         transforms = self.train_transform, self.eval_transform
