@@ -5,6 +5,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
+from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 import lightning_collate as lc
@@ -82,6 +83,23 @@ def test_a_run_keeps_the_crop_that_its_checkpoint_has(is_older):
     tested.use_schema(schema)
     for datamodule in (resumed, again, tested):
         assert torch.equal(evaluated(datamodule), v2.Compose(SQUASH if is_older else CENTRE)(IMAGE))
+
+
+def test_torchvisions_preset_is_described_by_its_steps():
+    preset = ResNet18_Weights.DEFAULT.transforms(crop_size=16, resize_size=20)
+    datamodule = lc.MixUpDataModule(**ROWS, train_transforms=preset, eval_transforms=preset)
+    steps = datamodule.image_preprocessing
+    assert (steps["resize"], steps["keep_aspect"], steps["size"]) == ([20, 20], True, [16, 16])
+    assert steps["mean"] == preset.mean and "transforms" not in steps
+
+
+def test_transforms_for_pil_images_get_advice_that_works():
+    def make(*steps):
+        return lc.MixUpDataModule(**ROWS, train_transforms=steps, eval_transforms=steps)
+
+    with pytest.raises(lc.InputError, match="ToPILImage"):
+        make(v1.ToTensor()).setup()
+    assert torch.equal(evaluated(make(v2.ToPILImage(), v1.ToTensor())), IMAGE / 255)
 
 
 class Counting(ImageFolder):

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchvision.transforms import InterpolationMode, v2
 
 from lightning_collate.datamodules.images.base import as_image
+from lightning_collate.errors import InputError
 from lightning_collate.loading.seeding import globals_restored
 
 Transform = Callable[..., Any] | None
@@ -62,6 +64,8 @@ def crop_of_share(share: float, size: Sequence[int], mode: str) -> Crop:
 
 def steps_of(transform: Any) -> list[Any]:
     """The transforms inside any Compose, Sequential or list."""
+    if name_of(transform) == "ImageClassification" and hasattr(transform, "crop_size"):
+        return _preset_steps(transform)
     inner = getattr(transform, "transforms", transform)
     if isinstance(inner, list | tuple | nn.Sequential | nn.ModuleList):
         return [step for each in inner for step in steps_of(each)]
@@ -113,8 +117,38 @@ def fixed_size(transform: Transform, image: Tensor, median: Sequence[int]) -> li
 def tried(transform: Transform, image: Tensor) -> Tensor:
     if _starts_with_resized_crop(transform):
         image = image[:, :32, :32]
+    if transform is None:
+        return image
     with globals_restored():
-        return image if transform is None else as_image(transform(image.clone()))
+        try:
+            return as_image(transform(image.clone()))
+        except (TypeError, AttributeError, ValueError) as error:
+            if not _takes_pillows(transform, image):
+                raise
+            raise InputError(
+                "the transforms get uint8 tensors, but these need PIL images: put "
+                f"torchvision.transforms.v2.ToPILImage() first ({error})"
+            ) from error
+
+
+def _takes_pillows(transform: Callable[..., Any], image: Tensor) -> bool:
+    try:
+        transform(v2.functional.to_pil_image(image))
+    except Exception:  # the first error is the one to show
+        return False
+    return True
+
+
+def _preset_steps(preset: Any) -> list[Any]:
+    """What torchvision's `weights.transforms()` does."""
+    resize = v2.Resize(preset.resize_size, preset.interpolation)
+    to_float = v2.ToDtype(torch.float32, scale=True)
+    return [
+        resize,
+        v2.CenterCrop(preset.crop_size),
+        to_float,
+        v2.Normalize(preset.mean, preset.std),
+    ]
 
 
 def _resize_of(step: Any) -> list[int]:
