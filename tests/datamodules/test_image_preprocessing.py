@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 from torchvision import transforms as v1
@@ -100,6 +101,14 @@ def test_transforms_for_pil_images_get_advice_that_works():
     with pytest.raises(lc.InputError, match="ToPILImage"):
         make(v1.ToTensor()).setup()
     assert torch.equal(evaluated(make(v2.ToPILImage(), v1.ToTensor())), IMAGE / 255)
+
+
+def test_inspection_undoes_a_normalisation_of_the_users_own():
+    steps, figure = [FLOAT, v2.Normalize([0.1], [0.1])], Figure()
+    datamodule = lc.MixUpDataModule(**ROWS, train_transforms=steps, eval_transforms=steps)
+    datamodule.draw_samples(figure)
+    drawn = figure.axes[0].images[0].get_array()
+    assert np.allclose(drawn, IMAGE.permute(1, 2, 0).numpy() / 255, atol=1e-4)
 
 
 class Counting(ImageFolder):

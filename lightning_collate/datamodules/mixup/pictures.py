@@ -10,6 +10,10 @@ from matplotlib.figure import Figure
 def draw_mixed_images(datamodule: Any, figure: Figure) -> None:
     batches = list(islice(datamodule.train_dataloader(), 6))  # each has a lambda of its own
     mean, std = (np.array(datamodule.data_schema[name]) for name in ("mean", "std"))
+    if datamodule.data_schema.get("is_float"):  # the user's own scale: stretch each channel
+        values = np.concatenate([x.float().transpose(0, 1).flatten(1) for x, _ in batches], axis=1)
+        std = 1 / np.ptp(values, axis=1).clip(1e-6)
+        mean = -values.min(axis=1) * std
     shown = [
         (image, _shares(targets, row))
         for images, targets in batches
