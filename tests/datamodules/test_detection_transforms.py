@@ -177,6 +177,26 @@ def test_a_ready_target_must_have_what_the_options_promise():
         samples_of(without=["keypoints"], keypoints=True)
 
 
+@pytest.mark.parametrize(
+    ("stated", "classes"),
+    [
+        (["cat", "dog"], ["cat", "dog"]),
+        (["__background__", "cat", "dog"], ["cat", "dog"]),
+        (["nothing", "cat", "dog"], ["1", "2"]),
+    ],
+)
+def test_a_ready_dataset_keeps_its_class_names_and_its_images_without_objects(stated, classes):
+    image = torch.zeros(3, 8, 9)
+    targets = [{"image_id": 7}, {"boxes": [[1, 1, 4, 4]], "labels": [2], "masks": image[:1]}]
+    rows = type("Rows", (list,), {"classes": stated})((image, target) for target in targets)
+    datamodule = lc.DetectionDataModule(train_dataset=rows, masks=True, train_transforms=[FLIP])
+    assert datamodule.classes == classes
+    assert [len(target["masks"]) for _, target in datamodule.datasets["train"]] == [0, 1]
+    misnamed = lc.DetectionDataModule(train_dataset=[(image, {"image_id": 7, "bbox": []})])
+    with pytest.raises(lc.InputError, match="needs 'boxes' and 'labels'"):
+        lc.Detector(**misnamed.data_info)
+
+
 def test_masks_leave_a_worker_small_and_arrive_whole(monkeypatch):
     assert_aligned(samples_of(FLIP, num_workers=1)[0])
     monkeypatch.setattr(torch.utils.data, "get_worker_info", lambda: True)

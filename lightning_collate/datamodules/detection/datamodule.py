@@ -18,12 +18,17 @@ from lightning_collate.datamodules.detection.keypoints import Flips, as_keypoint
 from lightning_collate.datamodules.detection.padded import check_padding_options, padded_collator
 from lightning_collate.datamodules.detection.pictures import draw_training_samples
 from lightning_collate.datamodules.detection.predictions import DetectionPredictions
-from lightning_collate.datamodules.detection.samples import DROPPED, TransformedAnnotations
+from lightning_collate.datamodules.detection.samples import (
+    DROPPED,
+    TransformedAnnotations,
+    with_objects,
+)
 from lightning_collate.datamodules.detection.scales import chooses_scale
 from lightning_collate.datamodules.images.albumentations_adapter import warn_if_unseeded
 from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.samples import write_scenes
 from lightning_collate.datamodules.images.stored import as_pixels
+from lightning_collate.datamodules.mixup.ready_datasets import parts_of
 from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.options import with_options
@@ -227,12 +232,15 @@ class DetectionDataModule(DetectionPredictions):
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         def measure(sample: Any) -> tuple[int, int, int]:
+            largest, short_side = (
+                max(_labels(sample), default=0),
+                min(as_image(sample[0]).shape[1:]),
+            )
             points = as_keypoints(sample[1].get("keypoints", []) if self.keypoints else [])
-            short_side = min(as_image(sample[0]).shape[1:])
-            return max(_labels(sample), default=0), short_side, points.shape[1]
+            return largest, short_side, points.shape[1]
 
         labels, sides, points = np.concatenate([read_each(d, measure) for d in datasets.values()]).T
-        classes = [str(n + 1) for n in range(labels.max())]
+        classes = _class_names(datasets, int(labels.max()))
         posed = {"num_keypoints": int(points.max())} if self.keypoints else {}
         return {"classes": classes, "short_side": int(np.median(sides))} | posed
 
@@ -262,5 +270,16 @@ class DetectionDataModule(DetectionPredictions):
         return {None: list(self.keypoint_flip)}
 
 
+def _class_names(datasets: Mapping[str, Any], count: int) -> list[str]:
+    """The Datasets' own `classes`, if they agree and can only be those of the labels from 1."""
+    parts = (part for dataset in datasets.values() for part in parts_of(dataset))
+    listed = (getattr(part, "classes", None) for part in parts)
+    stated = {tuple(map(str, names)) for names in listed if isinstance(names, list | tuple)}
+    names = list(stated.pop()) if len(stated) == 1 else []
+    if names and names[0].lower().strip("_") in ("background", "bg"):
+        del names[0]
+    return names if len(set(names)) == len(names) == count else [str(n + 1) for n in range(count)]
+
+
 def _labels(sample: Any) -> list[int]:
-    return [int(label) for label in sample[1]["labels"]]
+    return [int(label) for label in with_objects(sample[1])["labels"]]

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -124,16 +124,24 @@ class TransformedAnnotations(Dataset[Any]):
         """A field of the image, such as a camera's position, may by chance be N long too."""
 
         def unlike_the_boxes(sample: Any) -> list[str]:
-            count = len(sample[1]["labels"])
+            count = len(with_objects(sample[1])["labels"])
             return [k for k, v in sample[1].items() if count and row_count(v) not in (count, None)]
 
         count = min(len(self.dataset), PROBED_SAMPLES)
         return IMAGE_FIELDS.union(*read_each(self.dataset, unlike_the_boxes, count))
 
 
-def _checked(target: Any, required: tuple[str, ...], size: Sequence[int]) -> Target:
+def with_objects(target: Any, required: Sequence[str] = ()) -> Target:
+    """torchvision's wrapper of `CocoDetection` gives an image without objects only its id."""
+    if isinstance(target, Mapping) and set(target) == {"image_id"}:
+        return {name: [] for name in ("boxes", "labels", *required)} | dict(target)
     if "boxes" not in target or "labels" not in target:
         raise InputError("the target needs 'boxes' and 'labels'")
+    return target
+
+
+def _checked(target: Any, required: tuple[str, ...], size: Sequence[int]) -> Target:
+    target = with_objects(target, required)
     boxes = corners(target["boxes"]).detach()
     labels = torch.as_tensor(target["labels"], dtype=torch.int64)
     _require_classes(labels, len(boxes))
