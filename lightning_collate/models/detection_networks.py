@@ -108,6 +108,7 @@ class RCNNModel(VisionModel):
         inputs = "a list of float32 RGB (3, H, W) from 0 to 1; the network scales and normalises"
         blueprint = self.blueprint._replace(arguments=self.blueprint.arguments | scaling)
         steps = {name.removeprefix("image_"): value for name, value in scaling.items()}
+        steps["store_size"] = getattr(datamodule, "store_size", None)
         preprocessing = {"preprocessing": {"input": inputs} | steps}
         return self.write_export(Path(folder), blueprint, facts | preprocessing)
 

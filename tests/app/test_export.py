@@ -120,6 +120,12 @@ def test_a_first_release_classifier_says_what_to_export_without_its_data():
     assert steps["mean"] == stored["mean"] and datamodule.classes == stored["classes"]
 
 
+def test_a_detectors_export_says_that_its_images_were_shrunk(tmp_path):
+    datamodule = lc.DetectionDataModule(STORED / "boxes", store_size=20)
+    lc.Detector(**datamodule.data_info).export(tmp_path, datamodule)
+    assert json.loads((tmp_path / "model.json").read_text())["preprocessing"]["store_size"] == 20
+
+
 def test_a_model_without_the_hook_is_refused_by_name(tmp_path):
     outcome = cli("mode=export", f"ckpt_path={STORED}/rnn.ckpt", f"output_dir={tmp_path}")
     assert outcome.codes == [1] and "RNNClassifier has none" in outcome.output
