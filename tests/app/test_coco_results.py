@@ -150,7 +150,7 @@ def test_inputs_are_known_by_their_coco_file_or_else_by_name(scenes, tmp_path, n
     schema = {"classes": ["circle"], "category_ids": {"circle": 1}, "labels": "several"}
     datamodule.use_schema(schema, inputs=inputs or str(scenes / "annotations/instances_val.json"))
     found = {"boxes": torch.ones(1, 4), "labels": torch.tensor([1]), "scores": torch.ones(1)}
-    results, _ = datamodule.write_results("predict", {0: found, 1: found}, tmp_path)
+    results, _ = datamodule.write_results("predict", {0: found, 1: found}, f"{tmp_path}/new")
     records = json.loads(results.read_text())
     assert [each["image_id"] for each in records] == ids
     assert records[0]["category_id"] == (1 if names else 101)

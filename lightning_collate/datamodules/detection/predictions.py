@@ -34,7 +34,7 @@ class DetectionPredictions(ImageDataModule):
         self,
         split: str,
         predictions: Mapping[int, Any],
-        folder: Path,
+        folder: str | Path,
         truths: Mapping[int, Any] | None = None,
     ) -> list[Path]:
         """Write `coco_results.json` for these samples of a split, and return the files written.
@@ -54,7 +54,8 @@ class DetectionPredictions(ImageDataModule):
             images, stated = [_ready_image(*dataset[index]) for index in indices], {}
         ids = results.complete_ids(self.classes, stated, self.data_schema.get("category_ids", {}))
         scored = [truths[index] for index in predictions] if truths else None
-        return results.write_coco(folder, images, ids, found, scored)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return results.write_coco(Path(folder), images, ids, found, scored)
 
     def draw_prediction(self, figure: "Figure", split: str, index: int, prediction: Any) -> None:
         """Fill the figure with a sample's image, and the objects with a score of 0.5 or more."""
