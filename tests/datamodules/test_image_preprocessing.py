@@ -86,6 +86,11 @@ def test_a_run_keeps_the_crop_that_its_checkpoint_has(is_older):
         assert torch.equal(evaluated(datamodule), v2.Compose(SQUASH if is_older else CENTRE)(IMAGE))
 
 
+def test_an_evaluation_transform_for_one_size_is_tried_on_no_other():
+    datamodule = lc.MixUpDataModule(**ROWS, eval_transforms=[lambda image: image.view(3, 40, 80)])
+    assert torch.equal(evaluated(datamodule), IMAGE)
+
+
 def test_torchvisions_preset_is_described_by_its_steps():
     preset = ResNet18_Weights.DEFAULT.transforms(crop_size=16, resize_size=20)
     datamodule = lc.MixUpDataModule(**ROWS, train_transforms=preset, eval_transforms=preset)

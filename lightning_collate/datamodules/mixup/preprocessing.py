@@ -229,12 +229,8 @@ class PreprocessedImages(ImageClassificationBase):
         steps = sizing.steps_of([*own_transforms(training)[:1], self.train_transform])
         for message in mismatches(steps, self._evaluation_steps()):
             warnings.warn(message, stacklevel=2)
-        own, size = self._fixed_size(self.eval_transform), self.data_schema["size"]
-        if (
-            self.image_size is None
-            and own not in (None, size)
-            and self._fixed_size(self.train_transform)
-        ):
+        size = self._fixed_size(self.train_transform) if self.image_size is None else None
+        if size and (own := self._fixed_size(self.eval_transform)) not in (None, size):
             message = f"eval_transforms give {own}, which is then resized to training's {size}"
             warnings.warn(message, stacklevel=2)
 
