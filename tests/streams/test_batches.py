@@ -1,5 +1,6 @@
 """Streams in one process and a loop of one's own: what the batches hold, and going on."""
 
+import io
 import random
 import warnings
 from collections import Counter
@@ -21,6 +22,7 @@ from streamed import (
     stored,
     streaming,
 )
+from torch.utils.data import get_worker_info
 
 from lightning_collate import (
     CollateDataModule,
@@ -94,6 +96,44 @@ def test_epochs_follow_one_another_through_the_passes(kind, workers):
     assert ids_of(batches[:12]) != ids_of(batches[12:24])
     (second := loader()).load_state_dict(state)
     assert list(map(contents, [*second, *second])) == list(map(contents, batches[9:21]))
+
+
+class Rewinding(Plain):
+    def __iter__(self):
+        self.rows = super().__iter__()
+        return self
+
+    def __next__(self):
+        return next(self.rows)
+
+
+class ShuffledByWorker(ByWorker):
+    def __iter__(self):
+        random.shuffle(self.numbers)
+        return super().__iter__()
+
+
+class ShuffledByBaseSeed(ByWorker):
+    def __iter__(self):
+        info = get_worker_info()
+        np.random.RandomState(info.seed - info.id).shuffle(self.numbers)
+        return super().__iter__()
+
+
+class TwoFiles(Plain):
+    def __iter__(self):
+        info, files = get_worker_info(), [self.numbers[:30], self.numbers[30:]]
+        return (sample_of(n) for file in files[info.id :: info.num_workers] for n in file)
+
+
+@pytest.mark.parametrize("kind", [Rewinding, ShuffledByWorker, ShuffledByBaseSeed, TwoFiles])
+def test_five_ranks_get_each_sample_of_a_class_of_ones_own_once(kind):
+    ids = []
+    for rank in range(5):
+        loader = streaming(kind(60), steps_per_epoch=3, window=4).train_dataloader()
+        loader.plan.shard = Shard(rank, 5)
+        ids += ids_of(loader)
+    assert sorted(ids) == list(range(60))
 
 
 class Drawn(Recipe):
@@ -209,6 +249,14 @@ class Once(Plain):
         self.rows = iter(range(9))
 
 
+class OpenFile(Plain):
+    def __init__(self):
+        self.file = io.StringIO("".join(f"{n}\n" for n in range(200)))
+
+    def __iter__(self):
+        return (sample_of(int(line)) for line in self.file)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -217,6 +265,7 @@ class Once(Plain):
         ({"window": 2}, "below batch_size"),
         ({"train": Plain(0)}, "has no samples"),
         ({"train": Once()}, "can be read only once"),
+        ({"train": OpenFile()}, "OpenFile.file is an iterator"),
         ({"train": Unseeded(50), "num_workers": 2}, "shards_itself"),
         ({"sizes": "token"}, "did you mean tokens"),
         ({"cost": "summed"}, "would break the budget"),
@@ -247,3 +296,14 @@ def test_a_mixture_has_its_shares_and_keeps_them_over_a_resume(unit, caplog):
     assert share == pytest.approx(0.75, abs=0.01) and f"a {share:.1%}" in caplog.text
     times = Counter(ids[ids < 1000].tolist()).values()
     assert len(times) == 90 and max(times) - min(times) <= 2
+
+
+@pytest.mark.filterwarnings("ignore:.*exceed max_tokens")
+@pytest.mark.parametrize("unit", ["samples", "tokens"])
+def test_dropped_samples_do_not_count_towards_a_share(unit):
+    short = [sample_of(n) for n in range(1000, 1200) if length_of(n) < 5]
+    mixture = Mixture({"a": Plain(90), "b": short}, [1, 1], unit=unit)
+    datamodule = streaming(mixture, steps_per_epoch=150, max_tokens=12, oversized="drop")
+    ids = np.array(ids_of(datamodule.train_dataloader()))
+    amounts = length_of(ids) if unit == "tokens" else np.ones(len(ids))
+    assert amounts[ids < 1000].sum() / amounts.sum() == pytest.approx(0.5, abs=0.02)

@@ -3,9 +3,10 @@
 import copy
 import random
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,12 @@ import torch
 
 from lightning_collate.errors import InputError
 from lightning_collate.loading.plan.order import shuffled
-from lightning_collate.loading.seeding import derive_seed, keyed_random
+from lightning_collate.loading.seeding import (
+    derive_seed,
+    globals_restored,
+    keyed_random,
+    seed_globals,
+)
 from lightning_collate.loading.streams.records import ShardReading
 from lightning_collate.loading.streams.stream import OWN_PART, OpenShard, Stream, Visit
 
@@ -47,8 +53,12 @@ class PlainStream(Stream):
         self.has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self.shards_itself = getattr(dataset, "shards_itself", None)
         self.follows_workers = bool(self.shards_itself)
-        for name, value in getattr(dataset, "__dict__", {}).items():
-            if isinstance(value, Iterator) and not hasattr(value, "seek"):
+        self._part_counts: dict[int, int] = {}  # by the number of readers
+        self._refuse_iterators(may_rewind=True)
+
+    def _refuse_iterators(self, may_rewind: bool) -> None:
+        for name, value in getattr(self.dataset, "__dict__", {}).items():
+            if isinstance(value, Iterator) and not (may_rewind and hasattr(value, "seek")):
                 raise InputError(
                     f"{self.name}.{name} is an iterator, which can be read only once: make it anew "
                     "in __iter__, so that a pass can be repeated and resumed"
@@ -63,7 +73,7 @@ class PlainStream(Stream):
             return
         heads = []
         for shard in (0, 0, 1):
-            posing = _Posing(self, info := _WorkerInfo(shard, 2, 0, self.dataset))
+            posing = _Posing(self, info := _WorkerInfo(shard, 2, 1, self.dataset))
             run = next(ShardReading(posing, Visit(0, 1), 16).runs(), None)
             heads.append(digest(run.records if run else []))
         differ = heads[0] == heads[1] != heads[2]
@@ -76,19 +86,37 @@ class PlainStream(Stream):
             )
 
     def shard_count(self, readers: int) -> int:
-        return readers if self.follows_workers else 1
+        if self.shards_itself or not self.follows_workers:
+            return readers if self.shards_itself else 1
+        if readers not in self._part_counts:
+            self._part_counts[readers] = self._most_parts(readers)
+        return self._part_counts[readers]
+
+    def _most_parts(self, readers: int) -> int:
+        """A reader with an empty part would hurry on to later passes, and repeat the others."""
+
+        def has_empty_part(parts: int) -> bool:
+            ends = (ShardReading(self, Visit(shard, parts), 1) for shard in (parts - 1, 0))
+            return not all(next(reading.runs(), None) for reading in ends)
+
+        if readers == 1 or not has_empty_part(readers):
+            return readers
+        self.more_shards = Stream.more_shards
+        return 1 + bisect_left(range(2, readers), True, key=has_empty_part)
 
     def shard_name(self, visit: Visit) -> str:
         return self.name + f" (part {visit.shard} of {visit.shards})" * (visit.shards > 1)
 
     def worker_info(self, visit: Visit) -> Any:
-        seed = derive_seed(str(visit.seed), visit.shard)
+        # As in torch, `seed - id` is the same for all workers, which may shuffle their files by it.
+        seed = derive_seed(str(visit.seed)) // 2 + visit.shard
         return _WorkerInfo(visit.shard, visit.shards, seed, self.dataset)
 
     def identity(self) -> dict[str, Any]:
         return {OWN_PART: True} if self.shards_itself else {}
 
     def require_order(self, is_shared: bool, on_ranks: bool) -> None:
+        self._refuse_iterators(may_rewind=False)  # an open file, whose start is now used up
         if self.shards_itself is None and (is_shared or on_ranks):
             raise InputError(
                 f"{self.name} gave other samples when its start was read twice, so readers cannot "
@@ -103,7 +131,10 @@ class PlainStream(Stream):
             dataset.set_epoch(visit.pass_number)
         if state is not None:
             dataset.load_state_dict(copy.deepcopy(state))
-        return OpenShard(iter(dataset), lambda: copy.deepcopy(dataset.state_dict()))
+        is_part = self.follows_workers and not self.shards_itself and state is None
+        # Not `iter`: that may be the dataset itself, which each later `iter` would start again.
+        records = _started_alike(dataset, visit) if is_part else islice(dataset, None)
+        return OpenShard(records, lambda: copy.deepcopy(dataset.state_dict()))
 
 
 class _Posing(Stream):
@@ -118,6 +149,14 @@ class _Posing(Stream):
 
     def worker_info(self, visit: Visit) -> Any:
         return self.info
+
+
+def _started_alike(dataset: Any, visit: Visit) -> Iterator[Any]:
+    """All parts draw the same up to their first record, so that they shuffle files alike."""
+    with globals_restored():
+        seed_globals(derive_seed(str(visit.seed), "start"))
+        first = list(islice(records := islice(dataset, None), 1))
+    return chain(first, records)
 
 
 def _fresh_copy(dataset: Any) -> Any:
