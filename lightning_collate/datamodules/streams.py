@@ -24,6 +24,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan import checks
 from lightning_collate.loading.plan.cost import Cost, RowCost
+from lightning_collate.loading.plan.position import Shard
 from lightning_collate.loading.streams.kinds import as_stream
 from lightning_collate.loading.streams.plain import PlainStream
 from lightning_collate.loading.streams.plan import StreamPlan
@@ -55,8 +56,13 @@ class StreamedSplit:
             self.mixture.shares()  # raises if they cannot be known
             names = (f"the source {each!r}" for each in self.mixture.names)
             named = dict(zip(names, self.mixture.sources, strict=True))
+        self._name, self._named = name, named
+        self._try_out()
+
+    def _try_out(self) -> None:
+        name, self._tried_as = self._name, Shard.of_process()
         self.sources, self.head = [], StreamedSamples()
-        for title, each in named.items():
+        for title, each in self._named.items():
             stream = as_stream(each)
             if isinstance(stream, PlainStream):
                 stream.find_sharding(_digest, is_in_order=name.startswith("predict"))
@@ -67,6 +73,9 @@ class StreamedSplit:
         self.sample_bytes = _bytes_of(self.head) / len(self.head)
 
     def plan(self, datamodule: "CollateDataModule", split: str, collator: Any) -> StreamPlan:
+        # A stream that asks torch.distributed for its rank looked whole before that had started.
+        if self._tried_as != Shard.of_process():
+            self._try_out()
         measure = _Measure(datamodule, split, collator, self.head)
         widths, _, units = measure(self.head)
         options = datamodule.plan_options(split, widths.T if measure.has_sizes else None)

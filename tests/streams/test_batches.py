@@ -136,6 +136,20 @@ def test_five_ranks_get_each_sample_of_a_class_of_ones_own_once(kind):
     assert sorted(ids) == list(range(60))
 
 
+def test_a_stream_that_was_set_up_before_the_ranks_started_is_tried_again(monkeypatch):
+    class ByRank(Plain):
+        def __iter__(self):
+            rank = Shard.of_process()
+            return map(sample_of, self.numbers[rank.index :: rank.count])
+
+    (datamodule := streaming(ByRank(9), steps_per_epoch=1)).setup()
+    identities = []  # from which the ranks see that it is split among them
+    for rank in range(2):
+        monkeypatch.setattr(Shard, "of_process", lambda rank=rank: Shard(rank, 2))
+        identities.append(datamodule.train_dataloader().plan.data_identity)
+    assert identities[0] != identities[1]
+
+
 class Drawn(Recipe):
     def collate(self, values):
         return torch.rand(()).item(), np.random.rand(), random.random()
