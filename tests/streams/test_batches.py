@@ -150,6 +150,19 @@ def test_a_stream_that_was_set_up_before_the_ranks_started_is_tried_again(monkey
     assert identities[0] != identities[1]
 
 
+@pytest.mark.parametrize("sizes", ["tokens", lambda sample: 1])
+def test_a_state_that_is_wrong_only_further_on_is_set_aside(sizes, caplog):
+    class Slipping(Stateful):
+        def state_dict(self):
+            return {"next": self.next - (self.next > 30)}
+
+    first, second = (streaming(Slipping(99), sizes=sizes).train_dataloader() for _ in range(2))
+    list(islice(walk := iter(first), 14))
+    second.load_state_dict(stored(first.state_dict()))
+    assert list(map(contents, second)) == list(map(contents, walk))
+    assert "skips forward" in caplog.text
+
+
 class Drawn(Recipe):
     def collate(self, values):
         return torch.rand(()).item(), np.random.rand(), random.random()

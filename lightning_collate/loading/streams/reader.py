@@ -4,6 +4,7 @@ A mark holds no samples. It says where in the stream a window starts, and where 
 did if that left samples over. To go on from it, those windows are read again.
 """
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ from lightning_collate.loading.streams.samples import (
 from lightning_collate.loading.streams.stream import Visit
 from lightning_collate.loading.streams.windows import WindowPlan
 
+log = logging.getLogger(__name__)
+
 MOST_EMPTY = 20  # windows in a row of which every sample is dropped
 DRAWS_A_WINDOW = 512  # how often a mixture chooses the source that is furthest behind
 
@@ -58,6 +61,10 @@ class Delivery(NamedTuple):
     indices: bytes = b""
 
 
+class _DoubtfulStateError(Exception):
+    """A state that passed the trial at the start of a stream may be wrong further on."""
+
+
 class Reader:
     """Yields from the batch after the first `taken` of the window at `mark`."""
 
@@ -68,17 +75,30 @@ class Reader:
         self._collate = fn.collate if isinstance(fn, Staged) else fn
 
     def __iter__(self) -> Iterator[Delivery]:
-        plan, mark, skipped = self.plan, self._mark, self._skipped
+        mark = self._mark
+        try:
+            yield from self._from(mark)
+        except _DoubtfulStateError:
+            log.warning(
+                "The stream's own state did not lead back to the samples where the run stopped, "
+                "so resuming skips forward from the start of the shard"
+            )
+            cursors = [cursor | {"state": None} for cursor in mark["cursors"]]
+            yield from self._from(mark | {"cursors": cursors})
+
+    def _from(self, mark: Mark) -> Iterator[Delivery]:
+        plan, skipped = self.plan, self._skipped
         self._window, self._drawn = mark["window"], list(mark["drawn"])
         starts = enumerate(mark["cursors"])
         self._cursors = [Cursor(plan, n, self.number, self._window, start) for n, start in starts]
         self._empty_windows = 0
-        carried = self._fill()[np.array(mark["carried"])] if mark["carried"] else NO_SAMPLES
+        carried = self._carried(mark)
         while True:
             start = self._start_here()
             samples = Samples.joined([carried, self._fill(is_after_leftovers=bool(carried))])
+            checks = self._checked(samples, mark)
             window, oversized = self._plan_window(samples, len(carried), mark)
-            mark = mark | {"check": self._checked(samples, mark), "counts": self._counts(oversized)}
+            mark = mark | checks | {"counts": self._counts(oversized)}
             if not samples:
                 yield Delivery(Note(self.number, mark, 0))
                 return
@@ -89,6 +109,12 @@ class Reader:
             start = start if carried else self._start_here()
             following = {"number": mark["number"] + 1, "oversized": oversized, "check": None}
             mark, skipped = mark | start | following | {"carried": places.tolist()}, 0
+
+    def _carried(self, mark: Mark) -> Samples:
+        if not mark["carried"]:
+            return NO_SAMPLES
+        before, places = self._fill(), np.array(mark["carried"])
+        return before[places[places < len(before)]]  # if any is missing, the check fails
 
     def _start_here(self) -> Mark:
         return {"cursors": [cursor.mark() for cursor in self._cursors], "drawn": self._drawn.copy()}
@@ -144,15 +170,24 @@ class Reader:
         )
         return plan.rules.training(samples.widths, kept, may_wait, largest, random), oversized
 
-    def _checked(self, samples: Samples, mark: Mark) -> str | None:
-        check = digest(samples.facts)
-        is_repeatable = all(source.is_repeatable for source in self.plan.sources)
-        if mark["check"] not in (None, check) and is_repeatable:
+    def _checked(self, samples: Samples, mark: Mark) -> Mark:
+        """Digests of all sizes and, as those may be equal, of each source's last sample."""
+        sources = self.plan.sources
+        lasts = (np.flatnonzero(samples.sources == n)[-1:] for n in range(len(sources)))
+        probes = [s.probe(samples[last].values) for s, last in zip(sources, lasts, strict=True)]
+        found = {"check": digest(samples.facts), "probes": probes}
+        if mark["check"] is None or not all(source.is_repeatable for source in sources):
+            return found
+        used_state = any(cursor["state"] is not None for cursor in mark["cursors"])
+        if used_state and any(mark.get(name) != found[name] for name in found):
+            raise _DoubtfulStateError
+        # Not by the probes: a collator may have changed a sample that the stream keeps.
+        if mark["check"] != found["check"]:
             raise InputError(
                 "cannot resume exactly: the stream now has other samples, or other sizes, where "
                 "the run stopped. Restore the data and its processing, or start a new run"
             )
-        return check
+        return found
 
     def _counts(self, oversized: int) -> dict[str, int]:
         counts = sum((Counter(cursor.counts) for cursor in self._cursors), Counter[str]())

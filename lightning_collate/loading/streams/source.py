@@ -26,6 +26,7 @@ class Source:
     Attributes:
         is_repeatable: Two readings gave the same samples.
         uses_state: It went on rightly from its own state. Else a shard is skipped through.
+        digest: Of samples, by which to see that the state also goes on rightly when it is used.
     """
 
     stream: Stream
@@ -33,6 +34,10 @@ class Source:
     identity: dict[str, Any]
     is_repeatable: bool = True
     uses_state: bool = True
+    digest: Digest | None = None
+
+    def probe(self, samples: list[Any]) -> str | None:
+        return self.digest(samples) if self.digest and self.uses_state else None
 
     @staticmethod
     def tried(
@@ -47,7 +52,7 @@ class Source:
             {FIRST_SAMPLES: f"{UNSHOWN}{first}"} if is_repeatable else {}
         )
         uses_state = training and stream.has_state and _goes_on_rightly(stream, digest)
-        return Source(stream, name, identity, is_repeatable, uses_state)
+        return Source(stream, name, identity, is_repeatable, uses_state, digest)
 
 
 def _goes_on_rightly(stream: Stream, digest: Digest) -> bool:
