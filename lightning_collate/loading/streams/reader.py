@@ -139,8 +139,11 @@ class Reader:
             _, source = min((self._drawn[source] / share, source) for source, share in wanted)
             count = min(missing, 1 + self._window // DRAWS_A_WINDOW)
             parts.append(part := self._cursors[source].take_from_any_pass(count))
-            self._drawn[source] += max(1, int(part.tokens.sum())) if in_tokens else len(part)
             missing -= len(part)
+            if self.plan.oversized == "drop":  # the shares are of what is trained on
+                part = part[np.flatnonzero(~self.plan.rules.cost.oversized(part.widths))]
+            if part:
+                self._drawn[source] += max(1, int(part.tokens.sum())) if in_tokens else len(part)
         return Samples.joined(parts)
 
     def _plan_window(self, samples: Samples, carried: int, mark: Mark) -> tuple[WindowPlan, int]:
