@@ -5,14 +5,17 @@ import warnings
 from itertools import islice
 from pathlib import Path
 
+import pyarrow
 import pytest
 from processes import on_ranks
+from pyarrow import parquet
 from stores import flaky_server, s3_bucket
 from streamed import (
     contents,
     hugging_face,
     ids_of,
     lit_data,
+    sample_of,
     stored,
     streaming,
     web_dataset,
@@ -22,6 +25,7 @@ from streamed import (
 )
 
 from lightning_collate import InputError
+from lightning_collate.loading.plan.position import Shard
 from lightning_collate.loading.streams import records
 
 datasets, litdata, webdataset = map(pytest.importorskip, ["datasets", "litdata", "webdataset"])
@@ -123,6 +127,24 @@ def test_steps_that_count_samples_see_the_whole_stream(folder):
     assert sorted(trained) == sorted(2 * list(set(EVERY_ID) - set(held_out)))
     sliced = KINDS["webdataset"](folder).slice(50)
     assert sorted(ids_of(streaming(sliced).train_dataloader())) == EVERY_ID[:50]
+
+
+@pytest.mark.parametrize("strategy", ["first_exhausted", "all_exhausted"])
+def test_an_interleaving_has_the_same_samples_for_any_number_of_readers(strategy):
+    def rows(*files):
+        def generate(files):
+            return (sample_of(n) for file in files for n in file)
+
+        return datasets.IterableDataset.from_generator(generate, gen_kwargs={"files": list(files)})
+
+    sources = [rows(range(2), range(2, 12)), rows(range(12, 22), range(22, 25))]
+    mixed, ids = datasets.interleave_datasets(sources, stopping_strategy=strategy), []
+    for rank in range(2):
+        loader = streaming(None, mixed).val_dataloader()
+        loader.plan.shard = Shard(rank, 2)
+        with pytest.warns(UserWarning, match="give its sources to a Mixture"):
+            ids += ids_of(loader)
+    assert sorted(ids) == sorted(row["id"] for row in mixed)
 
 
 def test_a_webdataset_pipeline_counts_what_its_handler_lets_go(folder):

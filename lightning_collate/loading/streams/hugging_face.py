@@ -37,16 +37,21 @@ class HuggingFaceStream(Stream):
             getattr(stage, "with_indices", False) for stage in stages
         )
         self.is_interleaved = any("Cycling" in kind for kind in kinds)
+        # An interleaving that ends with one of its sources would, in parts, end with other samples.
+        endings = {getattr(stage, "stopping_strategy", None) for stage in stages}
+        self.ends_with_a_source = bool(endings & {"first_exhausted", "all_exhausted"})
         self.files_mixed = max(getattr(stage, "max_input_shards", 1) for stage in stages)
         self.has_state = "BufferShuffled" not in kinds  # its state leaves out the buffer
         if self.is_positional:
             self.more_shards = "choose files in place of take(), skip() and with_indices"
+        elif self.ends_with_a_source:
+            self.more_shards = "give its sources to a Mixture in place of interleave_datasets()"
 
     def shard_count(self, readers: int) -> int:
         files = self.dataset.num_shards
-        if self.is_positional:
+        if self.is_positional or self.ends_with_a_source:
             return 1
-        if self.is_interleaved:  # each part ends with its shortest source, so make few parts
+        if self.is_interleaved:  # few parts, so that each mixes its sources as the whole would
             return math.gcd(files, readers)
         # As many files at a time as `shuffle` would mix, if all readers still get some.
         most = max(1, min(self.files_mixed, files // readers))
