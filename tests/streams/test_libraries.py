@@ -147,6 +147,19 @@ def test_an_interleaving_has_the_same_samples_for_any_number_of_readers(strategy
     assert sorted(ids) == sorted(row["id"] for row in mixed)
 
 
+def test_shuffled_parquet_does_not_pause_after_each_shard(tmp_path, monkeypatch):
+    file, pauses, at_exit = str(tmp_path / "a.parquet"), [], []
+    parquet.write_table(pyarrow.Table.from_pylist(list(map(sample_of, range(30)))), file)
+    rows = datasets.load_dataset("parquet", data_files=file, split="train", streaming=True)
+    monkeypatch.setattr("time.sleep", pauses.append)
+    monkeypatch.setattr("atexit.register", at_exit.append)
+    assert sorted(ids_of(streaming(rows.shuffle(seed=1)).train_dataloader())) == list(range(30))
+    assert not pauses
+    at_exit[-1]()
+    list(rows.shuffle(seed=1))
+    assert pauses == [datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN] * 2
+
+
 def test_a_webdataset_pipeline_counts_what_its_handler_lets_go(folder):
     def fussy(sample):
         return sample["json"] if sample["json"]["id"] % 40 != 39 else 1 / 0

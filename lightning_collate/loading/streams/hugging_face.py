@@ -8,6 +8,7 @@ from lightning_collate.errors import InputError
 from lightning_collate.loading.streams.library_internals import (
     hugging_face_rank,
     hugging_face_stages,
+    put_off_hugging_face_pause,
 )
 from lightning_collate.loading.streams.stream import (
     SHARDS,
@@ -73,6 +74,8 @@ class HuggingFaceStream(Stream):
 
     def open(self, visit: Visit, state: Any) -> OpenShard:
         part = self.dataset.shard(visit.shards, visit.shard)
+        if self.is_interleaved or self.files_mixed > 1:
+            put_off_hugging_face_pause(part)
         # After another shuffle, `take` and `skip` would choose other samples.
         part.set_epoch(0 if self.is_positional else visit.pass_number)
         if state is not None:
