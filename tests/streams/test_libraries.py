@@ -160,6 +160,11 @@ def test_shuffled_parquet_does_not_pause_after_each_shard(tmp_path, monkeypatch)
     assert pauses == [datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN] * 2
 
 
+def test_a_webdatasets_splitter_of_ones_own_is_set_aside(folder):
+    stream = web_dataset(parts(folder, "tar"), nodesplitter=lambda urls: islice(urls, 1, None, 2))
+    assert sorted(ids_of(streaming(stream).train_dataloader())) == EVERY_ID
+
+
 def test_a_webdataset_pipeline_counts_what_its_handler_lets_go(folder):
     def fussy(sample):
         return sample["json"] if sample["json"]["id"] % 40 != 39 else 1 / 0

@@ -33,6 +33,9 @@ class WebDatasetStream(Stream):
         self.dataset = dataset
         first, *stages = dataset.pipeline
         self.urls = list(getattr(first, "urls", ()))
+        if any(kind.__name__ == "WebDataset" for kind in type(dataset).__mro__):
+            # All that it has before its opener are splitters, under any name, and a shard shuffle.
+            stages = stages[next((n for n, s in enumerate(stages) if _name(s) in OPENING), 0) :]
         self.stages = [stage for stage in stages if _name(stage) not in SHARING]
         names = [_name(stage) for stage in self.stages]
         if not self.urls:
