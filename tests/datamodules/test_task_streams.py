@@ -161,6 +161,13 @@ def test_a_shard_that_is_cut_short_changed_or_of_other_columns_is_named(tmp_path
         stream_of(tmp_path)
 
 
+def test_an_empty_shard_is_named(tmp_path, caplog):
+    write(tmp_path / "0.jsonl", ROWS[:30])
+    (tmp_path / "1.jsonl").touch()
+    assert len(one_pass(stream_of(tmp_path, **NO_SPLITS))[0]) == 30
+    assert "1 shard(s) have 0 bytes" in caplog.text and "1.jsonl" in caplog.text
+
+
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "parquet"])
 def test_a_failing_server_loses_no_row(tmp_path, suffix, monkeypatch, caplog):
     monkeypatch.setattr(remote, "RETRY_SECONDS", [0] * 4)
@@ -190,6 +197,7 @@ def test_a_temperature_over_streams_follows_their_estimated_sizes(tmp_path):
         ("format=csv is not one of jsonl, parquet", {"format": "csv"}),
         ("reads JSON Lines and Parquet, .*a.csv", {"path": "a.csv"}),
         ("JSON array cannot be streamed", {"path": "b.json"}),
+        ("lone CR cannot be streamed", {"path": "c.json"}),
         (r"not named like the shards .*\*\*/\*.jsonl", {"path": "."}),
     ],
 )
@@ -198,5 +206,6 @@ def test_what_cannot_be_streamed_is_refused_by_name(tmp_path, monkeypatch, messa
     for name in ("a.csv", "a.jsonl", "other.jsonl"):
         write(tmp_path / name, ROWS[:9])
     (tmp_path / "b.json").write_text(json.dumps(ROWS[:9]))
+    (tmp_path / "c.json").write_text("\r".join(map(json.dumps, ROWS[:9])))
     with pytest.raises(lc.InputError, match=message):
         stream_of(**{"path": "a.jsonl"} | options)

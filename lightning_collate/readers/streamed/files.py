@@ -46,7 +46,10 @@ def list_shards(location: Any, format: str | None, taken: Sequence[str]) -> List
         groups = _folders_splits(root, paths, data)
     used = {path for group in groups.values() for path in group}
     unused |= {data[path].url: "it is no shard of a split" for path in paths if path not in used}
-    doubts = (shards.doubt_about(group) for group in groups.values() if shards.are_counted(group))
+    doubts = [shards.doubt_about(group) for group in groups.values() if shards.are_counted(group)]
+    # Not an error: Spark writes such a file for a partition that has no rows.
+    if empty := [data[path].url for path in paths if path in used and not data[path].size]:
+        doubts.append(f"{len(empty)} shard(s) have 0 bytes: {layout.listing(empty)}")
     splits = {split: [data[path] for path in group] for split, group in groups.items()}
     return Listing(splits, unused, list(filter(None, doubts)))
 

@@ -94,6 +94,11 @@ def parse_line(line: bytes, where: str, encoding: str) -> Fields | None:
             f"{where}: a JSON array cannot be streamed: write a record a line, or set "
             "datamodule.streaming=false"
         )
+    if "}\r{" in text and not line.endswith(b"\n"):
+        raise InputError(
+            f"{where}: lines that end in a lone CR cannot be streamed: end them in LF, or set "
+            "datamodule.streaming=false"
+        )
     return as_record(parse_json(text, where, DECODER), where) if text else None
 
 
