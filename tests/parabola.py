@@ -35,7 +35,7 @@ def write_configs(folder):
     (folder / "conf/search").mkdir()
     (folder / "conf/search/plain.yaml").write_text(
         "# @package _global_\ndefaults: [{override /hydra/sweeper: optuna}]\n"
-        "hydra: {sweeper: {direction: null, n_jobs: 1}}"
+        "hydra: {mode: MULTIRUN, sweeper: {direction: null, n_jobs: 1}}"
     )
     return [f"--config-dir={folder}/conf", *TASK]
 

@@ -33,8 +33,9 @@ def text_override(key: str, text: str) -> str:
     return f"{key}={text if is_plain else quoted}"
 
 
-def is_typed_as_sweep() -> bool:
-    return _typed()[0].multirun
+def typed_for_hydra() -> list[str]:
+    """The typed overrides that a job's own lack, and that it needs to run by itself."""
+    return [o for o in _typed()[1] if key_of(o).startswith(("hydra.searchpath", "hydra.job."))]
 
 
 def continuing_command(folder_key: str, folder: str, output_dir: str) -> str:
@@ -48,10 +49,7 @@ def continuing_command(folder_key: str, folder: str, output_dir: str) -> str:
 
 
 def single_run_command(overrides: list[str]) -> str:
-    """A job's overrides lack the typed ones for Hydra itself, of which a run needs some."""
-    flags, typed = _typed()
-    kept = [each for each in typed if key_of(each).startswith(("hydra.searchpath", "hydra.job."))]
-    return _command(flags, [*overrides, *kept])
+    return _command(_typed()[0], overrides)
 
 
 def say_command(purpose: str, command: str) -> None:

@@ -86,11 +86,14 @@ def test_the_grid_sampler_has_every_value_of_a_range():
 
 
 def test_a_poor_trial_is_pruned(search, tmp_path):
-    search += ["sweep.prune=true", "sweep.prune_after_trials=1", f"output_dir={tmp_path}/run"]
+    with open(tmp_path / "conf/search/plain.yaml", "a") as file:
+        file.write("\nsweep: {prune: true}")
+    search += ["sweep.prune_after_trials=1", f"output_dir={tmp_path}/run"]
     # The range is narrowed for the second trial, so that it is the worse one.
     cli(*search, "model.lr=interval(0.2,0.3)", "hydra.sweeper.n_trials=1").succeeded()
     more = ["model.lr=interval(0.01,0.02)", "hydra.sweeper.n_trials=2", "resume=true"]
-    cli(*search, *more).succeeded()
+    output = cli(*search, *more).succeeded().output
+    assert command_after("Best: job", output)[-2:] == ["hydra.mode=RUN", "sweep.prune=false"]
     ends = [(t.state.name, len(t.intermediate_values)) for t in trials_in(tmp_path / "run")]
     assert ends == [("COMPLETE", 2), ("PRUNED", 1)]
     assert [row["status"] for row in csv_rows(tmp_path / "run/sweep.csv")] == ["finished", "pruned"]

@@ -32,6 +32,11 @@ def rows_of(folder):
     return [line.split() for line in (folder / "sweep.txt").read_text().splitlines()[1:]]
 
 
+def report(jobs, folder):
+    jobs = dict(enumerate(jobs))
+    report_sweep(SimpleNamespace(jobs=jobs, folder=folder, is_search=False, command_for=str))
+
+
 def test_a_grid_ends_with_a_table_sorted_within_each_task_and_shares_the_cache(tmp_path):
     run = ["-m", *QUICK, "datamodule=rnn,mixup", "model.lr=1e-9,0.01", f"output_dir={tmp_path}"]
     run += ["datamodule.batch_size=16", f"datamodule.cache_dir={tmp_path}/cache"]
@@ -78,7 +83,7 @@ def test_a_setting_is_ranked_by_its_mean_validation_score_and_only_if_no_run_is_
         metrics = {"test/f1": 1 - (score or 0)}
         ended = replace(job, status=FINISHED, monitor="val/f1", score=score, metrics=metrics)
         jobs.append(ended if score else job)
-    report_sweep(SimpleNamespace(jobs=dict(enumerate(jobs)), folder=tmp_path, is_search=False))
+    report(jobs, tmp_path)
     rows = [(r["model.name"], r["score"], r["runs"]) for r in csv_rows(tmp_path / "sweep.csv")]
     assert rows == [("b", "0.55", "2"), ("'=a", "0.5", "2"), ("$c^$", "0.99", "1")]
     assert len(csv_rows(tmp_path / "jobs.csv")) == 6 and (tmp_path / "sweep.png").exists()
@@ -86,11 +91,11 @@ def test_a_setting_is_ranked_by_its_mean_validation_score_and_only_if_no_run_is_
 
 def test_data_that_changes_while_a_sweep_runs_is_warned_of(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("lightning_collate.app.sweeps.picture.draw_sweep", lambda *_: None)
-    jobs = {
-        n: Job(n, [], status=FINISHED, config={"datamodule.path": path}, data={"file": digest})
+    jobs = [
+        Job(n, [], status=FINISHED, config={"datamodule.path": path}, data={"file": digest})
         for n, (path, digest) in enumerate([("a", 1), ("b", 2), ("a", 1), ("b", 3)])
-    }
-    report_sweep(SimpleNamespace(jobs=jobs, folder=tmp_path, is_search=False))
+    ]
+    report(jobs, tmp_path)
     assert "the data changed between jobs 1 and 3" in capsys.readouterr().out
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lightning_collate.app.commands import is_typed_as_sweep, key_of, setting_in, single_run_command
+from lightning_collate.app.commands import key_of
 from lightning_collate.app.messages import say, table
 from lightning_collate.app.spreadsheets import write_csv
 from lightning_collate.app.sweeps import records
@@ -30,7 +30,8 @@ def report_sweep(sweep: Sweep) -> None:
     _write_rows(sweep.folder / "jobs.csv", singles)
     say("", *lines)
     for winner in winners:
-        say("", *_best_lines(winner, is_final=all(job.has_ended for job in jobs)))
+        is_final = all(job.has_ended for job in jobs)
+        say("", _best_line(winner, is_final), f"  {sweep.command_for(winner.example)}")
     if pair := _trained_on_other_data(jobs):
         names = " and ".join(map(_name, pair))
         say("", f"Warning: the data changed between jobs {names}, so their scores do not compare.")
@@ -116,18 +117,12 @@ def _write_rows(path: Path, settings: list[Setting]) -> None:
     write_csv(path, [*header, "reason"], rows)
 
 
-def _best_lines(setting: Setting, is_final: bool) -> list[str]:
+def _best_line(setting: Setting, is_final: bool) -> str:
     job, (mean, spread) = setting.example, setting.score
-    overrides = [each for each in setting_in(job.overrides) if each != "search=optuna"]
-    if job.trial and job.trial["mode"] and "checkpoint.mode" not in map(key_of, overrides):
-        overrides.append(f"checkpoint.mode={job.mode}")  # the direction may be all that says so
-    if not is_typed_as_sweep():
-        overrides.append("hydra.mode=RUN")
     order = "lowest" if job.mode == "min" else "highest"
     score = f"{mean:.4f}" if spread is None else f"{mean:.4f} (std {spread:.4f})"
     jobs = f"job{'s' * (len(setting.jobs) > 1)} {','.join(map(_name, setting.jobs))}"
-    return [
+    return (
         f"Best{' so far' * (not is_final)}: {jobs}, with the {order} {job.monitor}, {score}. "
-        f"To train job {_name(job)} again:",
-        f"  {single_run_command(overrides)}",
-    ]
+        f"To train job {_name(job)} again:"
+    )

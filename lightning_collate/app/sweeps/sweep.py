@@ -12,11 +12,19 @@ from typing import Any, ClassVar
 from filelock import FileLock, Timeout
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from hydra.types import HydraContext
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-from lightning_collate.app.commands import continuing_command, text_override
+from lightning_collate.app.commands import (
+    continuing_command,
+    key_of,
+    setting_in,
+    single_run_command,
+    text_override,
+    typed_for_hydra,
+)
 from lightning_collate.app.identity import changes_between
 from lightning_collate.app.messages import say
 from lightning_collate.app.own_modules import allow_own_modules
@@ -56,6 +64,7 @@ class Sweep:
         self.command = continuing_command(
             "hydra.sweep.dir", str(config.hydra.sweep.dir), str(config.output_dir)
         )
+        self._loader = context.config_loader
         self.jobs: dict[int, Job] = {}
         self.held_back: list[JobReturn] = []  # failures that the sweeper is not told of
         self._task = RecordedTask(function, time.time())
@@ -140,6 +149,20 @@ class Sweep:
                 f"{len(others)} finished job(s) there have other configs, and are left as they "
                 f"are: {'; '.join(list(changes.values())[:3])}"
             )
+
+    def command_for(self, job: Job) -> str:
+        """The command that trains this job again, as a single run."""
+        overrides = [each for each in setting_in(job.overrides) if each != "search=optuna"]
+        if job.trial and job.trial["mode"] and "checkpoint.mode" not in map(key_of, overrides):
+            overrides.append(f"checkpoint.mode={job.mode}")  # the direction may be all that says so
+        overrides += typed_for_hydra()
+        with suppress(HydraException):  # the configs may have been edited meanwhile
+            name = self.config.hydra.job.config_name
+            alone = self._loader.load_configuration(name, overrides, RunMode.RUN)
+            # A config of the user's may ask for the sweep.
+            overrides += ["hydra.mode=RUN"] * (alone.hydra.mode == RunMode.MULTIRUN)
+            overrides += ["sweep.prune=false"] * bool(alone.sweep.prune)
+        return single_run_command(overrides)
 
     def end(self) -> None:
         Sweep.current = None
