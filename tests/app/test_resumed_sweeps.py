@@ -11,6 +11,7 @@ from parabola import cli, command_after, csv_rows, write_configs
 
 from lightning_collate.app.commands import text_override
 from lightning_collate.app.identity import changes_between, identity_of
+from lightning_collate.app.sweeps.records import Job, write_job
 
 
 @pytest.fixture
@@ -55,6 +56,7 @@ def test_a_job_is_known_by_its_config_and_its_data(tmp_path, steps):
     run += [f"output_dir={tmp_path}/run"]
     cli(*run, "model.lr=0.1,0.2", "resume=true").succeeded()
     steps()
+    write_job(tmp_path / "run/2", Job(2, [], status="running"))  # stopped in its first moment
     cli(*run, "model.lr=0.05,2e-1,0.1", "resume=true").succeeded()
     assert steps() == ["2 0", "2 1"]
     rows = csv_rows(tmp_path / "run/sweep.csv")

@@ -26,7 +26,7 @@ class Matcher:
         # A sweep without `resume` was to train these anew, as after a change to the code.
         self.superseded = [job for job in held if job.sweep < start]
         self.unclaimed = [job for job in held if job.sweep >= start]
-        self._names = {job.name for job in held}
+        self._names = {job.name for job in held if job.config}  # without one, it never began
         self._digests: dict[str, Any] = {}
 
     def match(self, jobs: list[Job]) -> list[Job]:
