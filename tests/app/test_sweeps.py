@@ -12,13 +12,16 @@ import pytest
 import torch
 import yaml
 from joblib.externals.loky.backend.context import set_start_method
+from matplotlib.figure import Figure
 from parabola import cli, csv_rows, undrawn, write_configs
 from processes import on_ranks
 from tasks import QUICK, SMALL
 
 from lightning_collate.app import launching
+from lightning_collate.app.sweeps.picture import _draw_option
 from lightning_collate.app.sweeps.records import FAILED, FINISHED, Job
 from lightning_collate.app.sweeps.report import report_sweep
+from lightning_collate.app.sweeps.summary import ranked_settings
 
 SWEEP = ["-m", *SMALL["rnn"], *QUICK, "trainer.accelerator=cpu"]
 TWO_RANKS = [
@@ -87,6 +90,15 @@ def test_a_setting_is_ranked_by_its_mean_validation_score_and_only_if_no_run_is_
     rows = [(r["model.name"], r["score"], r["runs"]) for r in csv_rows(tmp_path / "sweep.csv")]
     assert rows == [("b", "0.55", "2"), ("'=a", "0.5", "2"), ("$c^$", "0.99", "1")]
     assert len(csv_rows(tmp_path / "jobs.csv")) == 6 and (tmp_path / "sweep.png").exists()
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_a_failed_job_is_drawn_at_the_worse_edge(mode):
+    jobs = [Job(0, ["lr=1"], status=FINISHED, score=0.5), Job(1, ["lr=2"], status=FAILED)]
+    axes = Figure().subplots()
+    _draw_option(axes, "lr", ranked_settings(jobs, join_replicates=False), mode)
+    [cross] = [line for line in axes.lines if line.get_label() == "failed, no score"]
+    assert (cross.get_ydata()[0] > 0.5) == (mode == "min")
 
 
 def test_data_that_changes_while_a_sweep_runs_is_warned_of(tmp_path, capsys, monkeypatch):

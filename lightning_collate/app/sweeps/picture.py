@@ -26,13 +26,13 @@ def draw_sweep(settings: list[Setting], singles: list[Setting], path: Path) -> N
             task, monitor, mode = contest
             own = [s for s in shown if s.contest == contest or not s.scored]
             better = "lower" if mode == "min" else "higher"
-            row[0].set_ylabel(f"{task}: {monitor} ({better} is better)")
+            row[0].set_ylabel(f"{task}: {monitor}\n({better} is better)")
             for axes, key in zip(row, keys, strict=True):
-                _draw_option(axes, key, own)
+                _draw_option(axes, key, own, mode)
             row[-1].legend(fontsize="small")
 
 
-def _draw_option(axes: Any, key: str, settings: list[Setting]) -> None:
+def _draw_option(axes: Any, key: str, settings: list[Setting], mode: str) -> None:
     """`settings` are ranked, so the first whole one is the best."""
     values = [
         next((each.partition("=")[2] for each in s.overrides if key_of(each) == key), "unset")
@@ -43,15 +43,18 @@ def _draw_option(axes: Any, key: str, settings: list[Setting]) -> None:
     for place, setting in zip(_places(axes, values), settings, strict=True):
         mean, spread = setting.score
         kind = "best" if setting is best else setting.status
+        kind += ", no score" * (mean is None)
         style = {"label": None if kind in labelled else kind}
         labelled.add(kind)
-        if mean is None:  # on the axis, as it has no score
-            axes.plot(place, 0.03, "xC3", transform=axes.get_xaxis_transform(), **style)
+        if mean is None:  # beyond the worst score, so that it is not taken for the best
+            edge = 0.97 if mode == "min" else 0.03
+            axes.plot(place, edge, "xC3", transform=axes.get_xaxis_transform(), **style)
         else:
             marker = "*C1" if setting is best else "oC0" if setting.is_whole else ".C7"
             size = 12 if setting is best else 5
             axes.errorbar(place, mean, spread, fmt=marker, markersize=size, capsize=3, **style)
     axes.set_xlabel(key)
+    axes.margins(y=0.1)
 
 
 def _places(axes: Any, values: list[str]) -> list[float]:
