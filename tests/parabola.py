@@ -108,7 +108,8 @@ class Parabola(LightningModule):
             time.sleep(sweep != os.getpid())  # until it is passed on
 
     def validation_step(self, batch):
-        self.log("val/mae", (self.weight - batch).abs().mean(), batch_size=2, sync_dist=True)
+        error = (self.weight - batch).abs().mean()
+        self.log_dict({"val/mae": error, "val/gap": error}, batch_size=2, sync_dist=True)
 
     def test_step(self, batch):
         self.log("test/mae", (self.weight - batch).abs().mean(), batch_size=2, sync_dist=True)

@@ -78,6 +78,16 @@ def test_a_search_that_cannot_work_stops(search, tmp_path, argument, jobs, messa
     assert len(trials_in(tmp_path / "run")) == jobs and not any(tmp_path.rglob("*.ckpt"))
 
 
+def test_a_continued_search_keeps_its_direction(search, tmp_path):
+    search += ["model.lr=interval(0.01,0.3)", "checkpoint.monitor=val/gap", "resume=true"]
+    search += ["hydra.sweeper.n_trials=2", "trainer.max_epochs=1", f"output_dir={tmp_path}/run"]
+    cli(*search, "hydra.sweeper.direction=minimize", "hydra.sweeper.n_trials=1").succeeded()
+    refused = cli(*search, "hydra.sweeper.direction=maximize")
+    assert "begun to minimize" in refused.output and not (tmp_path / "run/1").exists()
+    output = cli(*search).succeeded().output
+    assert output.count("Best: job") == output.count("with the lowest val/gap") == 1
+
+
 def test_the_grid_sampler_has_every_value_of_a_range():
     sweeper = {"params": {}, "sampler": {"_target_": "optuna.samplers.GridSampler"}}
     config = OmegaConf.create({"hydra": {"sweeper": sweeper}})

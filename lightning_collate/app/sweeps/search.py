@@ -80,6 +80,8 @@ class Search:
             return []
         ended = {n: trial for n, trial in enumerate(earlier) if trial.state in STATUSES}
         jobs = matcher.match([Job(n, self._space.overrides(t.params)) for n, t in ended.items()])
+        if any(trial.state != TrialState.FAIL for trial in ended.values()):
+            self._keep_direction(jobs)
         for job, trial in zip(jobs, ended.values(), strict=True):
             name = trial.user_attrs["folder"]
             other = next((each for each in matcher.unclaimed if each.name == name), None)
@@ -97,6 +99,17 @@ class Search:
             matcher.reserve(name)
         say(f"Resuming {self._sweep.folder}: {len(ended)} trial(s) have ended.")
         return [(n, self._study.reopen(t.number)) for n, t in enumerate(earlier) if n not in ended]
+
+    def _keep_direction(self, earlier: list[Job]) -> None:
+        """It is in no job's config, yet it may be all that says which score is better."""
+        if self._typed_mode not in (None, self._study.mode):
+            direction = DIRECTIONS[self._study.mode]
+            raise InputError(
+                f"cannot resume: this search was begun to {direction} its score. Set "
+                f"hydra.sweeper.direction={direction}, or choose another output_dir"
+            )
+        if any(job.is_done and job.trial and job.trial["mode"] for job in earlier):
+            self._typed_mode = self._study.mode
 
     def _ask(self, number: int) -> optuna.Trial:
         self._study.optuna.sampler = self._space.sampler(number)
