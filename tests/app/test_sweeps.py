@@ -101,14 +101,16 @@ def test_a_failed_job_is_drawn_at_the_worse_edge(mode):
     assert (cross.get_ydata()[0] > 0.5) == (mode == "min")
 
 
-def test_data_that_changes_while_a_sweep_runs_is_warned_of(tmp_path, capsys, monkeypatch):
+def test_changed_data_and_a_missing_score_are_warned_of(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("lightning_collate.app.sweeps.picture.draw_sweep", lambda *_: None)
     jobs = [
         Job(n, [], status=FINISHED, config={"datamodule.path": path}, data={"file": digest})
         for n, (path, digest) in enumerate([("a", 1), ("b", 2), ("a", 1), ("b", 3)])
     ]
+    jobs[0].monitor = "val/typo"
     report(jobs, tmp_path)
-    assert "the data changed between jobs 1 and 3" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "changed between jobs 1 and 3" in output and "logged no val/typo" in output
 
 
 @pytest.mark.parametrize("at_once", ["null", 1])

@@ -32,6 +32,8 @@ def report_sweep(sweep: Sweep) -> None:
     for winner in winners:
         is_final = all(job.has_ended for job in jobs)
         say("", _best_line(winner, is_final), f"  {sweep.command_for(winner.example)}")
+    for name in sorted({job.monitor for job in jobs if job.is_done and job.score is None} - {""}):
+        say("", f"Warning: jobs that logged no {name} are not ranked; checkpoint.monitor= chooses.")
     if pair := _trained_on_other_data(jobs):
         names = " and ".join(map(_name, pair))
         say("", f"Warning: the data changed between jobs {names}, so their scores do not compare.")
