@@ -159,6 +159,16 @@ def test_what_cannot_be_known_gets_a_warning():
         samples_of(lambda image, target: v2.Resize(16)(image, target))
 
 
+def test_nested_transforms_that_cannot_be_checked_get_a_warning():
+    with pytest.warns(UserWarning, match="move the image but not its boxes"):
+        samples_of(v2.RandomApply([v2.ToPureTensor(), FLIP]), without=["keypoints"])
+    with pytest.warns(UserWarning, match="RandomApply moves keypoints several times"):
+        samples_of(v2.RandomApply([CROP, v2.Pad(9)]))
+    with warnings.catch_warnings(action="error"):
+        samples_of(v2.RandomChoice([CROP, v2.Pad(9)]), v2.RandomApply([FLIP, v2.ToPureTensor()]))
+        samples_of(v2.RandomApply([CROP, v2.Pad(9)]), without=["keypoints"])
+
+
 def test_images_that_only_training_would_rescale_get_a_warning():
     scaled = v2.ToDtype(torch.float32, scale=True)
     for transforms in [v2.ToDtype(torch.float32)], [scaled, v2.Normalize([0.5] * 3, [0.5] * 3)]:

@@ -15,8 +15,8 @@ from lightning_collate.coco_records import scaled
 from lightning_collate.core.batches import DetectionBatch
 from lightning_collate.datamodules.detection.batches import collate_for_device, unpack_masks
 from lightning_collate.datamodules.detection.keypoints import as_keypoints
+from lightning_collate.datamodules.detection.nesting import nested
 from lightning_collate.datamodules.detection.tracking import Target
-from lightning_collate.datamodules.detection.transforms import nested
 from lightning_collate.errors import InputError, require_count
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

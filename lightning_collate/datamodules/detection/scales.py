@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_collate.datamodules.detection.transforms import nested
+from lightning_collate.datamodules.detection.nesting import nested
 
 # The classes of torchvision and of albumentations.
 RANDOM_RESIZES = {"RandomShortestSize", "RandomResize", "ScaleJitter", "RandomScale"}

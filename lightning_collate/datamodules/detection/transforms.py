@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torchvision.transforms.v2.functional import convert_bounding_box_format, ge
 
 from lightning_collate.datamodules.detection import keypoints
 from lightning_collate.datamodules.detection.fields import aligned, object_fields, row_count
+from lightning_collate.datamodules.detection.nesting import nested, warn_of_unchecked
 from lightning_collate.datamodules.detection.tracking import Target, origins_of, with_tracked_labels
 from lightning_collate.datamodules.images.albumentations_adapter import Albumentations
 from lightning_collate.errors import InputError
@@ -40,19 +41,13 @@ def steps_of(transform: Any, has_keypoints: bool = False) -> list[Step]:
     """
     if type(transform) is v2.Compose:
         return [step for each in transform.transforms for step in steps_of(each, has_keypoints)]
-    if has_keypoints and type(transform) is Albumentations:
-        return [step for each in transform.one_by_one() for step in steps_of(each)]
     if transform is None:
         return []
-    return [Step(transform, all(map(_only_moves, nested(transform))), _draws_samples(transform))]
-
-
-def nested(transform: Any) -> Iterator[Any]:
-    """The transform and all that it holds."""
-    yield transform
-    inner = getattr(transform, "transforms", None)
-    for each in inner if isinstance(inner, Sequence | torch.nn.ModuleList) else ():
-        yield from nested(each)
+    is_split = has_keypoints and type(transform) is Albumentations
+    parts = transform.one_by_one() if is_split else [transform]
+    for each in parts:
+        warn_of_unchecked(each, has_keypoints)
+    return [Step(each, all(map(_only_moves, nested(each))), _draws_samples(each)) for each in parts]
 
 
 def typed(image: Tensor, target: Target) -> Sample:
