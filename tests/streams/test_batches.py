@@ -163,6 +163,27 @@ def test_a_state_that_is_wrong_only_further_on_is_set_aside(sizes, caplog):
     assert "skips forward" in caplog.text
 
 
+@pytest.mark.parametrize("wrong_after", [30, 99])
+def test_a_dropped_connection_loses_and_repeats_nothing_whatever_the_state(wrong_after):
+    drops = []
+
+    class Dropping(Stateful):
+        def __iter__(self):
+            for sample in super().__iter__():
+                if sample["id"] == 70 and drops:
+                    raise drops.pop()
+                yield sample
+
+        def state_dict(self):
+            return {"next": self.next - (self.next > wrong_after)}
+
+    loader = streaming(Dropping(99), window=8).train_dataloader()
+    drops.append(ConnectionError())
+    Stateful.reads = 0
+    assert sorted(ids_of(loader)) == list(range(99)) and not drops
+    assert (Stateful.reads > 99 + 64) == (wrong_after == 30)  # only then is the start read again
+
+
 class Drawn(Recipe):
     def collate(self, values):
         return torch.rand(()).item(), np.random.rand(), random.random()

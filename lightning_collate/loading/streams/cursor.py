@@ -113,7 +113,9 @@ class Cursor:
         resumed = mark["position"], mark["state"]
         for number in range(mark["part"], len(parts)):
             part = parts[number]
-            reading = ShardReading(stream, part.visit, self.run_size, self.source.uses_state)
+            reading = ShardReading(
+                stream, part.visit, self.run_size, self.source.uses_state, self.source.digest
+            )
             for run in reading.runs(*resumed):
                 place = {"part": number, "position": run.position, "state": run.state}
                 start = start_of_pass(mark["pass"], dict(counts)) | place

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ SECONDS_BEFORE_RETRIES: tuple[float, ...] = (0, 0.5, 1, 2, 4, 8)
 NETWORK_PACKAGES = ("aiohttp", "botocore", "http", "obstore", "requests", "urllib")
 LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
+Digest = Callable[[list[Any]], str | None]
+
 
 class Run(NamedTuple):
     """The records from `position` on, and the stream's own state before them, if it is used."""
@@ -26,18 +29,26 @@ class Run(NamedTuple):
     records: list[Any]
 
 
+@dataclass
 class ShardReading:
-    """A shard in runs of `size`. The global generators are seeded for each, whoever reads it."""
+    """A shard in runs of `size`. The global generators are seeded for each, whoever reads it.
 
-    def __init__(self, stream: Stream, visit: Visit, size: int, uses_state: bool = False) -> None:
-        self.stream, self.visit, self.size, self.uses_state = stream, visit, size, uses_state
+    With a `digest` of records, a state is checked before a broken reading goes on from it.
+    """
+
+    stream: Stream
+    visit: Visit
+    size: int
+    uses_state: bool = False
+    digest: Digest | None = None
 
     def runs(self, position: int = 0, state: Any = None) -> Iterator[Run]:
         """From a run's `position` and `state`. Without a state, the runs before it are skipped."""
-        opened, failures = None, 0
+        opened, last, failures = None, None, 0
         while True:
             try:
                 with globals_restored(), posing_as_worker(self.stream.worker_info(self.visit)):
+                    opened = opened or self._opened_after(last)
                     opened, records = self._read(opened, position, state)
                     is_last = len(records) < self.size
                     after = opened.state() if self.uses_state and not is_last else None
@@ -48,10 +59,18 @@ class ShardReading:
                 opened, failures = None, failures + 1
                 continue
             if records:
-                yield Run(position, state, records)
+                yield (last := Run(position, state, records))
             if is_last:
                 return
             position, state, failures = position + self.size, after, 0
+
+    def _opened_after(self, run: Run | None) -> OpenShard | None:
+        """Reads `run` again: from its state if that gives the same records, else from the start."""
+        if run is None or self.digest is None or not self.uses_state:
+            return None
+        opened, records = self._read(None, run.position, run.state)
+        is_right = self.digest(records) == self.digest(run.records)
+        return opened if is_right else self._read(None, run.position, None)[0]
 
     def _read(
         self, opened: OpenShard | None, position: int, state: Any

@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from lightning_collate.loading.identity import UNSHOWN
-from lightning_collate.loading.streams.records import Run, ShardReading
+from lightning_collate.loading.streams.records import Digest, Run, ShardReading
 from lightning_collate.loading.streams.stream import Stream, Visit
 
 TRIAL_RUN, TRIAL_RUNS = 8, 3  # records a run, and runs
 FIRST_SAMPLES = "the first samples"
-
-Digest = Callable[[list[Any]], str | None]
 
 
 @dataclass
