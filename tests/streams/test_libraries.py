@@ -241,3 +241,9 @@ def test_streams_from_s3_with_workers(folder, tmp_path, monkeypatch):
             faults += [503, "drop", None, "drop"]
             assert sorted(ids_of(streaming(chunks).train_dataloader())) == EVERY_ID
             assert not faults
+
+
+def test_a_map_that_drops_samples_in_each_shard_gets_a_warning(folder):
+    stream = hugging_face(parts(folder, "jsonl"))
+    with pytest.warns(UserWarning, match="each of the 3 shards"):
+        streaming(stream.map(dict, batched=True, batch_size=7, drop_last_batch=True)).setup()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from typing import Any
 
 from lightning_collate.errors import InputError
@@ -33,6 +34,12 @@ class HuggingFaceStream(Stream):
         kinds = {type(stage).__name__.removesuffix("ExamplesIterable") for stage in stages}
         if any(getattr(stage, "num_times", 1) is None for stage in stages):
             raise InputError("leave out .repeat(None): a stream starts its next pass by itself")
+        if dataset.num_shards > 1 and any(getattr(s, "drop_last_batch", False) for s in stages):
+            warnings.warn(
+                f"drop_last_batch drops samples at the end of each of the {dataset.num_shards} "
+                "shards, and they cannot be counted: leave it out to keep them",
+                stacklevel=1,
+            )
         # These steps choose other samples when they are applied to each shard by itself.
         self.is_positional = bool(kinds & {"Take", "Skip"}) or any(
             getattr(stage, "with_indices", False) for stage in stages
