@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_collate.app import stored_run
-from lightning_collate.app.building import Config, build_datamodule, build_model, build_trainer
+from lightning_collate.app.building import Config, build_datamodule, build_trainer
 from lightning_collate.app.class_report import report_classes
 from lightning_collate.app.cluster import is_first_rank, note_job
 from lightning_collate.app.continuing import checkpoint_to_continue, require_same_run, set_aside
@@ -47,12 +47,14 @@ def train(config: Config) -> float | None:
     resumed = checkpoint_to_continue(config, folder, note)
     if hasattr(type(datamodule), "data_info"):
         datamodule.prepare_data()
-    model = build_model(config.get("model"), getattr(datamodule, "data_info", {}))
+    checkpoint = read_checkpoint(resumed) if resumed else None
+    model = stored_run.model_to_train(config, datamodule, checkpoint)
     _spare_filler_warning(model)
     check_draw(config["draw"], datamodule, isinstance(model, ReferenceModel))
     store = StoreRun(config, datamodule)
-    if resumed:
-        require_same_run(read_checkpoint(resumed), store.stored, datamodule, model)
+    if checkpoint:
+        require_same_run(checkpoint, store.stored, datamodule, model)
+    del checkpoint  # as large as the model and its optimiser, and the Trainer reads its own
 
     monitor, mode = monitored_score(config, model)
     settings = config["checkpoint"] | {"folder": folder, "monitor": monitor, "mode": mode}

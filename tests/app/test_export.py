@@ -55,7 +55,7 @@ print(json.dumps(found))
 
 
 def export_classifier(folder):
-    """From the command line, with the data and the pretrained weights gone."""
+    """Resumed with the pretrained weights gone, and exported with the data gone too."""
     rng = np.random.default_rng(0)
     for name in ["new", *(f"data/{c}/{n}" for c in ("bee", "cat", "étoile") for n in range(3))]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -65,8 +65,10 @@ def export_classifier(folder):
     torch.save(timm.create_model("test_resnet").state_dict(), folder / "start.pt")
     model = ["model.architecture=timm/test_resnet.r160_in1k", f"model.weights={folder}/start.pt"]
     run = ["datamodule=mixup", f"datamodule.path={folder}/data", "trainer.max_epochs=2"]
-    cli(*run, *model, "model.lr=0.05", "logger=none", f"output_dir={folder}/run").succeeded()
+    run += [*model, "model.lr=0.05", "logger=none", f"output_dir={folder}/run"]
+    cli(*run, "trainer.max_steps=1").succeeded()
     (folder / "start.pt").unlink()
+    cli(*run, "ckpt_path=last").succeeded()
     shutil.rmtree(folder / "data")
     checkpoint = folder / "run/checkpoints/last.ckpt"
     cli("mode=export", f"ckpt_path={checkpoint}", f"output_dir={folder}/classifier").succeeded()
