@@ -218,6 +218,6 @@ def _imported(target: Any) -> type | None:
 
 def _untrusted(target: Any) -> InputError:
     return InputError(
-        f"the checkpoint asks to call {target!r}, which is not ours, torchvision's or an imported "
-        "subclass; if you trust it, set trust_checkpoint=true"
+        f"the checkpoint asks to call {target!r}, which is not an imported DataModule or model, "
+        "or torchvision's; if you trust it, set trust_checkpoint=true"
     )
