@@ -22,7 +22,7 @@ from lightning_collate.storage.flat import Store, StoreWriter
 log = logging.getLogger(__name__)
 
 # Raise this when the arrays, or the records that a reader gives, change: it is part of the key.
-CACHE_FORMAT = 4
+CACHE_FORMAT = 5
 # Up to this size a file is hashed at every start; past it, only once its timestamps have moved.
 ALWAYS_HASHED_BYTES = 16 * 2**20
 TIMESTAMP_TICK_NS = 2 * 10**9  # the coarsest of common file systems

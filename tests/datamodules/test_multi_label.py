@@ -5,7 +5,7 @@ import pytest
 import torch
 from lightning import Trainer
 from readers.cases import ways_out
-from readers.reading import one_file, rows
+from readers.reading import one_file, read, rows
 
 from lightning_collate import MixUpDataModule, RNNClassifier, RNNDataModule
 from lightning_collate.readers.sequences import open_sequences
@@ -23,6 +23,9 @@ def as_json(*labels):
         ("a.csv", 'text,label\nx,"0, 2"\ny,1\nz,\n', {}),
         ("a.csv", "text,label\nx,0|2\ny,1|1\nz,\n", {}),
         ("a.csv", "text,label\nx,\"['0', '2']\"\ny,[1]\nz,[]\n", {}),
+        ("a.csv", "text,label\nx,\"('0', '2')\"\ny,\"(1,)\"\nz,()\n", {}),
+        ("a.csv", 'text,label\nx,"[1, 0, 1]"\ny,"[0, 1, 0]"\nz,"[0, 0, 0]"\nw,\n', {}),
+        ("a.csv", "text,label\nx,[1. 0. 1.]\ny,[0. 1. 0.]\nz,[0. 0. 0.]\n", {}),
         ("a.csv", "text,label\nx,0 2\ny,1\nz,\n", {"multi_label": " "}),
         (
             "a.tsv",
@@ -70,3 +73,10 @@ def test_mixup_mixes_the_labels_as_it_mixes_the_images():
     images, targets = next(iter(data.train_dataloader()))
     torch.testing.assert_close(images.mean((2, 3)), targets)
     assert data.data_info["num_classes"] == 2 and (targets % 1).any()
+
+
+@pytest.mark.parametrize(("zero", "dropped"), [("0", 2), ("", 1)])
+def test_rows_of_flags_that_were_never_labelled_are_dropped(tmp_path, zero, dropped):
+    path = one_file(tmp_path, "a.csv", f"text,a,b\nx,1,{zero}\ny,-1,-1\nz,,\n")
+    splits, notes = read(open_sequences, path, label_column=["a", "b"], multi_label=True)
+    assert notes.dropped == {"blank label": dropped} and len(splits["train"]) == 3 - dropped

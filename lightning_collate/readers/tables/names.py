@@ -27,6 +27,8 @@ OTHER = {"name", "surname", "word", "title", "language", "answer", "front", "bac
 OTHER |= {"image", "file", "filename", "file_name", "image_id", "path"}
 OTHER |= {"prompt", "completion", "response", "context", "solution"}
 KNOWN = TEXT | LABEL | SOURCE | TARGET | BOOKKEEPING | OTHER | set(LANGUAGES)
+FLAGS = dict.fromkeys(("1", "1.", "1.0", "true"), True)
+FLAGS |= dict.fromkeys(("0", "0.", "0.0", "false"), False)
 
 
 def as_list(stated: str | int | Sequence[str | int] | None) -> list[str | int]:

@@ -8,11 +8,12 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.records import Columns, Label, Notes, ReadOptions, placed
 from lightning_collate.readers.tables.columns import group_column, id_column, stated_columns
+from lightning_collate.readers.tables.names import FLAGS
 from lightning_collate.readers.tables.table import Rows, Table, cell_text
 
 ROLES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
 PART_SEPARATOR = "\n\n"  # between the cells of an input that has several columns
-FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+PRINTED_LIST = re.compile(r"""\[.*\]|[({](['"\d].*)?[)}]""", re.DOTALL)  # also a tuple or a set
 
 
 def read_rows(
@@ -83,20 +84,27 @@ def _joined(cells: list[Any], where: str) -> Any:
 def _label_reader(
     table: Table, columns: list[int], options: ReadOptions
 ) -> Callable[[list[Any], str], Label]:
-    name, head = table.columns[columns[0]], table.lists.get(columns[0], [])
-    # [0, 1, 0] flags classes, while [0, 1] beside [2] lists them.
-    is_flags = len({len(row) for row in head}) == 1 and all(c in FLAGS for r in head for c in r)
-    is_flags = is_flags and any(len(set(row)) < len(row) for row in head)
+    name = table.columns[columns[0]]
+    printed = (_split(cell, options.multi_label) for cell in table.values(columns[0]))
+    is_flags = _are_flags(table.lists.get(columns[0]) or list(printed))
+    # Where 0 is written out, a row of blanks was never labelled. -1 is always withheld.
+    has_zeros = any(FLAGS.get(c.lower()) is False for n in columns for c in table.values(n))
+    withheld = {"-1", "-1.0", *[""] * has_zeros}
 
     def read(cells: list[Any], where: str) -> Label:
         if len(columns) > 1:
+            if withheld.issuperset(cells):
+                return ""
             labels = list(_flagged(cells, declared_names, where))
-        elif isinstance(cells[0], list):
-            labels = [cell_text(cell, name, where) for cell in cells[0]]
-            if is_flags:
-                labels = list(_flagged(labels, list(map(str, range(len(labels)))), where))
         else:
-            labels = _split(cell_text(cells[0], name, where), options.multi_label)
+            if isinstance(cells[0], list):
+                labels = [cell_text(cell, name, where) for cell in cells[0]]
+            else:
+                labels = _split(cell_text(cells[0], name, where), options.multi_label)
+            if is_flags:
+                if not any(labels) or withheld.issuperset(labels):
+                    return ""
+                labels = list(_flagged(labels, list(map(str, range(len(labels)))), where))
         labels = list(dict.fromkeys(filter(None, labels)))
         if options.multi_label:
             return tuple(labels)
@@ -107,6 +115,14 @@ def _label_reader(
 
     declared_names = [str(table.option(column)) for column in columns]
     return read
+
+
+def _are_flags(rows: Sequence[Sequence[str]]) -> bool:
+    """[0, 1, 0] flags classes, as does [0, 1] beside [1, 0], while [0, 1] beside [2] lists them."""
+    if len(set(map(len, rows))) != 1 or not all(c.lower() in FLAGS for row in rows for c in row):
+        return False
+    is_varied = len(rows[0]) > 1 and len(set(map(tuple, rows))) > 1
+    return is_varied or any(len(set(row)) < len(row) for row in rows)
 
 
 def _flagged(cells: Sequence[str], names: Sequence[str], where: str) -> Iterator[str]:
@@ -121,7 +137,7 @@ def _split(cell: str, multi_label: bool | str) -> list[str]:
     """`a,b`, `a;b`, `a|b` or `['a', 'b']`, unless `multi_label` is itself the separator."""
     if isinstance(multi_label, str):
         return [part.strip() for part in cell.split(multi_label)]
-    if multi_label and cell.startswith("[") and cell.endswith("]"):
+    if multi_label and PRINTED_LIST.fullmatch(cell):
         return [
             "".join(part) for part in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""", cell[1:-1])
         ]
