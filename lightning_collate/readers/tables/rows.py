@@ -1,6 +1,7 @@
 """Read a table's chosen columns: inputs, labels, and each row's group and id."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning_collate.readers.tables.table import Rows, Table, cell_text
 
 ROLES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
 PART_SEPARATOR = "\n\n"  # between the cells of an input that has several columns
+FEWEST_ROWS = 20  # with fewer, it may be chance that none has two labels
 PRINTED_LIST = re.compile(r"""\[.*\]|[({](['"\d].*)?[)}]""", re.DOTALL)  # also a tuple or a set
 
 
@@ -46,6 +48,7 @@ def read_rows(
     ]
 
     def rows() -> Rows:
+        sizes: Counter[int] = Counter()  # of the label sets
         for cells, where in table.select(wanted, notes, as_stored):
             rest = iter(cells)
             values = [
@@ -54,7 +57,15 @@ def read_rows(
             ]
             its_group = None if group is None else next(rest)
             its_id = None if identifier is None else (table.columns[identifier], next(rest))
+            if isinstance(values[-1], tuple):
+                sizes[len(values[-1])] += 1
             yield values, placed(where, id=its_id, group=its_group)
+        if len(label) == 1 and max(sizes, default=0) == 1 and sizes[1] >= FEWEST_ROWS:
+            notes.warn(
+                f"multi_label is set, but no row of {table.name} has two labels in "
+                f"{table.describe(label[0])}: give each input one row, and if its labels are "
+                "separated by another character, give that in place of true"
+            )
 
     return rows()
 
