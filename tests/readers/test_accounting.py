@@ -342,3 +342,21 @@ def test_missing_yolo_images_are_an_error_that_can_be_skipped(tmp_path, listed):
         DetectionDataModule(tmp_path).prepare_data()
     data = DetectionDataModule(tmp_path, skip_corrupt=True).prepared_data
     assert data.notes["dropped"]["corrupt or missing file"] == 1
+
+
+@pytest.mark.parametrize(("other", "is_multi"), [(1, False), (0, True)])
+def test_a_column_for_each_class_is_offered_first(tmp_path, other, is_multi):
+    content = table(range(40), "text,a,b,rare", lambda n: f"{text(n)},{n % 2},{(n + other) % 2},0")
+    with pytest.raises(InputError, match="cannot tell") as refusal:
+        RNNDataModule(path := one_file(tmp_path, "a.csv", content)).prepare_data()
+    data = RNNDataModule(path, **advice(str(refusal.value))[0])
+    assert (data.prepared_data.schema["classes"], data.multi_label) == (
+        ["a", "b", "rare"],
+        is_multi,
+    )
+
+
+def test_the_joined_input_that_is_offered_leaves_out_the_label(tmp_path):
+    content = table(range(40), "Titel,Inhalt,Art", lambda n: f"No. {n},{text(n)},{'ab'[n % 2]}")
+    found = ways_out(RNNDataModule, "cannot tell", path=one_file(tmp_path, "a.csv", content))
+    assert [each.text_column for each in found] == [["Titel", "Inhalt"], "Titel", "Inhalt"]

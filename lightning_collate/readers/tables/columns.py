@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from itertools import islice, product
-from math import prod
 from statistics import fmean
 
 from lightning_collate.errors import InputError
@@ -302,13 +301,28 @@ def _unknown(table: Table, what: str, **candidates: Sequence[int]) -> InputError
         for columns in islice(product(*candidates.values()), 100)
         if len(set(columns)) == len(columns) and all(_varies(table, c) for c in columns)
     ]
-    option, inputs = next(iter(candidates.items()))
-    only_input_is_open = len(inputs) > 1 and prod(map(len, candidates.values())) == len(inputs)
+    (option, inputs), *others = candidates.items()
+    inputs = [c for c in inputs if not any(c in columns for _, columns in others)]
+    only_input_is_open = len(inputs) > 1 and all(len(columns) == 1 for _, columns in others)
     if choices and only_input_is_open and option != "label_column":  # its parts may be joined
         choices.insert(0, {**choices[0], option: [table.option(c) for c in inputs]})
+    if len(candidates.get("label_column", ())) > 1 and (flags := _as_flags(table)):
+        beside = [c for c in choices if c.get("text_column") not in flags["label_column"]]
+        choices[:0] = [{**choice, **flags} for choice in beside[:1]]
     if not choices:
         problem += "; set " + " and ".join(f"datamodule.{option}=" for option in candidates)
     return UnknownColumns(problem, choices, table.columns)
+
+
+def _as_flags(table: Table) -> Choice:
+    """The options that read a 0 or 1 column for each class, if the table has such columns."""
+    cells = [{cell.lower() for cell in table.values(c)} for c in range(len(table.columns))]
+    flags = [c for c, found in enumerate(cells) if found and found <= names.FLAGS.keys()]
+    if len(flags) < 2:
+        return {}
+    counts = {sum(names.FLAGS.get(row[c].lower(), 0) for c in flags) for row in table.head}
+    several = {} if counts == {1} else {"multi_label": True}
+    return {"label_column": list(map(table.option, flags)), **several}
 
 
 def _varies(table: Table, column: int) -> bool:
