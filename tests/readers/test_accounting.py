@@ -360,3 +360,10 @@ def test_the_joined_input_that_is_offered_leaves_out_the_label(tmp_path):
     content = table(range(40), "Titel,Inhalt,Art", lambda n: f"No. {n},{text(n)},{'ab'[n % 2]}")
     found = ways_out(RNNDataModule, "cannot tell", path=one_file(tmp_path, "a.csv", content))
     assert [each.text_column for each in found] == [["Titel", "Inhalt"], "Titel", "Inhalt"]
+
+
+def test_the_name_of_the_label_is_not_taken_for_the_text(tmp_path):
+    content = table(
+        range(40), "verse,label,label_text", lambda n: f"{text(n)},{n % 2},{'ab'[n % 2]}"
+    )
+    assert rows(open_sequences, one_file(tmp_path, "a.csv", content))[1] == (text(1), "1")

@@ -24,10 +24,12 @@ def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
     label = stated_column(table, options.label_column, "label_column")
     if label is None:
         label = _named(table, names.LABEL, "label", [text])
+    twins: list[int] = []
     if text is None:
-        text = _named(table, names.TEXT, "text", [label])
+        twins = _label_names(table, label)
+        text = _named(table, names.TEXT, "text", [label, *twins])
     is_guess = text is None or label is None
-    free = _with_content(table, [text, label, group_column(table, options)])
+    free = _with_content(table, [text, label, group_column(table, options), *twins])
     if text is None and label is None and len(free) == 2:
         label = _more_like_label(table, *free)
     if text is None and label is not None:
@@ -196,6 +198,16 @@ def _with_content(table: Table, taken: Collection[int | None]) -> list[int]:
         return len(table.columns) > 2 and (is_row_number or len(values) * 10 <= len(table.head))
 
     return [c for c in range(len(table.columns)) if c not in taken and not is_bookkeeping(c)]
+
+
+def _label_names(table: Table, label: int | None) -> list[int]:
+    """The columns, such as `label_text`, that only spell out the label beside a real text."""
+    if label is None or len(table.head) < max(20, 2 * len(set(table.values(label)))):
+        return []
+    others = _wordy(table, _with_content(table, [label]))
+    count = len({row[label] for row in table.head})
+    twins = [c for c in others if len({(row[label], row[c]) for row in table.head}) == count]
+    return twins if len(twins) < len(others) else []
 
 
 def _guessed_label(table: Table, columns: Sequence[int]) -> int | None:
