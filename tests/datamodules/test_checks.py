@@ -45,6 +45,16 @@ def test_meaningless_scores_stop_every_start_unless_allowed(tmp_path, files, mes
         ({"train.csv": table([*range(50)] * 2)}, "50 of the 100 train rows repeat"),
         ({"test.csv": table(range(100, 130)) + "odd one,2\n"}, "training lacks: 2"),
         ({"test.csv": labelled(range(100, 130), lambda n: 1)}, "all 30 test labels are '1'"),
+        (
+            {
+                "train.csv": table(
+                    range(50),
+                    "text,label,set",
+                    lambda n: f"{text(n)},{n % 2},{'test' if n < 9 else 'train'}",
+                )
+            },
+            "names splits",
+        ),
         ({"train.csv": TRAIN + "no label,\n" * 150}, "60% of the 250 rows were dropped"),
         (
             {

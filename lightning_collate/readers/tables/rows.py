@@ -3,14 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers.choices import Ambiguous
+from lightning_collate.readers.layout import SPLIT_WORDS, split_of
 from lightning_collate.readers.records import Columns, Label, Notes, ReadOptions, placed
 from lightning_collate.readers.tables.columns import group_column, id_column, stated_columns
 from lightning_collate.readers.tables.names import FLAGS
-from lightning_collate.readers.tables.table import Rows, Table, cell_text
+from lightning_collate.readers.tables.table import HEAD_ROWS, Rows, Table, cell_text
 
 ROLES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
 PART_SEPARATOR = "\n\n"  # between the cells of an input that has several columns
@@ -39,6 +41,8 @@ def read_rows(
         raise InputError(f"{table.name}: one column cannot be both the input and the answer")
     wanted += [column for column in (group, identifier) if column is not None]
     label = parts.get("label_column", [])
+    if not ids:
+        _doubt_split_columns(table, group, notes)
     as_stored = table.binary | {column for column in label if column in table.lists}
     if len(wanted) == len(roles) and not (options.multi_label or as_stored):
         return table.select(wanted, notes)
@@ -80,6 +84,23 @@ def declared_classes(table: Table, label: int, options: ReadOptions) -> list[str
     if len(columns) > 1:
         return [str(table.option(column)) for column in columns]
     return [] if options.label_separator else table.classes.get(table.columns[label], [])
+
+
+def _doubt_split_columns(table: Table, group: int | None, notes: Notes) -> None:
+    # A file of one split may repeat its name in each row, and so may a Dataset.
+    is_whole = table.format != "huggingface" and not any(map(split_of, Path(table.name).parts[-2:]))
+    for column in range(len(table.columns)):
+        splits = {SPLIT_WORDS.get(value.lower()) for value in set(table.values(column))}
+        if column == group or None in splits:
+            continue
+        # The head of a sorted table holds training rows alone.
+        if len(splits) > 1 or (
+            is_whole and splits == {"train"} and len(table.head) >= HEAD_ROWS / 2
+        ):
+            notes.warn(
+                f"{table.describe(column)} of {table.name} names splits, but only the names of "
+                "files and folders give them: to keep those splits, write a file for each"
+            )
 
 
 def _columns_of(table: Table, role: str, column: int, options: ReadOptions) -> list[int]:
