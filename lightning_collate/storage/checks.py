@@ -98,6 +98,8 @@ class Checks:
             stops = len(names) >= 0.8 * rows and len(self.given) == 1
             yield Finding(f"{count}: the labels look like ids or free text", stops)
         known = set(names)
+        if twins := [name for name in names if f"{name}.0" in known]:
+            yield Finding(f"{count}: {twins[0]!r} and '{twins[0]}.0' are two classes")
         parts = ([part.strip() for part in re.split("[,;|]| (?=\\w)", name)] for name in names)
         if sum(len(each) > 1 and known.issuperset(each) for each in parts) >= 3:
             yield Finding(f"{count}: some look like several labels; see datamodule.multi_label")
