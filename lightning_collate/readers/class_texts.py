@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lightning_collate.readers import limits
+from lightning_collate.readers.class_levels import doubt_class_level
 from lightning_collate.readers.labelled_texts import keep_complete
 from lightning_collate.readers.layout import class_name, is_document, walk
 from lightning_collate.readers.lines import placed_lines, read_whole, suffix_of
@@ -43,6 +44,7 @@ def open_text_folders(folders: Sequence[Path], options: ReadOptions) -> Source[L
 
     def read(notes: Notes) -> Iterator[LabelledText]:
         notes.tell(f"{folders[0].parent}: a folder a class, a text a file")
+        doubt_class_level((file for file, _ in found), folders[0].parent, notes)
         return keep_complete(records(notes), options.label_separator, notes)
 
     return Source("class_folders", [file for file, _ in found], {"train": read})

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
 from lightning_collate.readers.choices import PATH_OPTIONS, Ambiguous, offer
+from lightning_collate.readers.class_levels import doubt_class_level
 from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.faults import skippable
 from lightning_collate.readers.hugging_face import open_dataset
@@ -180,6 +181,8 @@ def _open_classes(
         for file, _ in found:
             if not is_image(file):
                 notes.drop("not an image", str(file))
+        if images:
+            doubt_class_level((file for file, _ in images), folders[0].parent, notes)
         frames = check_images((file for file, _ in images), decode=options.skip_corrupt)
         for (file, label), frame in zip(images, frames, strict=True):
             with skippable(file, options, notes):

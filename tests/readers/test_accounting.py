@@ -15,6 +15,7 @@ from readers.reading import one_file, read, rows, write
 from lightning_collate import DetectionDataModule, RNNDataModule, Seq2SeqDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.readers.choices import offer
+from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.pairs import open_pairs
 from lightning_collate.readers.sequences import open_sequences
 
@@ -367,3 +368,23 @@ def test_the_name_of_the_label_is_not_taken_for_the_text(tmp_path):
         range(40), "verse,label,label_text", lambda n: f"{text(n)},{n % 2},{'ab'[n % 2]}"
     )
     assert rows(open_sequences, one_file(tmp_path, "a.csv", content))[1] == (text(1), "1")
+
+
+@pytest.mark.parametrize(
+    ("opener", "suffix", "content"),
+    [(open_sequences, "txt", "a text"), (open_images, "png", (4, 4))],
+)
+@pytest.mark.parametrize(
+    ("folders", "doubt"),
+    [
+        ("fold1/cat fold1/dog fold2/cat fold2/dog", "each pools its folders cat, dog"),
+        ("cat/images cat/masks dog/images dog/masks", "each pools its folders images, masks"),
+        ("cat dog pets/cat pets/dog", "pets is read as a class"),
+        ("cat/images dog/images dog/more", None),
+    ],
+)
+def test_classes_that_may_lie_at_another_level_are_warned_of(
+    tmp_path, opener, suffix, content, folders, doubt
+):
+    write(tmp_path, {f"{folder}/1.{suffix}": content for folder in folders.split()})
+    assert [doubt in each for each in read(opener, tmp_path)[1].warnings] == [True] * bool(doubt)
