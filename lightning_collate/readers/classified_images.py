@@ -96,7 +96,11 @@ def _open_folder(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
             f"{folder}: {layout.listing(filled)} may be classes, or each a data set with splits"
         )
         raise Ambiguous(problem, [*({"path": f} for f in filled), {"format": "class_folders"}])
-    return _open_classes(files, folders, options)
+    reason = (
+        f"the classes are the folders {layout.listing(filled, 4)}; to take them from this table, "
+        "name its column in datamodule.label_column"
+    )
+    return leaving(_open_classes(files, folders, options), list(tables), reason)
 
 
 def _is_data_set(folder: Path) -> bool:

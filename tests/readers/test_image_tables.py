@@ -102,3 +102,12 @@ def test_parquet_with_image_bytes(tmp_path):
     pq.write_table(data, path := tmp_path / "data/train-00000-of-00001.parquet")
     assert [(x[0, 0, 0], y) for x, y in rows(open_images, tmp_path)] == [(7, "dog"), (8, "cat")]
     assert [x.shape for x, _ in read_images(path, ReadOptions(), Notes())] == [(2, 3, 1)] * 2
+
+
+def test_a_table_that_loses_to_folders_says_how_to_read_it(tmp_path):
+    content = listed("id,dx,sex", "i{0},{1},f")
+    files = images("part_1/i{}.png", [0, 1]) | images("part_2/i{}.png", [2, 3])
+    write(tmp_path, files | {"meta.csv": content})
+    [reason] = open_images(tmp_path, ReadOptions()).unused.values()
+    assert "folders part_1, part_2" in reason and "datamodule.label_column" in reason
+    assert [y for _, y in rows(open_images, tmp_path, label_column="dx")] == [*KINDS] * 2
