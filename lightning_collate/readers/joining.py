@@ -140,6 +140,12 @@ def open_alike(
         return part
     if same_name(ours.input, theirs.target) and same_name(ours.target, theirs.input):
         return replace(part, splits={s: partial(_reversed, r) for s, r in part.splits.items()})
+    if _has(theirs.header, ours.input) and not same_name(ours.input, theirs.input):
+        doubt = (
+            f"the inputs are in {theirs.input!r} in the first file, but in {ours.input!r} in the "
+            f"{split} data, though the first file has that column too"
+        )
+        part = telling(part, [], [doubt])
     if same_name(ours.target, theirs.target) or not _has(theirs.header, ours.target):
         return part
     if split != "train" and _lacks_labels(ours.header, theirs):

@@ -388,3 +388,9 @@ def test_classes_that_may_lie_at_another_level_are_warned_of(
 ):
     write(tmp_path, {f"{folder}/1.{suffix}": content for folder in folders.split()})
     assert [doubt in each for each in read(opener, tmp_path)[1].warnings] == [True] * bool(doubt)
+
+
+def test_a_split_that_is_read_by_another_input_column_is_warned_of(tmp_path):
+    train = table(range(40), "title,text,label", lambda n: f"on {n},{text(n)},{n % 2}")
+    write(tmp_path, {"train.csv": train, "test.csv": table(range(40, 50), "title,label")})
+    assert "'text' in the first file, but in 'title' in the test" in warned(RNNDataModule(tmp_path))
