@@ -17,7 +17,9 @@ from lightning_collate.errors import InputError
 from lightning_collate.readers.choices import offer
 from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.pairs import open_pairs
+from lightning_collate.readers.records import Notes, ReadOptions
 from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.unlabelled import read_texts
 
 FOLDS = {f"train_fold_{k}.csv": table(n for n in range(60) if n % 3 != k - 1) for k in (1, 2, 3)}
 FOLDS |= {f"test_fold_{k}.csv": table(range(k - 1, 60, 3)) for k in (1, 2, 3)}
@@ -367,7 +369,8 @@ def test_the_name_of_the_label_is_not_taken_for_the_text(tmp_path):
     content = table(
         range(40), "verse,label,label_text", lambda n: f"{text(n)},{n % 2},{'ab'[n % 2]}"
     )
-    assert rows(open_sequences, one_file(tmp_path, "a.csv", content))[1] == (text(1), "1")
+    assert rows(open_sequences, path := one_file(tmp_path, "a.csv", content))[1] == (text(1), "1")
+    assert next(read_texts(path, ReadOptions(), Notes()))[0] == text(0)
 
 
 @pytest.mark.parametrize(

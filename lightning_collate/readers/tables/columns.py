@@ -81,10 +81,12 @@ def text_alone(table: Table, options: ReadOptions) -> int:
     for option in ("text_column", "source"):
         if (column := stated_column(table, getattr(options, option), option)) is not None:
             return column
+    label = named_label(table, [])
+    twins = _label_names(table, label)
     for known, plainest in ((names.TEXT, "text"), (names.SOURCE, "source")):
-        if (column := _named(table, known, plainest, [])) is not None:
+        if (column := _named(table, known, plainest, twins)) is not None:
             return column
-    free = _wordy(table, _with_content(table, [_named(table, names.LABEL, "label", [])]))
+    free = _wordy(table, _with_content(table, [label, *twins]))
     has_classes = any(
         len(set(table.values(c))) * 3 <= len(table.head) for c in range(len(table.columns))
     )
@@ -207,7 +209,8 @@ def _label_names(table: Table, label: int | None) -> list[int]:
     others = _wordy(table, _with_content(table, [label]))
     count = len({row[label] for row in table.head})
     twins = [c for c in others if len({(row[label], row[c]) for row in table.head}) == count]
-    return twins if len(twins) < len(others) else []
+    is_beside_text = len(twins) < len(others)
+    return [c for c in twins if is_beside_text and table.columns[c].casefold() not in names.TEXT]
 
 
 def _guessed_label(table: Table, columns: Sequence[int]) -> int | None:
