@@ -1,6 +1,7 @@
 """Open several files as one data set, whose splits are all read alike."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -53,12 +54,17 @@ def open_by_split(
         rivals = grouping.rivals[split]
         if split == "train" and not shards.is_plain_choice(chosen, rivals):
             raise _rivals_refusal(grouping, open_one)
-        for rival in rivals:
-            reason = f"{chosen[0].name} is the {split} split; to read it instead, set "
-            unused |= dict.fromkeys(rival, reason + offer([grouping.choice(split, rival)]))
         for path in chosen:
             del unused[path]
     source = open_groups(grouping.chosen, open_one, guessed=True)
+    for split, chosen in grouping.chosen.items():
+        for rival in grouping.rivals[split]:
+            reason = f"{chosen[0].name} is the {split} split"
+            with suppress(InputError):
+                if source.columns:  # a table is quick to try, and may hold only the answers
+                    open_one(rival[0])
+                reason += f"; to read it instead, set {offer([grouping.choice(split, rival)])}"
+            unused |= dict.fromkeys(rival, reason)
     return replace(source, unused=unused | source.unused)
 
 

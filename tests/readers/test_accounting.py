@@ -397,3 +397,12 @@ def test_a_split_that_is_read_by_another_input_column_is_warned_of(tmp_path):
     train = table(range(40), "title,text,label", lambda n: f"on {n},{text(n)},{n % 2}")
     write(tmp_path, {"train.csv": train, "test.csv": table(range(40, 50), "title,label")})
     assert "'text' in the first file, but in 'title' in the test" in warned(RNNDataModule(tmp_path))
+
+
+def test_a_rival_that_cannot_be_read_is_not_offered(tmp_path):
+    files = {"train.csv": table(range(40)), "test.csv": table(range(40, 50))}
+    files |= {"test_more.csv": table(range(50, 60))}
+    files |= {"test_answers.csv": table(range(40, 50), "id,label", lambda n: f"{n},{n % 2}")}
+    doubts = warned(RNNDataModule(write(tmp_path, files)))
+    assert "test_answers.csv" in doubts
+    assert [way["test_path"] for way in advice(doubts)] == [str(tmp_path / "test_more.csv")]
