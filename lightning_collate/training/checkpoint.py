@@ -139,6 +139,9 @@ class ExactCheckpoint(Checkpoint):
                 self._require_finite(trainer, before_saving=False)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The first read syncs the epoch's `sync_dist` logs. A progress bar has begun that on the
+        # first rank alone, so the others must join it before any sync of ours.
+        _ = trainer.callback_metrics
         self._save_or_stop(trainer, due=True)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

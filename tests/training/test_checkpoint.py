@@ -203,3 +203,20 @@ def _with_shards(tmp_path, distributed):
 @pytest.mark.parametrize("distributed", [True, False])
 def test_a_sharded_model_continues_exactly(tmp_path, distributed):
     on_ranks(2, _with_shards, tmp_path, distributed).succeeded()
+
+
+def _logging_over_ranks(tmp_path):
+    class Syncing(Noisily):
+        def training_step(self, batch, batch_idx):
+            self.log("rank", float(self.global_rank), on_epoch=True, sync_dist=True, batch_size=1)
+            return super().training_step(batch, batch_idx)
+
+    trainers = [
+        fit(tmp_path, model=Syncing(), limit_train_batches=2, enable_progress_bar=has_bar)
+        for has_bar in (False, True)
+    ]
+    return [float(trainer.callback_metrics["rank_epoch"]) for trainer in trainers]
+
+
+def test_a_training_log_may_sync_at_the_end_of_an_epoch(tmp_path):
+    assert on_ranks(2, _logging_over_ranks, tmp_path).succeeded().results == [[0.5, 0.5]] * 2
