@@ -155,12 +155,23 @@ def saved_loader_state(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
         return None
     if "batch" in found[0] or not found[0]["position"]["done"]:
         return found[0]
-    # The first release counted a batch once it was fetched, trained on or not.
-    counted = loops[PROGRESS_KEYS[1]] if loops else batch_progress(trainer).state_dict()
-    *earlier, (ranks, steps) = found[0]["position"]["done"]
-    steps -= counted["current"]["ready"] - counted["current"]["processed"]
-    done = [*earlier, [ranks, steps]] if steps else earlier
-    return found[0] | {"position": found[0]["position"] | {"done": done}}
+    return found[0] | {"position": _first_releases_position(trainer, found[0]["position"])}
+
+
+def _first_releases_position(trainer: Trainer, saved: dict[str, Any]) -> dict[str, Any]:
+    """It counted a batch once it was fetched, and each cycle of a short loader as an epoch."""
+    loops = _loops_to_load(trainer) or trainer.fit_loop.state_dict()
+    epochs, batches = loops["epoch_progress"]["current"], loops[PROGRESS_KEYS[1]]
+    ready, trained = batches["current"]["ready"], batches["current"]["processed"]
+    if batches["is_last_batch"] and ready == trained:
+        return {"epoch": epochs["started"], "done": []}
+    *earlier, (ranks, steps) = saved["done"]
+    if len(combined_loader(trainer).flattened) == 1:
+        epoch, steps = saved["epoch"], steps - (ready - trained)
+    else:  # this also holds once the first loader has restated the counters
+        epoch = epochs["started"] - 1 if trained else epochs["processed"]
+        earlier, steps = [], trained
+    return {"epoch": epoch, "done": [*earlier, [ranks, steps]] if steps else earlier}
 
 
 def batch_progress(trainer: Trainer) -> Any:

@@ -173,6 +173,33 @@ def test_a_released_state_of_a_loader_that_was_given_directly(tmp_path):
     assert model.seen == whole.seen[trained:]
 
 
+@pytest.mark.parametrize(
+    ("counts", "limit", "saved", "positions"),
+    [
+        ((15, 15), 1.0, 2, [(0, 3), (0, 3)]),
+        ((15, 6), 1.0, 4, [(0, 5), (2, 1)]),  # each cycle was an epoch of its own
+        ((15, 6), 1.0, 5, [(0, 5), (2, 1)]),
+        ((15,), 3, 3, [(0, 3)]),
+    ],
+)
+def test_released_states_of_several_loaders_or_a_limited_one(
+    tmp_path, counts, limit, saved, positions
+):
+    saver, whole, model = SaveOften(tmp_path), Toy(), Toy()
+    flags = {"max_epochs": 2, "limit_train_batches": limit}
+    make_trainer(callbacks=[saver], **flags).fit(whole, [ours(count) for count in counts])
+    path, trained = saver.saved[saved]
+    checkpoint = torch.load(path)
+    loop = checkpoint["loops"]["fit_loop"]["state_dict"]
+    loop["combined_loader"] = [
+        {"plan": state["plan"], "position": {"epoch": epoch, "done": [[1, steps]]}}
+        for state, (epoch, steps) in zip(loop["combined_loader"], positions, strict=True)
+    ]
+    torch.save(checkpoint, path)
+    make_trainer(**flags).fit(model, [ours(count) for count in counts], ckpt_path=path)
+    assert model.seen == whole.seen[trained:]
+
+
 @pytest.mark.parametrize("tunes_again", [False, True])
 def test_after_the_tuner_chose_the_batch_size(tmp_path, tunes_again):
     def run(trials, path=None, **flags):
