@@ -19,7 +19,11 @@ from lightning_collate.loading.seeding import derive_seed, seed_globals
 from lightning_collate.training import checkpoint_files as files
 from lightning_collate.training.direction import mode_by_name
 from lightning_collate.training.divergence import Divergence
-from lightning_collate.training.lightning_internals import slurm_requeuer
+from lightning_collate.training.lightning_internals import (
+    batch_progress,
+    batches_begun,
+    slurm_requeuer,
+)
 from lightning_collate.training.shards import shard_of
 from lightning_collate.training.stopping import StopSignals
 
@@ -31,10 +35,10 @@ BATCHES_BETWEEN_LOSS_CHECKS = 50  # each check waits for the device
 class ExactCheckpoint(Checkpoint):
     """Writes `last.ckpt` and `best.ckpt` into `folder`, and makes the weights resume exactly.
 
-    It seeds the generators before each training batch, and saves `last.ckpt` between optimiser
-    steps only: after each epoch, when due, and when the run is told to stop. On SIGTERM it then
-    exits with 143. On the requeue signal of SLURM or submitit it requeues the job, and on Ctrl-C it
-    raises `KeyboardInterrupt`. A write that fails leaves the earlier checkpoint whole.
+    It seeds the generators before each epoch and training batch, and saves `last.ckpt` between
+    optimiser steps only: after each epoch, when due, and when the run is told to stop. On SIGTERM
+    it then exits with 143. On the requeue signal of SLURM or submitit it requeues the job, and on
+    Ctrl-C it raises `KeyboardInterrupt`. A write that fails leaves the earlier checkpoint whole.
 
     Args:
         folder: A local folder, or a URL that fsspec can write to, such as `s3://bucket/run`.
@@ -117,6 +121,11 @@ class ExactCheckpoint(Checkpoint):
         self._has_last = files.located(trainer.ckpt_path) == self.folder / "last.ckpt"
         if not files.on_first_rank(trainer, lambda: self._prepare_folder(trainer)):
             self.best_score = None
+        if batches_begun(trainer):
+            self._seed_next_transfer(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reseed(trainer, "epoch start")  # alike on all ranks, as after `seed_everything`
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -125,10 +134,7 @@ class ExactCheckpoint(Checkpoint):
         if batch_idx % trainer.accumulate_grad_batches == 0:
             self._save_or_stop(trainer, due=self._is_due(trainer))
         # By shard, not rank: tensor-parallel peers must make the same draws.
-        seed = derive_seed(self._seed, trainer.current_epoch, batch_idx, shard_of(trainer).index)
-        seed_globals(seed)
-        if pl_module.device.type in ("cuda", "mps"):
-            torch.get_device_module(pl_module.device).manual_seed(seed)
+        self._reseed(trainer, batch_idx, shard_of(trainer).index)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -137,6 +143,7 @@ class ExactCheckpoint(Checkpoint):
             self._divergence.note(outputs)
             if (batch_idx + 1) % BATCHES_BETWEEN_LOSS_CHECKS == 0:
                 self._require_finite(trainer, before_saving=False)
+        self._seed_next_transfer(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The first read syncs the epoch's `sync_dist` logs. A progress bar has begun that on the
@@ -156,6 +163,7 @@ class ExactCheckpoint(Checkpoint):
         ):
             self.best_score = score
             self._save(trainer, "best.ckpt")
+        self._seed_next_transfer(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.best_score is None:
@@ -169,6 +177,17 @@ class ExactCheckpoint(Checkpoint):
         if is_stop and self._has_last and trainer.is_global_zero:
             last = self.folder / "last.ckpt"
             log.warning("Stopped. To continue from step %d: ckpt_path=%s", self._saved_step, last)
+
+    def _seed_next_transfer(self, trainer: Trainer) -> None:
+        """A batch is augmented in `on_after_batch_transfer` before any hook of ours sees it."""
+        trained = batch_progress(trainer).current.processed
+        self._reseed(trainer, "transfer", trained, shard_of(trainer).index)
+
+    def _reseed(self, trainer: Trainer, *key: int | str) -> None:
+        seed = derive_seed(self._seed, trainer.current_epoch, *key)
+        seed_globals(seed)
+        if (device := trainer.lightning_module.device).type in ("cuda", "mps"):
+            torch.get_device_module(device).manual_seed(seed)
 
     def _listen(self, trainer: Trainer) -> None:
         # Lightning's handlers save and broadcast in the middle of a step, which can deadlock.

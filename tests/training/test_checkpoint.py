@@ -220,3 +220,22 @@ def _logging_over_ranks(tmp_path):
 
 def test_a_training_log_may_sync_at_the_end_of_an_epoch(tmp_path):
     assert on_ranks(2, _logging_over_ranks, tmp_path).succeeded().results == [[0.5, 0.5]] * 2
+
+
+@pytest.mark.parametrize("steps", [3, 4, 10])
+def test_draws_in_the_transfer_and_epoch_hooks_continue_exactly(tmp_path, steps):
+    class Augmenting(Noisily):
+        def on_train_epoch_start(self):
+            self.layer.bias.data += torch.rand(8)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"x": batch["x"] + torch.rand(())}
+
+    def run(folder, max_steps, path=None):
+        torch.manual_seed(0)
+        fit(folder, path, model=Augmenting(), max_steps=max_steps, val_check_interval=4)
+
+    run(whole := tmp_path / "whole", 12)
+    run(parts := tmp_path / "parts", steps)
+    run(parts, 12, parts / "last.ckpt")
+    assert_same_weights(whole, parts)
