@@ -114,6 +114,25 @@ def is_ending_epoch(trainer: Trainer, epoch: int) -> bool:
     return batches.completed == batches.processed and trainer.current_epoch == epoch
 
 
+def is_between_batches(trainer: Trainer) -> bool:
+    """Whether all that follows the last batch has run: its validation, and plateau schedulers."""
+    batches, epochs = batch_progress(trainer).current, trainer.fit_loop.epoch_progress.current
+    has_left_epoch = epochs.started == epochs.processed  # type: ignore[attr-defined]
+    return batches.ready > batches.processed or has_left_epoch
+
+
+def begin_with_a_batch(trainer: Trainer) -> None:
+    """Resumed just after a validation, Lightning would step schedulers and loggers once more."""
+    loop: Any = trainer.fit_loop.epoch_loop
+
+    def reset() -> None:
+        del loop.reset
+        loop.reset()
+        loop.restarting = False
+
+    loop.reset = reset
+
+
 def finish_restarting(trainer: Trainer) -> None:
     """Left set until the epoch ends, this flag makes Lightning skip its plateau schedulers."""
     if not reads_ahead(trainer) or trainer.fit_loop.restarted_mid_epoch:

@@ -38,6 +38,7 @@ class TrainingPosition:
         self._is_alone = len(combined.flattened) == 1 and plan.training
         self._is_resumed = self._has_begun = self._is_checked = False
         self._plateau_scores: dict[str, float] = {}
+        self._monitored: dict[str, float] = {}
         self._iteration: Any = None
         self.recent: deque[tuple[int, BatchInfo]] = deque(maxlen=2)
         self._start_at(Position(internals.epoch_to_run(trainer)), 0)
@@ -68,7 +69,10 @@ class TrainingPosition:
             position, batch = Position(position.epoch + 1), 0
         self._start_at(position, batch)
         self._is_resumed, self._plateau_scores = True, state.get("plateau_scores", {})
+        self._monitored = state.get("monitored", {})
         is_mid_epoch, again = bool(position.done), state.get("again", 0)
+        if is_mid_epoch and state.get("is_between_batches"):
+            internals.begin_with_a_batch(trainer)
         if internals.restate_counters(trainer, position.epoch, batch, is_mid_epoch, again):
             state.pop("plateau_scores", None)  # a loader that is made anew reads the state again
             self._step_plateau_schedulers()
@@ -90,7 +94,12 @@ class TrainingPosition:
         return [(step, BatchInfo(step, scale)) for step, scale in zip(steps, scales, strict=True)]
 
     def state_dict(self) -> State:
-        """The first batch that has not been trained on."""
+        """The first batch that has not been trained on, and what the schedulers wait for."""
+        monitored = self._monitored | schedulers.monitored(self.trainer)
+        is_between = internals.is_between_batches(self.trainer)
+        return self._place() | {"monitored": monitored, "is_between_batches": is_between}
+
+    def _place(self) -> State:
         trainer, batches = self.trainer, internals.batch_progress(self.trainer)
         done, extra = batches.current.processed, {"plateau_scores": self._plateau_scores}
         if not self._has_begun:
@@ -120,11 +129,12 @@ class TrainingPosition:
             self._start_at(epoch.after(self.plan.num_replicas, batch), batch)
         self._step_plateau_schedulers()
         if self._start.done:
-            schedulers.restore_accumulation(trainer)
+            schedulers.restore_epoch_start(trainer)
         internals.finish_restarting(trainer)
         self._is_resumed, self._has_begun, self._is_checked = False, True, True
 
     def _step_plateau_schedulers(self) -> None:
+        schedulers.restore_monitored(self.trainer, self._monitored)
         scores, self._plateau_scores = self._plateau_scores, {}
         schedulers.step_plateau_schedulers(self.trainer, scores)
 

@@ -109,10 +109,27 @@ def test_with_a_scheduler(tmp_path, route, scheduler, flags):
 
 
 @pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ({}, {"val_check_interval": 3}),
+        ({"interval": "step", "frequency": 2}, {"val_check_interval": 2}),
+        ({"strict": False}, {"check_val_every_n_epoch": 2, "max_epochs": 4}),
+    ],
+)
+def test_with_a_plateau_scheduler_and_validation_at_other_times(tmp_path, config, flags):
+    def module():
+        return Toy(lambda *given: twins.plateau(*given) | config)
+
+    options = {"every": 2, "max_epochs": 2} | flags
+    assert_resumes_from_each(tmp_path, ROUTES["planned loader"], module, **options)
+
+
+@pytest.mark.parametrize(
     "callback",
     [
         lambda: callbacks.GradientAccumulationScheduler({1: 3}),
         lambda: callbacks.EMAWeightAveraging(decay=0.5),
+        lambda: callbacks.StochasticWeightAveraging(0.01, 2, 1),
     ],
 )
 def test_with_a_callback(tmp_path, callback):
