@@ -59,6 +59,13 @@ def calling_trainer() -> Caller | None:
     return None
 
 
+def is_fetching() -> bool:
+    """Whether Lightning is asking for a batch, and not a wrapper that reads ahead by itself."""
+    names = ((module, frame.f_code.co_name) for module, frame in calling_frames())
+    fetchers = LIGHTNING + r"loops\.fetchers"
+    return any(name == "__next__" and re.match(fetchers, module) for module, name in names)
+
+
 def is_tuning() -> bool:
     """The Tuner saves a checkpoint, tries other settings, and loads it again."""
     return any(re.match(LIGHTNING + r"tuner\.", module) for module, _ in calling_frames())

@@ -66,7 +66,7 @@ class PlannedLoader(ResumableLoader):
         return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        caller = self._join_trainer()
+        caller = self._join_trainer() or self._caller_of_thread()
         # A loader that a module walks for itself, such as one of extra data, keeps its own count.
         if caller is None or not self._belongs_to_trainer:
             self._read_ahead = None
@@ -101,11 +101,14 @@ class PlannedLoader(ResumableLoader):
         caller = _caller()
         if caller is None:
             return None
-        from lightning_collate.training import position, shards
+        from lightning_collate.training import lightning_internals, position, shards
 
         if not self.plan.follow(shards.shard_of(caller.trainer)) and caller.is_loop:
             shards.check_stated_shard(self.plan, caller.trainer)
         self._serves_trainer |= caller.is_loop
+        # Lightning tries `iter` before it has its loaders, and a wrapper may pass that on.
+        if lightning_internals.combined_loader(caller.trainer) is None:
+            return caller
         is_new = self._in_fit is None or not self._in_fit.is_current(caller.trainer)
         if caller.is_training and is_new:
             self._in_fit = position.TrainingPosition(self.plan, caller.trainer)
@@ -114,6 +117,15 @@ class PlannedLoader(ResumableLoader):
             if state and not state.get("is_temporary"):
                 self._in_fit.resume(state, self._require_same)
         return caller
+
+    def _caller_of_thread(self) -> "Caller | None":
+        """The stack of a wrapper's prefetching thread does not show whom it reads for."""
+        trainer = self._in_fit.trainer_if_alive() if self._in_fit else None
+        if trainer is None or (trainer.state.status, trainer.state.fn) != ("running", "fit"):
+            return None
+        from lightning_collate.training.lightning_internals import Caller
+
+        return Caller(trainer, trainer.fit_loop)
 
     def _state_to_resume(self, trainer: Any) -> dict[str, Any] | None:
         from lightning_collate.training.lightning_internals import saved_loader_state

@@ -88,7 +88,10 @@ class TrainingPosition:
 
     def next_steps(self) -> list[tuple[Step, BatchInfo]]:
         """What the Trainer's iterator gives: the rest of the epoch, or of one cycle in it."""
-        self.begin_iteration()
+        if internals.is_fetching():
+            self.begin_iteration()
+        else:
+            self._begin_ahead()
         first, steps = self.next_batch, self._steps_from(self.next_batch)
         scales = (partial(self._loss_scale, first + n) for n in range(len(steps)))
         return [(step, BatchInfo(step, scale)) for step, scale in zip(steps, scales, strict=True)]
@@ -132,6 +135,12 @@ class TrainingPosition:
             schedulers.restore_epoch_start(trainer)
         internals.finish_restarting(trainer)
         self._is_resumed, self._has_begun, self._is_checked = False, True, True
+
+    def _begin_ahead(self) -> None:
+        """For a wrapper that reads in its `__iter__` or in a thread, and perhaps more than once."""
+        if self.trainer.current_epoch > self.epoch:
+            self._start_at(Position(self.trainer.current_epoch), 0)
+        self.next_batch, self._has_begun = self._first_batch, True
 
     def _step_plateau_schedulers(self) -> None:
         schedulers.restore_monitored(self.trainer, self._monitored)

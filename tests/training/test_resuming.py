@@ -1,5 +1,8 @@
 """A stopped run goes on as an unbroken one, however its loaders reached the Trainer."""
 
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import twins
@@ -26,12 +29,28 @@ class Wrapper:
         yield from self.loader
 
 
+class Eager(Wrapper):
+    """Takes a batch as soon as it is iterated, as a prefetcher does."""
+
+    def __iter__(self):
+        batches = iter(self.loader)
+        return itertools.chain([next(batches)], batches)
+
+
+class Threaded(Wrapper):
+    def __iter__(self):
+        with ThreadPoolExecutor(1) as pool:
+            yield from pool.submit(list, self.loader).result()
+
+
 class Wrapping(lc.CollateDataModule):
+    wrapper = Wrapper
+
     def load_datasets(self):
         return {"train": twins.samples(14), "val": twins.samples(3)}
 
     def train_dataloader(self):
-        return Wrapper(super().train_dataloader())
+        return self.wrapper(super().train_dataloader())
 
 
 def combined(mode):
@@ -81,6 +100,19 @@ def assert_resumes_from_each(folder, data, module=Toy, more=list, every=1, **fla
 @pytest.mark.parametrize("route", ROUTES)
 def test_from_any_checkpoint(tmp_path, route):
     assert_resumes_from_each(tmp_path, ROUTES[route], max_epochs=2)
+
+
+@pytest.mark.parametrize("wrapper", [Eager, Threaded])
+def test_inside_a_wrapper_that_reads_ahead(tmp_path, wrapper):
+    def data():
+        (datamodule := Wrapping(batch_size=3)).wrapper = wrapper
+        return [datamodule]
+
+    models = Toy(), Toy()
+    for model, given in zip(models, (data(), ROUTES["wrapped"]()), strict=True):
+        make_trainer(max_epochs=2).fit(model, *given)
+    assert models[0].seen == models[1].seen
+    assert_resumes_from_each(tmp_path, data, every=2, max_epochs=2)
 
 
 @pytest.mark.parametrize("route", ROUTES)
