@@ -125,7 +125,8 @@ class ExactCheckpoint(Checkpoint):
             self._seed_next_transfer(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._reseed(trainer, "epoch start")  # alike on all ranks, as after `seed_everything`
+        if trainer.current_epoch:  # until the first step, the program's own seeds hold
+            self._reseed(trainer, "epoch start", shard_of(trainer).index)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
