@@ -10,8 +10,10 @@ from torch.utils.data import Subset
 
 from lightning_collate.core.collator import Collator
 from lightning_collate.datamodules.classes import flagged_classes
+from lightning_collate.datamodules.sample_values import IGNORED_LABEL
 from lightning_collate.datamodules.splits import SPLITS
 from lightning_collate.datamodules.task_cache import TaskCache
+from lightning_collate.errors import InputError
 from lightning_collate.loading.identity import UNSHOWN
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.options import with_options
@@ -64,6 +66,11 @@ class TaskDataModule(TaskCache):
         """
         target = record.target
         if isinstance(target, list | tuple) and all(isinstance(t, str | Integral) for t in target):
+            if IGNORED_LABEL in target:
+                raise InputError(
+                    f"{record.where} has the tag -100, which would be numbered as a class: keep it "
+                    "out of the Record, and put it in a `target` column in encode_records"
+                )
             return [str(each) for each in target]
         return str(target) if isinstance(target, str | Integral) else None
 
@@ -94,7 +101,12 @@ class TaskDataModule(TaskCache):
         dataset = self.raw_datasets[split]
         fields = dataset.fields if isinstance(dataset, FlatDataset) else ()
         varying = {n: name for n, name in enumerate(fields) if dataset.store.is_ragged(name)}
-        return Collator({n: {"value": -100 * (name == "labels")} for n, name in varying.items()})
+        rounding = {"multiple": self.pad_multiple, "widths": self.pad_widths}
+        # A `target` column stands in for the class ids, as where tags are aligned with subwords.
+        is_tagged = varying and self.data_schema.get("labels") == "several"
+        tags = ("labels", "target") if is_tagged else ()
+        values = {n: IGNORED_LABEL * (name in tags) for n, name in varying.items()}
+        return Collator({n: {"value": value, **rounding} for n, value in values.items()})
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         """By default the length of each encoded column that varies in length."""

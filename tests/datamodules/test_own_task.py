@@ -115,3 +115,22 @@ def test_a_record_of_another_split_is_counted_and_never_moved_into_this_one(tmp_
     datamodule = Marked(file, test_path=file, val_fraction=0)
     assert [len(rows) for rows in datamodule.datasets.values()] == [50, 10]
     assert "dropped 50: in the test data, but of the train split" in caplog.text
+
+
+def test_tags_aligned_with_subwords_are_padded_as_ignored(sentences):
+    class Halves(Tagged):
+        def encode_records(self, records, schema, notes):
+            number = schema["classes"].index
+            tags = [[n for tag in r.target for n in (number(tag), -100)] for r in records]
+            return {"input": [[1] * len(row) for row in tags], "target": tags}
+
+    for ids, tags in Halves(sentences, group=False).train_dataloader():
+        assert (ids == 0).any() and (tags[ids == 0] == -100).all()
+    with pytest.raises(lc.InputError, match="has the tag -100"):
+        _ = Tagged(train_dataset=[("a ox", [0, -100])]).classes
+
+
+@pytest.mark.parametrize("rounding", [{"pad_multiple": 8}, {"pad_widths": [8]}])
+def test_the_default_collator_pads_as_the_plan_counts(sentences, rounding):
+    batches = Tagged(sentences, **rounding).train_dataloader()
+    assert {field.shape[1] for batch in batches for field in batch} == {8}
