@@ -33,6 +33,19 @@ class SubclassableDataModule(SuggestsOptions, LightningDataModule):
                 message = f"{cls.__name__}.{name} overrides nothing; did you mean {close[0]}?"
                 warnings.warn(message, stacklevel=2)
 
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **options: Any) -> Any:
+            # Configs pass every option, so our own default cannot outrank a class attribute.
+            stated = class_attributes(cls)
+            for option in attrs.fields(cls) if stated and options else ():
+                name, default = option.alias, option.default
+                own, given = stated.get(name, default), options.get(name)
+                if given is not None and given is default and own != default:
+                    message = f"{name}={given!r} has no effect, as {cls.__name__} sets {own!r}"
+                    warnings.warn(f"{message}: set it in __init__ or the config", stacklevel=2)
+            return super().__new__(cls, *args, **options)
+
     def __attrs_pre_init__(self) -> None:
         self._set_early = dict(vars(self))
         LightningDataModule.__init__(self)
@@ -69,7 +82,8 @@ class SubclassableDataModule(SuggestsOptions, LightningDataModule):
         ours = self._our_attributes | self._options.keys()
         ours |= {name for name in vars(self) if re.search("^_hparams|_dataset$", name)}
         ours |= {n for n in vars(self) if isinstance(getattr(type(self), n, None), cached_property)}
-        return {k: v for k, v in {**self.hparams, **vars(self)}.items() if k not in ours}
+        added = {k: v for k, v in {**self.hparams, **vars(self)}.items() if k not in ours}
+        return {k: v for k, v in class_attributes(type(self)).items() if k not in ours} | added
 
     def _follow_hparams(self) -> None:
         """People, and Lightning's Tuner, change `hparams` and expect the next loader to follow."""
@@ -93,6 +107,12 @@ def users_classes(kind: type) -> list[type]:
     """The classes that `kind` derives from, itself too, that are not ours or Lightning's."""
     packages = ("lightning_collate", "lightning", "builtins")
     return [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in packages]
+
+
+def class_attributes(kind: type) -> dict[str, Any]:
+    """The numbers, texts and flags that users' classes set in their bodies."""
+    stated = {k: v for each in users_classes(kind)[::-1] for k, v in vars(each).items()}
+    return {k: v for k, v in stated.items() if isinstance(v, str | int | float) and k[:2] != "__"}
 
 
 def is_users(instance: object, name: str) -> bool:

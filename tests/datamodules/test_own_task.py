@@ -134,3 +134,12 @@ def test_tags_aligned_with_subwords_are_padded_as_ignored(sentences):
 def test_the_default_collator_pads_as_the_plan_counts(sentences, rounding):
     batches = Tagged(sentences, **rounding).train_dataloader()
     assert {field.shape[1] for batch in batches for field in batch} == {8}
+
+
+def test_the_cache_follows_a_class_attribute_that_the_source_does_not_show(sentences):
+    class Constant(Tagged):
+        def encode_records(self, records, schema, notes):
+            return {"input": [[self.token] * len(record.input) for record in records]}
+
+    for Constant.token in (1, 2):
+        assert Constant(sentences).datasets["train"][0][0][0] == Constant.token
