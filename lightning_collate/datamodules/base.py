@@ -249,6 +249,7 @@ class CollateDataModule(DatasetsBySplit):
         if is_reloading(self.trainer) and self.trainer.current_epoch:  # type: ignore[union-attr]
             self._reload_data()
         self._loaders["newest"] = loader = self._loader("train")
+        self._warn_of_unused_datasets()
         if self.trainer is None and self._state_to_resume:
             loader.load_state_dict(self._state_to_resume)
         return loader

@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from inspect import ismethod
+from os import PathLike
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from lightning_collate.datamodules.batching import BatchingOptions
-from lightning_collate.datamodules.subclassing import is_users, users_classes
+from lightning_collate.datamodules.subclassing import PLAIN, is_users, users_classes
 from lightning_collate.errors import InputError
 from lightning_collate.loading.loader import require_indexable
 from lightning_collate.loading.seeding import globals_restored
@@ -20,6 +21,7 @@ from lightning_collate.storage.folds import Fold, hold_out
 
 SPLITS = ("train", "val", "test", "predict")
 ATTRIBUTES = {f"{split}_dataset": split for split in SPLITS}
+READ_ONCE = ("path", "val_path", "test_path", "val_fraction", "test_fraction", "split_seed", "fold")
 
 
 class HeldOutPart(Subset[Any]):
@@ -95,17 +97,20 @@ class DatasetsBySplit(BatchingOptions):
         return self._ask(lambda whole: self.sample_labels(whole, split_of(split)), split)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in READ_ONCE and "raw_datasets" in vars(self):
+            before = getattr(self, name, None)
+            if isinstance(value, (*PLAIN, PathLike)) and str(value) != str(before):
+                message = f"{name}={value!r} has no effect, as the data is loaded already"
+                warnings.warn(f"{message}: make a new DataModule with it", stacklevel=2)
         super().__setattr__(name, value)
-        if name not in ATTRIBUTES or is_users(self, "load_datasets"):
+        if name not in ATTRIBUTES:
             return
-        inner, ours = value, [id(each) for each in vars(self).get("datasets", {}).values()]
-        while id(inner) not in ours and hasattr(inner, "dataset"):
-            inner = inner.dataset
-        if id(inner) not in ours:
-            self._forget_data()
-        else:  # such as a Subset of one of ours: the classes and the other splits stay
+        if _is_made_of(value, list(vars(self).get("datasets", {}).values())):
+            # Such as a Subset of one of ours: the classes and the other splits stay.
             self._narrowed[ATTRIBUTES[name]] = value
             self._sizes.pop(ATTRIBUTES[name], None)
+        elif not is_users(self, "load_datasets"):
+            self._forget_data()
 
     @cached_property
     def _narrowed(self) -> dict[str, Any]:
@@ -122,6 +127,17 @@ class DatasetsBySplit(BatchingOptions):
     def _assigned(self) -> dict[str, Any]:
         found = {split: getattr(self, name) for name, split in ATTRIBUTES.items()}
         return {split: d for split, d in found.items() if d is not None and not ismethod(d)}
+
+    def _warn_of_unused_datasets(self) -> None:
+        """Where a subclass has `load_datasets`, that decides, whatever its `setup` sets."""
+        if not (is_users(self, "load_datasets") and is_users(self, "setup")):
+            return
+        for split in self._assigned():
+            used = self.raw_datasets.get(self.names_of(split)[0])
+            if used is None and split not in self._narrowed:
+                warnings.warn(
+                    f"self.{split}_dataset is not used: return it from load_datasets", stacklevel=2
+                )
 
     def _run_users_setup(self) -> None:
         """A model is built from the data's classes before a Trainer has called `setup`."""
@@ -203,6 +219,14 @@ def one_by_one(given: Mapping[str, Any]) -> dict[str, Any]:
         else:
             datasets |= {f"{split}/{name}": each for name, each in data.items()}
     return {name: data for name, data in datasets.items() if data is not None}
+
+
+def _is_made_of(dataset: Any, ours: list[Any]) -> bool:
+    if any(dataset is each for each in ours):
+        return True
+    if isinstance(dataset, ConcatDataset):
+        return all(_is_made_of(part, ours) for part in dataset.datasets)
+    return hasattr(dataset, "dataset") and _is_made_of(dataset.dataset, ours)
 
 
 def _is_list_of_sets(data: Any, train: Any) -> bool:

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from toys import make_trainer
 
 import lightning_collate as lc
@@ -202,3 +202,36 @@ def test_an_argument_that_a_class_attribute_outranks_is_warned_of():
 
     with pytest.warns(UserWarning, match="group=True has no effect, as Ungrouped sets False"):
         assert Ungrouped(group=True, num_workers=1).num_workers == 1
+
+
+def test_training_on_two_of_our_splits_keeps_the_classes():
+    class Joined(lc.RNNDataModule):
+        def setup(self, stage):
+            self.train_dataset = ConcatDataset([self.datasets["train"], self.datasets["val"]])
+
+    datamodule = Joined(train_dataset=TEXTS)
+    assert datamodule.classes == ["a", "b"]
+    datamodule.setup("fit")
+    assert rows_in(datamodule.train_dataloader()) == 36 and "test" in datamodule.datasets
+
+
+def test_beside_load_datasets_what_setup_sets_narrows_or_is_warned_of():
+    class Both(lc.CollateDataModule):
+        def load_datasets(self):
+            return {"train": [(n, n) for n in range(40)]}
+
+        def setup(self, stage):
+            self.train_dataset = Subset(self.datasets["train"], range(10))
+            self.val_dataset = [(0, 0)]
+
+    datamodule = Both()
+    datamodule.setup("fit")
+    with pytest.warns(UserWarning, match="self.val_dataset is not used"):
+        assert rows_in(datamodule.train_dataloader()) == 10
+
+
+def test_a_fold_that_is_set_too_late_is_warned_of():
+    datamodule = lc.RNNDataModule(train_dataset=TEXTS, fold=0)
+    datamodule.setup()
+    with pytest.warns(UserWarning, match="fold=1 has no effect"):
+        datamodule.fold = 1
