@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning_collate.app.cluster import LAUNCHED, require_one_job
 from lightning_collate.app.loggers import log_config, logger_configs
 from lightning_collate.app.progress import Progress
+from lightning_collate.app.unread_keys import require_flag
 from lightning_collate.datamodules.base import CollateDataModule
 from lightning_collate.errors import InputError, did_you_mean
 from lightning_collate.training.checkpoint import ExactCheckpoint
@@ -152,13 +153,14 @@ def _built(value: Any) -> Any:
     return value
 
 
-def _parameters(factory: Any) -> tuple[set[str], bool]:
-    """The keywords that `factory` or its base classes name, and whether it takes any other too."""
+def _parameters(factory: Any) -> tuple[dict[str, Any], bool]:
+    """The types of the keywords that `factory` or its bases name, and whether it takes others."""
     classes = factory.__mro__[:-1] if isinstance(factory, type) else []
-    names: set[str] = set()
+    names: dict[str, Any] = {}
     for function in [vars(c)["__init__"] for c in classes if "__init__" in vars(c)] or [factory]:
         parameters = inspect.signature(function).parameters.values()
-        names |= {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        names = {p.name: p.annotation for p in named} | names
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             return names, False
     return names, True
@@ -170,6 +172,8 @@ def _refuse_unknown(group: str, arguments: Config, factory: Any) -> None:
         if name not in known and not takes_any:
             hint = did_you_mean(f"{group}.{name}", (f"{group}.{each}" for each in known))
             raise InputError(f"there is no key {group}.{name}{hint}")
+        if known.get(name) in (bool, bool | None):
+            require_flag(f"{group}.{name}", arguments[name])
 
 
 @contextmanager

@@ -62,7 +62,9 @@ def one_line(error: BaseException, arguments: Sequence[str] = ()) -> str | None:
     if not isinstance(error, HydraException | OmegaConfBaseException):
         return None
     if unknown := re.match(r"Could not override '(.*?)'", text):
-        hint = did_you_mean(unknown[1], _known_keys(arguments))
+        # A user's own config may lack a key that the default one has.
+        keys = _known_keys(arguments)
+        hint = "" if unknown[1] in keys else did_you_mean(unknown[1], keys)
         return printable(f"there is no key {unknown[1]}{hint or '; a + before it adds a new key'}")
     if isinstance(error, OverrideParseException):
         return printable(f"cannot read {error.override}: quote a value, as in key=\"'a b=c'\"")

@@ -28,7 +28,15 @@ def refuse_unread_keys(composed: DictConfig, hydra_config: Any) -> None:
 def refuse_idle_options(config: DictConfig, is_search: bool) -> None:
     if not isinstance(config.resume, bool):
         raise InputError(f"resume must be true or false, not {config.resume!r}")
+    for key in ("probabilities", "score_before", "trust_checkpoint", "checkpoint.check_finite"):
+        require_flag(key, OmegaConf.select(config, key))
     if config.resume and config.mode != "train":
         raise InputError("resume=true has an effect only with mode=train")
     if config.sweep.prune and not is_search:
         raise InputError("sweep.prune=true has an effect only with -m search=optuna")
+
+
+def require_flag(key: str, value: Any) -> None:
+    """Hydra reads `no` and `off` as texts, which Python takes for true."""
+    if isinstance(value, str) and value.lower() not in ("", "true", "yes", "y", "on", "1"):
+        raise InputError(f"{key} must be true or false, not {value!r}")

@@ -31,6 +31,8 @@ def last(folder):
         (["+calbacks.es.patience=1"], "nothing reads the key calbacks; did you mean callbacks?"),
         (["+checkpoint.moniter=x"], "did you mean checkpoint.monitor?"),
         (["+p.a=1", "+p.b=2", "seed=${p.a}"], "nothing reads the key p.b"),
+        (["datamodule.balance_classes=no"], "balance_classes must be true or false, not 'no'"),
+        (["trust_checkpoint=no"], "trust_checkpoint must be true or false, not 'no'"),
         (["+callbacks.es.patience=1"], "callbacks: each needs a _target_"),
         (["logger=none", "+logger.name=x"], "logger: each needs a _target_"),
         (["callbacks=default", "callbacks.early_stopping.monitor=x"], "`x` which is not available"),
