@@ -332,3 +332,31 @@ def test_gsm8k_has_the_tokens_of_gpt2s_own_tokenizer(real_data):
     texts = [f"{row['question']}\n{row['answer']}<|endoftext|>" for row in rows]
     own = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
     assert [sample["input_ids"].tolist() for sample in datamodule.datasets["train"]] == own
+
+
+def test_what_a_template_leaves_out_is_counted_and_a_foreign_mask_refused():
+    def chats(**fields):
+        answer = {"role": "assistant", "content": "a", **fields}
+        return [{"messages": [CHAT[1], answer], "tools": [{"name": "f"}]}]
+
+    told = " ".join(datamodule_of(chats(reasoning_content="hm")).prepared_data.notes["choices"])
+    assert "out the reasoning_content of 1 " in told and "out the tools of 1 " in told
+    with pytest.raises(lc.InputError, match='message 2 has "train": false'):
+        datamodule_of(chats(train=False)).setup()
+
+
+def test_rows_may_be_the_validation_data():
+    datamodule = datamodule_of(PAIRS[:20], val_path=PAIRS[20:])
+    assert {split: len(rows) for split, rows in datamodule.datasets.items()} == {
+        "train": 20,
+        "val": 4,
+    }
+
+
+def test_options_that_the_data_or_a_checkpoint_leaves_idle_are_named():
+    with pytest.raises(lc.InputError, match="as_chat has no effect"):
+        datamodule_of([{"text": "a b"}], as_chat=True).setup()
+    with pytest.raises(lc.InputError, match="documents has no effect"):
+        datamodule_of(documents="line").setup()
+    with pytest.warns(UserWarning, match="separator has no effect: the checkpoint's is used"):
+        datamodule_of(separator="=").use_schema(datamodule_of().data_schema)

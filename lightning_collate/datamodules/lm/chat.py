@@ -1,6 +1,7 @@
 """Writes a conversation with a chat template, and finds the assistant's answers in the text."""
 
 import re
+from itertools import product
 from typing import Any
 
 from jinja2 import TemplateError
@@ -10,6 +11,9 @@ from lightning_collate.readers.lm.messages import Message, is_learnt
 
 Span = tuple[int, int]  # of characters
 MARK = "@@the answer is here@@"
+REASONING = ("reasoning_content", "reasoning", "thinking")
+# How other trainers mark an answer that is not to be learnt.
+FOREIGN_MASKS = {"train": False, "training": False, "loss": False, "masked": True}
 
 
 class ChatWriter:
@@ -46,12 +50,28 @@ class ChatWriter:
         if without_calls != messages and self.render(without_calls, tools, where) == text:
             raise InputError(f"{where} has tool calls, which the chat template leaves out")
         turns = [turn for turn, message in enumerate(messages) if is_learnt(message)]
+        for turn, (key, value) in product(turns, FOREIGN_MASKS.items()):
+            if messages[turn].get(key) == value:
+                raise InputError(
+                    f'{where}: message {turn + 1} has "{key}": {str(value).lower()}, and would be '
+                    'trained on all the same. Write "weight": 0 to make it context only'
+                )
         spans = [
             self._by_prefixes(text, messages[: turn + 1], tools, where)
             or self._by_mark(text, messages, turn, tools, where)
             for turn in turns
         ]
         return text, spans
+
+    def left_out(self, messages: list[Message], tools: Any, where: str) -> list[str]:
+        """Which of `tools` and the messages' reasoning the template does not write."""
+        names = [key for key in REASONING if any(message.get(key) for message in messages)]
+        if not (names or tools):
+            return []
+        text = self.render(messages, tools, where)
+        without = [{k: v for k, v in m.items() if k not in names} for m in messages]
+        lost = names if names and self.render(without, tools, where) == text else []
+        return lost + ["tools"] * bool(tools and self.render(messages, None, where) == text)
 
     def end_of_turn(self) -> str | None:
         """The special token that follows an answer, which need not be the tokenizer's EOS."""

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -49,6 +50,15 @@ if TYPE_CHECKING:
 USUAL_MAX_LENGTH = 2048
 MOST_RECORDS_TO_FIT = 20_000
 CHARACTERS_A_TOKEN = 16  # of a part of a long file: so a part fills about four rows
+KINDS_NEEDED = {  # an option has an effect only on these kinds of data
+    "separator": {"pair"},
+    "chat_template": {"chat"},
+    "as_chat": {"chat"},
+    "documents": {"text"},
+    "prompt_column": {"pair", "chat"},
+    "completion_column": {"pair", "chat"},
+    "messages_column": {"chat"},
+}
 
 
 @with_options
@@ -133,6 +143,9 @@ class LanguageModelDataModule(StreamingTask):
             raise InputError("give text_column, or prompt and completion, or messages_column")
         if self.as_chat and self.separator is not None:
             raise InputError("separator has no effect with as_chat: the chat template writes that")
+        usual_size = self._options["max_vocab_size"].default
+        if self.tokenizer is not None and self.max_vocab_size != usual_size:
+            warnings.warn("max_vocab_size has no effect on a given tokenizer", stacklevel=2)
 
     @cached_property
     def text_tokenizer(self) -> Any:
@@ -234,8 +247,8 @@ class LanguageModelDataModule(StreamingTask):
     def fit_schema(self, records: Sequence[Record]) -> Schema:
         some = spread(records, MOST_RECORDS_TO_FIT)
         kinds = [kind for kind, _ in Counter(kind_of(r, self.as_chat) for r in some).most_common()]
-        for option, kind in (("separator", "pair"), ("chat_template", "chat")):
-            if getattr(self, option) is not None and kind not in kinds:
+        for option, needed in KINDS_NEEDED.items():
+            if getattr(self, option) != self._options[option].default and not needed & {*kinds}:
                 raise InputError(
                     f"{option} has no effect: the data is read as {' and '.join(kinds)}"
                 )
@@ -255,6 +268,20 @@ class LanguageModelDataModule(StreamingTask):
             "pad_id": tokenizer.convert_tokens_to_ids(tokenizer.pad_token or tokenizer.eos_token),
             "stop_ids": tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops))),
         }
+
+    def fix_schema(self, schema: Schema) -> None:
+        stored = schema["tokenizer"]
+        differs = {
+            "separator": self.separator not in (None, schema["separator"]),
+            "as_chat": self.as_chat and not schema["as_chat"],
+            "tokenizer": self.tokenizer is not None and stored["is_trained"],
+        }
+        with suppress(InputError):  # the file may be gone
+            template = template_text(self.chat_template)
+            differs["chat_template"] = template not in (None, stored["chat_template"])
+        for option in filter(differs.__getitem__, differs):
+            warnings.warn(f"{option} has no effect: the checkpoint's is used", stacklevel=2)
+        super().fix_schema(schema)
 
     def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
         if "pair" in schema["kinds"]:
@@ -348,6 +375,13 @@ class LanguageModelDataModule(StreamingTask):
         from lightning_collate.datamodules.lm.showing import draw_batch
 
         draw_batch(figure, self._first_batch(), self.sizes_of("train").ravel())
+
+    def _as_split(self, split: str, data: Any) -> Source[Any]:
+        is_rows = isinstance(data, list) and data and isinstance(data[0], Mapping)
+        if not is_rows or split == "predict":
+            return super()._as_split(split, data)
+        source = self._open(data)
+        return replace(source, splits={split: source.splits["train"]})
 
     def _first_batch(self) -> dict[str, Any]:
         dataset = self.head_of("train") or self.dataset_of("train")

@@ -61,7 +61,7 @@ class RecordEncoder:
         self.first_ids = probe.ids[: probe.special_tokens_mask.index(0)]  # BOS, where it adds one
 
     def columns(self, records: list[Record], notes: Notes) -> dict[str, Any]:
-        written = [self._written(record) for record in records]
+        written = [self._written(record, notes) for record in records]
         # A text is tokenised whole: the model's own tokens may span the prompt's end.
         encodings = self.tokenizer.backend_tokenizer.encode_batch(
             [each.text for each in written], add_special_tokens=False
@@ -77,7 +77,7 @@ class RecordEncoder:
             "input.text": [record.input.strip()[:SHOWN_CHARACTERS] for record in records],
         }
 
-    def _written(self, record: Record) -> Written:
+    def _written(self, record: Record, notes: Notes) -> Written:
         if not isinstance(record.input, str):
             raise InputError(f"{record.where} is a {type(record.input).__name__}, not a text")
         extra, kinds = record.extra or {}, self.schema["kinds"]
@@ -85,7 +85,10 @@ class RecordEncoder:
         if is_prompt and not record.input.strip():
             return Written("", [])
         if extra.get("chat"):
-            return self._chat(**json.loads(record.target), where=record.where, is_prompt=is_prompt)
+            chat = json.loads(record.target) | {"where": record.where}
+            for name in () if is_prompt else self.chat.left_out(**chat):
+                notes.count(f"the chat template leaves out the {name} of {{}} conversation(s)", 1)
+            return self._chat(**chat, is_prompt=is_prompt)
         kind = kinds[0] if is_prompt else kind_of(record, self.schema["as_chat"])
         if kind == "text":
             ends = not (is_prompt or extra.get("unfinished"))
