@@ -250,6 +250,8 @@ class CollateDataModule(DatasetsBySplit):
             self._reload_data()
         self._loaders["newest"] = loader = self._loader("train")
         self._warn_of_unused_datasets()
+        if self.window is not None and not any(map(is_stream, self.datasets.values())):
+            warnings.warn("window has no effect, as no split is a stream", stacklevel=2)
         if self.trainer is None and self._state_to_resume:
             loader.load_state_dict(self._state_to_resume)
         return loader

@@ -194,6 +194,8 @@ def test_an_option_without_effect_is_refused_or_warned_of():
         lc.MixUpDataModule(label_smoothing=0.1)
     with pytest.warns(UserWarning, match="pad_multiple.*no effect"):
         lc.CollateDataModule.from_datasets([1, 2], pad_multiple=8).train_dataloader()
+    with pytest.warns(UserWarning, match="window has no effect"):
+        lc.CollateDataModule.from_datasets([1, 2], window=8).train_dataloader()
 
 
 def test_an_argument_that_a_class_attribute_outranks_is_warned_of():
