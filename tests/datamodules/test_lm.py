@@ -360,3 +360,13 @@ def test_options_that_the_data_or_a_checkpoint_leaves_idle_are_named():
         datamodule_of(documents="line").setup()
     with pytest.warns(UserWarning, match="separator has no effect: the checkpoint's is used"):
         datamodule_of(separator="=").use_schema(datamodule_of().data_schema)
+
+
+def test_no_label_crosses_a_boundary_even_if_a_subclass_labels_every_token():
+    class Everything(lc.LanguageModelDataModule):
+        def wrap_dataset(self, dataset, split):
+            return [sample | {"labels": sample["input_ids"]} for sample in dataset]
+
+    batch = next(iter(Everything(PAIRS, row_length=64).train_dataloader()))
+    assert (batch["labels"][batch["position_ids"] == 0] == -100).all()
+    assert batch["labels"][0, 1] == batch["input_ids"][0, 1]

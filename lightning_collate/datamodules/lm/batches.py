@@ -64,7 +64,8 @@ def in_shared_rows(samples: Sequence[Sample], row_length: int, pad_id: int) -> d
     return {
         "input_ids": layout.lay(ids, pad_id),
         "position_ids": layout.positions,
-        "labels": layout.lay(labels, IGNORED),
+        # A subclass's samples may have `labels = input_ids`, as transformers teaches.
+        "labels": layout.lay(labels, IGNORED).masked_fill_(layout.positions == 0, IGNORED),
         "use_cache": False,
     }
 
