@@ -370,3 +370,10 @@ def test_no_label_crosses_a_boundary_even_if_a_subclass_labels_every_token():
     batch = next(iter(Everything(PAIRS, row_length=64).train_dataloader()))
     assert (batch["labels"][batch["position_ids"] == 0] == -100).all()
     assert batch["labels"][0, 1] == batch["input_ids"][0, 1]
+
+
+def test_conversations_in_a_lone_column_are_not_learnt_as_text():
+    rows = [{"saved": json.dumps(CHAT)}]
+    with pytest.raises(lc.InputError, match="is a conversation, and would be learnt as plain text"):
+        datamodule_of(rows).setup()
+    assert datamodule_of(rows, text_column="saved").data_schema["kinds"] == ["text"]

@@ -20,6 +20,7 @@ from lightning_collate.datamodules.lm.chat import ChatWriter
 from lightning_collate.datamodules.lm.encoding import (
     RecordEncoder,
     kind_of,
+    refuse_unread_chats,
     texts_in,
     usual_separator,
 )
@@ -252,6 +253,8 @@ class LanguageModelDataModule(StreamingTask):
                 raise InputError(
                     f"{option} has no effect: the data is read as {' and '.join(kinds)}"
                 )
+        if self.text_column is None:
+            refuse_unread_chats(some)
         described = fit_tokenizer(
             self.tokenizer, texts_in(some), self.max_vocab_size, self.chat_template
         )

@@ -1,6 +1,7 @@
 """Records -> token ids, which of them count for the loss, and where long ones are split."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -16,6 +17,7 @@ from lightning_collate.readers.tables.rows import PART_SEPARATOR
 from lightning_collate.storage.prepared import Schema
 
 SHOWN_CHARACTERS = 200
+MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 
 
 class Written(NamedTuple):
@@ -41,6 +43,17 @@ def texts_in(records: Sequence[Record]) -> Iterator[str]:
             yield from (f"{message['role']}:\n{message['content']}" for message in messages)
         else:
             yield from (str(text) for text in record[:2] if text is not None)
+
+
+def refuse_unread_chats(records: Sequence[Record]) -> None:
+    """A table's lone column is text, unless its header is seen to name conversations."""
+    chats = [r for r in records if r.target is None and MESSAGE_LIST.match(str(r.input))]
+    if 2 * len(chats) > len(records):
+        raise InputError(
+            f"{chats[0].where} is a conversation, and would be learnt as plain text. Put these in "
+            "a column called messages (in a CSV file, set datamodule.header=true), or set "
+            "datamodule.text_column= if it is meant so"
+        )
 
 
 def usual_separator(records: Sequence[Record]) -> str:
