@@ -4,6 +4,7 @@ import re
 import signal
 import weakref
 from collections.abc import Callable, Sequence, Sized
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -232,6 +233,23 @@ def restate_counters(
     if reloads(trainer) and epoch != before:
         _reload_at_epoch_start(trainer)
     return True
+
+
+def weigh_logs_exactly(trainer: Trainer) -> None:
+    """`log(sync_dist=True)` averages the ranks' sample counts as integers, and ours are uneven.
+
+    11 samples on 2 ranks would count as 5 each, and an accuracy of 1.0 would come out as 1.1.
+    """
+    training = trainer.fit_loop.epoch_loop
+    loops: list[Any] = [training, training.val_loop, trainer.validate_loop, trainer.test_loop]
+    for results in (loop._results for loop in loops):
+        results._get_cache = partial(_with_a_float_count, type(results)._get_cache)
+
+
+def _with_a_float_count(get_cache: Callable[[Any, bool], Any], logged: Any, on_step: bool) -> Any:
+    if not on_step and hasattr(logged, "cumulated_batch_size"):
+        logged.cumulated_batch_size = logged.cumulated_batch_size.to(logged.value.dtype)
+    return get_cache(logged, on_step)
 
 
 def slurm_requeuer(trainer: Trainer) -> dict[int, Any]:

@@ -106,6 +106,8 @@ class PlannedLoader(ResumableLoader):
         if not self.plan.follow(shards.shard_of(caller.trainer)) and caller.is_loop:
             shards.check_stated_shard(self.plan, caller.trainer)
         self._serves_trainer |= caller.is_loop
+        if self.plan.num_replicas > 1:
+            lightning_internals.weigh_logs_exactly(caller.trainer)
         # Lightning tries `iter` before it has its loaders, and a wrapper may pass that on.
         if lightning_internals.combined_loader(caller.trainer) is None:
             return caller

@@ -91,6 +91,8 @@ class DataModuleStreamLoader(StreamLoader):
             return caller
         trainer = caller.trainer
         self.plan.shard, self._serves_trainer = shard_of(trainer), True
+        if self.plan.shard.count > 1:
+            internals.weigh_logs_exactly(trainer)
         if self.plan.steps_per_epoch is None:
             internals.stop_reading_ahead()  # or `batch_info` would be of the batch after this one
         if caller.is_training and (self._in_fit is None or not self._in_fit.is_current(trainer)):

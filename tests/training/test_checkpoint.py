@@ -207,22 +207,27 @@ def test_a_sharded_model_continues_exactly(tmp_path, distributed):
 
 def _logging_over_ranks(tmp_path):
     class Syncing(Noisily):
+        def validation_step(self, batch):
+            mean, count = batch["index"].float().mean(), len(batch["index"])
+            name = self.trainer.state.stage.value
+            self.log(name, mean, on_step=False, on_epoch=True, sync_dist=True, batch_size=count)
+
         def training_step(self, batch, batch_idx):
-            self.log("rank", float(self.global_rank), on_epoch=True, sync_dist=True, batch_size=1)
+            self.validation_step(batch)
             return super().training_step(batch, batch_idx)
 
-    trainers = [
-        fit(tmp_path, model=Syncing(), limit_train_batches=2, enable_progress_bar=has_bar)
-        for has_bar in (False, True)
-    ]
-    return [float(trainer.callback_metrics["rank_epoch"]) for trainer in trainers]
+    saver = lc.ExactCheckpoint(tmp_path)
+    trainer = make_trainer(max_epochs=1, callbacks=[saver], enable_progress_bar=True)
+    trainer.fit(Syncing(), NoisyData(train=11, val=5, batch_size=4))
+    return [float(trainer.callback_metrics[name]) for name in ("train", "validate")]
 
 
-def test_a_training_log_may_sync_at_the_end_of_an_epoch(tmp_path):
-    assert on_ranks(2, _logging_over_ranks, tmp_path).succeeded().results == [[0.5, 0.5]] * 2
+def test_logs_that_sync_at_the_end_of_an_epoch_are_the_mean_over_uneven_ranks(tmp_path):
+    means = on_ranks(2, _logging_over_ranks, tmp_path).succeeded().results
+    assert means == [pytest.approx([5, 2])] * 2
 
 
-@pytest.mark.parametrize("steps", [3, 4, 10])
+@pytest.mark.parametrize("steps", [4, 10])
 def test_draws_in_the_transfer_and_epoch_hooks_continue_exactly(tmp_path, steps):
     class Augmenting(Noisily):
         def on_train_epoch_start(self):

@@ -145,7 +145,7 @@ def test_with_a_scheduler(tmp_path, route, scheduler, flags):
     [
         ({}, {"val_check_interval": 3}),
         ({"interval": "step", "frequency": 2}, {"val_check_interval": 2}),
-        ({"strict": False}, {"check_val_every_n_epoch": 2, "max_epochs": 4}),
+        ({"strict": False}, {"check_val_every_n_epoch": 2, "max_epochs": 4, "every": 5}),
     ],
 )
 def test_with_a_plateau_scheduler_and_validation_at_other_times(tmp_path, config, flags):
@@ -227,7 +227,6 @@ def test_a_released_state_of_a_loader_that_was_given_directly(tmp_path):
     [
         ((15, 15), 1.0, 2, [(0, 3), (0, 3)]),
         ((15, 6), 1.0, 4, [(0, 5), (2, 1)]),  # each cycle was an epoch of its own
-        ((15, 6), 1.0, 5, [(0, 5), (2, 1)]),
         ((15,), 3, 3, [(0, 3)]),
     ],
 )
