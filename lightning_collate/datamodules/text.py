@@ -60,7 +60,8 @@ class TextDataModule(StreamingTask):
 
     def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
         if isinstance(inputs, Path):
-            texts: Any = read_texts(inputs, self.read_options, notes)
+            trained_on = (self._fixed_schema or {}).get("input_column")
+            texts: Any = read_texts(inputs, self.read_options, notes, trained_on)
         else:
             texts = ((text, f"input {index}") for index, text in enumerate(inputs))
         for text, where in texts:

@@ -22,14 +22,20 @@ from lightning_collate.readers.records import Notes, ReadOptions
 from lightning_collate.readers.series_tables import label_columns, read_series_table
 from lightning_collate.readers.tables import TABLE_SUFFIXES, open_table
 from lightning_collate.readers.tables.columns import text_alone
+from lightning_collate.readers.tables.names import same_name
 from lightning_collate.readers.tables.rows import read_rows
 from lightning_collate.readers.ts import read_ts
 
 
-def read_texts(path: Path, options: ReadOptions, notes: Notes) -> Iterator[tuple[str, str]]:
-    """(text, where) from a table, a text file with an input a line, or a folder of those."""
+def read_texts(
+    path: Path, options: ReadOptions, notes: Notes, trained_on: str | None = None
+) -> Iterator[tuple[str, str]]:
+    """(text, where) from a table, a text file with an input a line, or a folder of those.
+
+    Unless the options name a column, a table that has the one `trained_on` is read by that.
+    """
     for file in _files(path, _holds_text, "text files or tables", notes):
-        for text, where in _texts(file, options, notes):
+        for text, where in _texts(file, _preferring(trained_on, file, options), notes):
             if not text:
                 notes.drop("blank text", where)
             # A blank cell keeps its place, so that the answers can be joined to the table.
@@ -85,6 +91,15 @@ def _table_images(path: Path, options: ReadOptions, notes: Notes) -> Iterator[tu
 
 def _holds_text(file: Path) -> bool:
     return is_plain_text(file) or suffix_of(file) in TABLE_SUFFIXES
+
+
+def _preferring(column: str | None, file: Path, options: ReadOptions) -> ReadOptions:
+    is_stated = options.text_column is not None or options.source is not None
+    if column is None or is_stated or suffix_of(file) not in TABLE_SUFFIXES:
+        return options
+    naming = replace(options, text_column=column)
+    header = open_table(file, replace(naming, format=None)).columns
+    return naming if any(same_name(name, column) for name in header) else options
 
 
 def _texts(file: Path, options: ReadOptions, notes: Notes) -> Iterator[tuple[str, str]]:

@@ -85,6 +85,8 @@ def prepare(
                 raise InputError(f"the data has one class only, {classes[0]!r}: check the path")
             schema = {"classes": classes, "category_ids": source.category_ids}
             schema |= {"labels": labels.kind}
+            if source.columns and source.columns.input:  # for `mode=predict` to read the same
+                schema["input_column"] = source.columns.input
             schema |= _as_json(encoder.fit_schema(replace(records, rows=rows["train"])))
         content = intake.training_digest + rows.get("train", np.zeros(0)).tobytes()
         if most_training_rows is not None:

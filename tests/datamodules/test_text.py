@@ -136,3 +136,16 @@ def test_a_subclass_that_loads_its_own_data_describes_that_data():
             return {"train": [(torch.rand(n + 1, 3), n) for n in range(7)]}
 
     assert Own().data_info == {"num_classes": 7, "vocab_size": None, "feature_size": 3}
+
+
+@pytest.mark.parametrize(
+    "new", ["id,comment,Verse\n1,fine,a rose\n", "verse\na rose\n", "a rose\n"]
+)
+def test_prediction_reads_the_column_that_was_trained_on(tmp_path, new):
+    rows = "".join(f"line number {n},{'ab'[n % 2]}\n" for n in range(40))
+    (tmp_path / "data.csv").write_text("verse,label\n" + rows)
+    (tmp_path / "new.csv").write_text(new)
+    datamodule = lc.RNNDataModule(tmp_path / "data.csv")
+    datamodule.use_schema(datamodule.data_schema, inputs=tmp_path / "new.csv")
+    assert len(datamodule.datasets["predict"]) == 1
+    assert datamodule.texts_of("input.text", "predict", [0]) == ["a rose"]
