@@ -42,7 +42,7 @@ class Checks:
         found = [*self._overlaps(), *self._repetition(), *self._dropped(notes)]
         if self.classes:
             found += [*self._class_count(), *self._evaluation_labels()]
-        return found + [Finding(doubt) for doubt in notes.warnings]
+        return found
 
     def _overlaps(self) -> Iterator[Finding]:
         keys = self.store.array("keys")

@@ -16,7 +16,7 @@ from lightning_collate.core.errors import naming_samples
 from lightning_collate.errors import InputError
 from lightning_collate.readers.layout import listing
 from lightning_collate.readers.records import Notes, Record, Source
-from lightning_collate.storage.checks import Checks
+from lightning_collate.storage.checks import Checks, Finding
 from lightning_collate.storage.flat import Store, StoreWriter
 from lightning_collate.storage.folds import Fold, hold_out
 from lightning_collate.storage.intake import Intake, set_aside_unlabelled, take_in
@@ -98,6 +98,7 @@ def prepare(
         is_training = np.zeros(len(records), bool)
         is_training[rows.get("train", [])] = True
         fields = _encode(writer, encoder, records, is_training, schema, notes)
+    findings += map(Finding, notes.warnings)
     for split, found in rows.items():
         writer.append(f"rows.{split}", found)
     return {

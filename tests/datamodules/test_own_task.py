@@ -143,3 +143,12 @@ def test_the_cache_follows_a_class_attribute_that_the_source_does_not_show(sente
 
     for Constant.token in (1, 2):
         assert Constant(sentences).datasets["train"][0][0][0] == Constant.token
+
+
+def test_a_doubt_from_encoding_reaches_the_warning(sentences):
+    class Doubting(Tagged):
+        def encode_records(self, records, schema, notes):
+            notes.warn("some words look odd")
+            return super().encode_records(records, schema, notes)
+
+    assert "some words look odd" in Doubting(sentences).prepared_data.warnings
