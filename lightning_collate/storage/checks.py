@@ -18,6 +18,7 @@ MOST_SHARED = 0.5  # of an evaluation split's inputs that training has too; past
 MOST_UNSEEN = 0.5  # of an evaluation split's labels that training lacks; likewise
 MOST_REPEATED = 0.4
 MOST_DROPPED = 0.1
+MISSING_VALUES = ("#n/a", "n/a", "nan", "<na>", "null", "\\n")  # as spreadsheets and SQL write them
 # What these reasons count was never a sample.
 NOT_SAMPLES = re.compile("empty row|line above|repeated header|not an? |box|annotation without")
 
@@ -100,6 +101,8 @@ class Checks:
         known = set(names)
         if twins := [name for name in names if f"{name}.0" in known]:
             yield Finding(f"{count}: {twins[0]!r} and '{twins[0]}.0' are two classes")
+        if gaps := [name for name in names if name.lower() in MISSING_VALUES]:
+            yield Finding(f"the class {gaps[0]!r} looks like a missing label; a blank is dropped")
         parts = ([part.strip() for part in re.split("[,;|]| (?=\\w)", name)] for name in names)
         if sum(len(each) > 1 and known.issuperset(each) for each in parts) >= 3:
             yield Finding(f"{count}: some look like several labels; see datamodule.multi_label")

@@ -56,6 +56,7 @@ def test_meaningless_scores_stop_every_start_unless_allowed(tmp_path, files, mes
             "names splits",
         ),
         ({"train.csv": TRAIN + "from a data frame,1.0\n"}, "'1' and '1.0' are two classes"),
+        ({"train.csv": TRAIN + "a failed look-up,#N/A\n"}, "'#N/A' looks like a missing label"),
         ({"train.csv": TRAIN + "no label,\n" * 150}, "60% of the 250 rows were dropped"),
         (
             {
