@@ -62,13 +62,14 @@ class Vocabulary:
     ) -> tuple[Chained, int]:
         """int32 ids, and how many texts were cut. `max_length` counts special tokens, which stay.
 
-        `own` adds the tokenizer's own special tokens, and `eos` then only what those lack.
+        `own` adds the tokenizer's own special tokens, and `eos` then only what those lack. It
+        also finds those that a text spells out, such as `<mask>`, except for PAD, SOS and EOS.
         """
         before, after = self.own_special_tokens if own else ([], [])
         before = [self.sos_id] * sos + before
         after = after + [self.eos_id] * (eos and self.eos_id not in after)
         room = max_length and max(1, max_length - len(before) - len(after))
-        ids = self._text_ids(texts)
+        ids = self._text_ids(texts, self._finding_special_tokens if own else self.tokenizer)
         # A normaliser can leave nothing of a text, and an empty row cannot be packed.
         rows = [before + row[:room] + after or [self.unk_id] for row in ids]
         cut = sum(len(row) > room for row in ids) if room else 0
@@ -83,14 +84,18 @@ class Vocabulary:
         text = [place for place, number in enumerate(encoding.sequence_ids) if number is not None]
         return (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else ([], [])
 
-    def _text_ids(self, texts: Sequence[str]) -> list[list[int]]:
+    def _text_ids(self, texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
         """Unigram and word models have their markers as pieces, and would find them in a text."""
         markers = {self.pad_id, self.sos_id, self.eos_id}
-        rows = [e.ids for e in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        rows = [e.ids for e in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         for number, row in enumerate(rows):
             if not markers.isdisjoint(row):
                 rows[number] = self._splitting.encode(texts[number], add_special_tokens=False).ids
         return rows
+
+    @cached_property
+    def _finding_special_tokens(self) -> Tokenizer:
+        return Tokenizer.from_str(self.tokenizer.to_str())  # it forgets `encode_special_tokens`
 
     @cached_property
     def _splitting(self) -> Tokenizer:

@@ -61,10 +61,19 @@ def test_a_marker_that_is_written_in_a_text_stays_text(tmp_path):
     assert all(n > 3 for side in ids_of(datamodule)[0] for n in side[:-1])
 
 
+def test_another_special_token_in_a_text_is_found_as_the_tokenizer_finds_it(tmp_path):
+    tokenizer = saved_unigram(tmp_path, "$A </s>")
+    tokenizer.add_special_tokens(["<mask>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    [[source, _]] = ids_of(datamodule_of(tmp_path, [("a <mask> b", "b")]))
+    assert source == tokenizer.encode("a <mask> b").ids and len(PIECES) in source
+
+
 @pytest.mark.hub
 def test_t5_takes_our_batches_as_it_takes_its_own():
     transformers = pytest.importorskip("transformers")
     name, pairs = "google-t5/t5-small", [("Go!", "Va !"), ("I like tea.", "J'aime le thé.")]
+    pairs += [("I <extra_id_0> tea.", "<extra_id_0> like <extra_id_1>")]
     [((x, y), _)] = datamodule_of(name, pairs, group=False).val_dataloader()
     sources, targets = map(list, zip(*pairs, strict=True))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
