@@ -159,3 +159,10 @@ def test_prompts_need_no_answers_and_keep_their_rows(tmp_path):
     assert [r.input for r in read_prompts(path, LmOptions(), Notes())] == ["a", "", "b"]
     text, chat = read_prompts(["a", CHAT], LmOptions(), Notes())
     assert text.input == "a" and json.loads(chat.target)["messages"] == CHAT[:1]
+
+
+def test_a_lone_header_of_conversations_is_not_data(tmp_path):
+    cell = json.dumps(CHAT).replace('"', '""')
+    (tmp_path / "a.csv").write_text(f'messages\n"{cell}"\n')
+    [record], _, _ = read(tmp_path / "a.csv")
+    assert record.where.endswith("a.csv:2")
