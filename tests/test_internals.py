@@ -1,6 +1,7 @@
 """Pins the private API that we use. A failure here means that an upgrade has moved it."""
 
 import signal
+from inspect import signature
 
 import torch
 from lightning.pytorch import Callback
@@ -81,6 +82,21 @@ def test_lightning_shows_its_loops_on_the_stack_and_keeps_its_counters_where_we_
     make_trainer(max_epochs=1).fit(Probe(), Batches(), Batches())
     expected = {("train", True): True, ("train", False): False, ("validate", True): False}
     assert found == expected, LIGHTNING
+
+
+def test_lightning_counts_the_samples_of_a_logged_mean_where_we_look():
+    class Logging(Recorder):
+        def validation_step(self, batch):
+            self.log("mean", 1.0, batch_size=3)
+
+        def on_validation_epoch_end(self):
+            results = self.trainer.validate_loop._results
+            found.extend(logged.cumulated_batch_size.item() for logged in results.values())
+            assert list(signature(type(results)._get_cache).parameters)[1] == "on_step", LIGHTNING
+
+    found = []
+    make_trainer().validate(Logging(), DataLoader([1, 2]), verbose=False)
+    assert found == [6], LIGHTNING
 
 
 def test_lightning_has_the_private_names_that_resuming_uses():
