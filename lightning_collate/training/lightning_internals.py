@@ -169,6 +169,13 @@ def is_resuming(trainer: Trainer) -> bool:
     return bool(_loops_to_load(trainer)) or trainer.fit_loop.is_resuming
 
 
+def is_resuming_mid_epoch(trainer: Trainer) -> bool:
+    batches = (_loops_to_load(trainer) or trainer.fit_loop.state_dict())[PROGRESS_KEYS[1]]
+    ready, trained = batches["current"]["ready"], batches["current"]["processed"]
+    has_ended = batches["is_last_batch"] and ready == trained
+    return is_resuming(trainer) and trained > 0 and not has_ended
+
+
 def saved_loader_state(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
     """Lightning hands it over in mid-epoch only, and not at all after some early calls."""
     if not is_resuming(trainer):

@@ -1,6 +1,7 @@
 """The loaders. Under a Trainer they take their shard and their position from it."""
 
 import sys
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -115,6 +116,10 @@ class PlannedLoader(ResumableLoader):
         if caller.is_training and is_new:
             self._in_fit = position.TrainingPosition(self.plan, caller.trainer)
             self._started = False
+            loaders = lightning_internals.combined_loader(caller.trainer).flattened
+            if sum(each is self for each in loaders) > 1:
+                message = "a loader that is listed twice does not resume exactly: make two"
+                warnings.warn(message, stacklevel=1)
             state = self._state_to_resume(caller.trainer)
             if state and not state.get("is_temporary"):
                 self._in_fit.resume(state, self._require_same)

@@ -5,6 +5,7 @@ can save a checkpoint: some replay an epoch, some skip one. So each loader saves
 on a resume sets the counters to match.
 """
 
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -37,6 +38,7 @@ class TrainingPosition:
         self._combined = weakref.ref(combined)
         self._is_alone = len(combined.flattened) == 1 and plan.training
         self._is_resumed = self._has_begun = self._is_checked = False
+        self._has_stopped_mid_epoch = internals.is_resuming_mid_epoch(trainer)
         self._plateau_scores: dict[str, float] = {}
         self._monitored: dict[str, float] = {}
         self._iteration: Any = None
@@ -138,6 +140,12 @@ class TrainingPosition:
 
     def _begin_ahead(self) -> None:
         """For a wrapper that reads in its `__iter__` or in a thread, and perhaps more than once."""
+        if self._has_stopped_mid_epoch and not (self._is_resumed or self._has_begun):
+            warnings.warn(
+                "a wrapper that reads ahead hides the loader's position, so this epoch starts from "
+                "its first batch again: return the wrapper from a CollateDataModule",
+                stacklevel=1,
+            )
         if self.trainer.current_epoch > self.epoch:
             self._start_at(Position(self.trainer.current_epoch), 0)
         self.next_batch, self._has_begun = self._first_batch, True

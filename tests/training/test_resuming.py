@@ -1,6 +1,7 @@
 """A stopped run goes on as an unbroken one, however its loaders reached the Trainer."""
 
 import itertools
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -100,6 +101,22 @@ def assert_resumes_from_each(folder, data, module=Toy, more=list, every=1, **fla
 @pytest.mark.parametrize("route", ROUTES)
 def test_from_any_checkpoint(tmp_path, route):
     assert_resumes_from_each(tmp_path, ROUTES[route], max_epochs=2)
+
+
+@pytest.mark.parametrize("wrapper", [Wrapper, Eager, Threaded])
+def test_a_wrapper_that_is_given_to_fit_goes_on_or_warns(tmp_path, wrapper):
+    saver, whole = SaveOften(tmp_path, every=2), Toy()
+    make_trainer(callbacks=[saver], max_epochs=2).fit(whole, wrapper(ours(14)))
+    for path, trained in saver.saved:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            make_trainer(max_epochs=2).fit(model := Toy(), wrapper(ours(14)), ckpt_path=path)
+        is_warned = any("hides the loader's position" in str(each.message) for each in caught)
+        assert (model.seen == whole.seen[trained:]) != is_warned, path
+
+
+def test_a_loader_that_is_listed_twice_gets_a_warning():
+    with pytest.warns(UserWarning, match="listed twice"):
+        make_trainer(max_steps=1).fit(Toy(), dict.fromkeys("ab", ours(6)))
 
 
 @pytest.mark.parametrize("wrapper", [Eager, Threaded])
