@@ -132,9 +132,10 @@ def padding(corpus: Corpus) -> str:
 def speed(corpus: Corpus, name: str, stream: Any, rounds: int) -> str:
     walked = [stream, corpus.loader(stream), corpus.peer(stream)]
     times = [[_cpu_seconds(each) for each in walked] for _ in range(rounds)]
-    alone, peer = (statistics.median(row[n] / row[1] for row in times) for n in (0, 2))
-    rate = min(len(corpus.texts), TIMED_SAMPLES) / statistics.median(row[1] for row in times)
-    return f"| {corpus.name} | {name} | {rate:,.0f} | {alone:.2f}x | {peer:.2f}x |"
+    # Totals: our window causes a full garbage collection in some rounds, which a median would hide.
+    alone, ours, peer = np.sum(times, axis=0)
+    rate = min(len(corpus.texts), TIMED_SAMPLES) * rounds / ours
+    return f"| {corpus.name} | {name} | {rate:,.0f} | {alone / ours:.2f}x | {peer / ours:.2f}x |"
 
 
 def scale(corpus: Corpus, copies: int) -> str:
@@ -230,7 +231,7 @@ def _quieten() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", default=["scale", "padding", "speed"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     _quieten()
     with tempfile.TemporaryDirectory() as folder:
