@@ -170,10 +170,10 @@ def is_resuming(trainer: Trainer) -> bool:
 
 
 def is_resuming_mid_epoch(trainer: Trainer) -> bool:
-    batches = (_loops_to_load(trainer) or trainer.fit_loop.state_dict())[PROGRESS_KEYS[1]]
-    ready, trained = batches["current"]["ready"], batches["current"]["processed"]
-    has_ended = batches["is_last_batch"] and ready == trained
-    return is_resuming(trainer) and trained > 0 and not has_ended
+    if not is_resuming(trainer):
+        return False
+    _, _, trained, has_ended = _resumed_counters(trainer)
+    return trained > 0 and not has_ended
 
 
 def saved_loader_state(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
@@ -194,10 +194,8 @@ def saved_loader_state(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
 
 def _first_releases_position(trainer: Trainer, saved: dict[str, Any]) -> dict[str, Any]:
     """It counted a batch once it was fetched, and each cycle of a short loader as an epoch."""
-    loops = _loops_to_load(trainer) or trainer.fit_loop.state_dict()
-    epochs, batches = loops["epoch_progress"]["current"], loops[PROGRESS_KEYS[1]]
-    ready, trained = batches["current"]["ready"], batches["current"]["processed"]
-    if batches["is_last_batch"] and ready == trained:
+    epochs, ready, trained, has_ended = _resumed_counters(trainer)
+    if has_ended:
         return {"epoch": epochs["started"], "done": []}
     *earlier, (ranks, steps) = saved["done"]
     if len(combined_loader(trainer).flattened) == 1:
@@ -206,6 +204,14 @@ def _first_releases_position(trainer: Trainer, saved: dict[str, Any]) -> dict[st
         epoch = epochs["started"] - 1 if trained else epochs["processed"]
         earlier, steps = [], trained
     return {"epoch": epoch, "done": [*earlier, [ranks, steps]] if steps else earlier}
+
+
+def _resumed_counters(trainer: Trainer) -> tuple[dict[str, int], int, int, bool]:
+    """The epoch counters; the batches fetched and trained on; and whether those were the last."""
+    loops = _loops_to_load(trainer) or trainer.fit_loop.state_dict()
+    epochs, batches = loops["epoch_progress"]["current"], loops[PROGRESS_KEYS[1]]
+    ready, trained = batches["current"]["ready"], batches["current"]["processed"]
+    return epochs, ready, trained, batches["is_last_batch"] and ready == trained
 
 
 def batch_progress(trainer: Trainer) -> Any:

@@ -110,14 +110,13 @@ class PlannedLoader(ResumableLoader):
         if self.plan.num_replicas > 1:
             lightning_internals.weigh_logs_exactly(caller.trainer)
         # Lightning tries `iter` before it has its loaders, and a wrapper may pass that on.
-        if lightning_internals.combined_loader(caller.trainer) is None:
+        if (combined := lightning_internals.combined_loader(caller.trainer)) is None:
             return caller
         is_new = self._in_fit is None or not self._in_fit.is_current(caller.trainer)
         if caller.is_training and is_new:
             self._in_fit = position.TrainingPosition(self.plan, caller.trainer)
             self._started = False
-            loaders = lightning_internals.combined_loader(caller.trainer).flattened
-            if sum(each is self for each in loaders) > 1:
+            if sum(each is self for each in combined.flattened) > 1:
                 message = "a loader that is listed twice does not resume exactly: make two"
                 warnings.warn(message, stacklevel=1)
             state = self._state_to_resume(caller.trainer)
