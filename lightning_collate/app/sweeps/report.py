@@ -29,8 +29,8 @@ def report_sweep(sweep: Sweep) -> None:
     _write_rows(sweep.folder / "sweep.csv", settings)
     _write_rows(sweep.folder / "jobs.csv", singles)
     say("", *lines)
+    is_final = all(job.has_ended for job in jobs)
     for winner in winners:
-        is_final = all(job.has_ended for job in jobs)
         say("", _best_line(winner, is_final), f"  {sweep.command_for(winner.example)}")
     for name in sorted({job.monitor for job in jobs if job.is_done and job.score is None} - {""}):
         say("", f"Warning: jobs that logged no {name} are not ranked; checkpoint.monitor= chooses.")

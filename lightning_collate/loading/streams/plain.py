@@ -86,8 +86,10 @@ class PlainStream(Stream):
             )
 
     def shard_count(self, readers: int) -> int:
-        if self.shards_itself or not self.follows_workers:
-            return readers if self.shards_itself else 1
+        if self.shards_itself:
+            return readers
+        if not self.follows_workers:
+            return 1
         if readers not in self._part_counts:
             self._part_counts[readers] = self._most_parts(readers)
         return self._part_counts[readers]
