@@ -107,10 +107,8 @@ class Rewinding(Plain):
         return next(self.rows)
 
 
-class ShuffledByWorker(ByWorker):
-    def __iter__(self):
-        random.shuffle(self.numbers)
-        return super().__iter__()
+class ShuffledByWorker(Shuffling, ByWorker):
+    """It shuffles first, and then takes its worker's share."""
 
 
 class ShuffledByBaseSeed(ByWorker):
