@@ -99,8 +99,9 @@ class SubclassableDataModule(SuggestsOptions, LightningDataModule):
                 raise InputError(f"hparams.{name} cannot be changed afterwards: {advice}")
             if value != before:
                 setattr(self, name, value)
-            elif name in LIVE_OPTIONS and own is options[name].default:
-                warnings.warn(f"hparams.{name}={value!r} has no effect: {advice}", stacklevel=2)
+            elif own is options[name].default:
+                message = f"hparams.{name}={value!r} has no effect on the option of that name"
+                warnings.warn(f"{message}: {advice}, or rename yours", stacklevel=2)
 
 
 def users_classes(kind: type) -> list[type]:

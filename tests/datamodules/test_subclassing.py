@@ -158,6 +158,8 @@ def test_hparams_take_effect_or_say_that_they_do_not():
         datamodule.train_dataloader()
     with pytest.warns(UserWarning, match="hparams.batch_size=8 has no effect"):
         Saving(passes_on=False).train_dataloader()
+    with pytest.warns(UserWarning, match="hparams.lowercase=True has no effect"):
+        Saving(lowercase=True).train_dataloader()
     plain = lc.RNNDataModule(train_dataset=IDS)
     plain.hparams.batch_size = 4
     assert len(pickle.loads(pickle.dumps(plain)).train_dataloader()) == 10
