@@ -109,9 +109,11 @@ class TaskDataModule(TaskCache):
         return Collator({n: {"value": value, **rounding} for n, value in values.items()})
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
-        """By default the length of each encoded column that varies in length."""
+        """By default the length of each field that varies in length, a list of classes too."""
         fields = dataset.fields if isinstance(dataset, FlatDataset) else ()
-        sides = [dataset.lengths(f) for f in fields if f != "labels" and dataset.store.is_ragged(f)]
+        if self.read_options.multi_label:  # its target has one width
+            fields = tuple(name for name in fields if name != "labels")
+        sides = [dataset.lengths(name) for name in fields if dataset.store.is_ragged(name)]
         return np.stack(sides, axis=1) if len(sides) > 1 else next(iter(sides), None)
 
     def sample_labels(self, dataset: Any, split: str) -> Any:

@@ -136,6 +136,11 @@ def test_the_default_collator_pads_as_the_plan_counts(sentences, rounding):
     assert {field.shape[1] for batch in batches for field in batch} == {8}
 
 
+def test_tags_count_toward_the_budget(sentences):
+    batches = Tagged(sentences, max_tokens=60).train_dataloader()
+    assert 30 < max(ids.numel() + tags.numel() for ids, tags in batches) <= 60
+
+
 def test_the_cache_follows_a_class_attribute_that_the_source_does_not_show(sentences):
     class Constant(Tagged):
         def encode_records(self, records, schema, notes):
