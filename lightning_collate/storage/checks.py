@@ -18,6 +18,7 @@ MOST_SHARED = 0.5  # of an evaluation split's inputs that training has too; past
 MOST_UNSEEN = 0.5  # of an evaluation split's labels that training lacks; likewise
 MOST_REPEATED = 0.4
 MOST_DROPPED = 0.1
+MOST_CONTRADICTED = 0.25  # of the training rows, whose input has another label too
 MISSING_VALUES = ("#n/a", "n/a", "nan", "<na>", "null", "\\n")  # as spreadsheets and SQL write them
 # What these reasons count was never a sample.
 NOT_SAMPLES = re.compile("empty row|line above|repeated header|not an? |box|annotation without")
@@ -42,7 +43,7 @@ class Checks:
     def findings(self, notes: Notes) -> list[Finding]:
         found = [*self._overlaps(), *self._repetition(), *self._dropped(notes)]
         if self.classes:
-            found += [*self._class_count(), *self._evaluation_labels()]
+            found += [*self._class_count(), *self._contradictions(), *self._evaluation_labels()]
         return found
 
     def _overlaps(self) -> Iterator[Finding]:
@@ -106,6 +107,22 @@ class Checks:
         parts = ([part.strip() for part in re.split("[,;|]| (?=\\w)", name)] for name in names)
         if sum(len(each) > 1 and known.issuperset(each) for each in parts) >= 3:
             yield Finding(f"{count}: some look like several labels; see datamodule.multi_label")
+
+    def _contradictions(self) -> Iterator[Finding]:
+        if self.store.is_ragged("labels") or len(self.given.get("train", ())) < FEWEST_ROWS:
+            return
+        rows = self.given["train"]
+        keys, labels = self.store.array("keys")[rows], self._labels(rows)
+        _, firsts, inputs = np.unique(keys, return_index=True, return_inverse=True)
+        differing = np.flatnonzero(labels != labels[firsts[inputs]])
+        count = np.count_nonzero(np.isin(inputs, inputs[differing]))
+        if count >= MOST_CONTRADICTED * len(rows):
+            pair = firsts[inputs[differing[0]]], differing[0]
+            first, second = (self.records[rows[n]].where for n in pair)
+            yield Finding(
+                f"{count} of the {len(rows)} training rows have an input that has another label "
+                f"too, such as {first} and {second}: is a row one label or box of several?"
+            )
 
     def _evaluation_labels(self) -> Iterator[Finding]:
         if "train" not in self.rows:

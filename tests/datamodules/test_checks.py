@@ -19,6 +19,10 @@ def labelled(numbers, label):
     return table(numbers, row=lambda n: f"{text(n)},{label(n)}")
 
 
+def relabelled(numbers):
+    return "".join(f"{text(n)},{1 - n % 2}\n" for n in numbers)
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
@@ -43,6 +47,7 @@ def test_meaningless_scores_stop_every_start_unless_allowed(tmp_path, files, mes
         ({"test.csv": table(range(98, 130))}, "2 of the test inputs"),
         (dict.fromkeys(["dev.csv", "test.csv"], table(range(100, 130))), "in the val split too"),
         ({"train.csv": table([*range(50)] * 2)}, "50 of the 100 train rows repeat"),
+        ({"train.csv": TRAIN + relabelled(range(20))}, "40 of the 120 training rows have an input"),
         ({"test.csv": table(range(100, 130)) + "odd one,2\n"}, "training lacks: 2"),
         ({"test.csv": labelled(range(100, 130), lambda n: 1)}, "all 30 test labels are '1'"),
         (
