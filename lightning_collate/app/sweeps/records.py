@@ -56,13 +56,7 @@ def read_job(folder: Path) -> Job | None:
 
 
 def write_job(folder: Path, job: Job) -> None:
-    file = folder / RECORD_FILE
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with open(draft := file.with_suffix(".draft"), "w") as stream:
-        json.dump(asdict(job), stream, indent=1)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)
+    _write_whole(folder / RECORD_FILE, json.dumps(asdict(job), indent=1))
 
 
 def update_job(folder: Path, **changes: Any) -> Job:
@@ -87,8 +81,7 @@ def jobs_in(sweep_dir: Path) -> list[Job]:
 
 
 def note_start(sweep_dir: Path, started: float) -> None:
-    (draft := sweep_dir / f"{START_FILE}.{os.getpid()}").write_text(repr(started))
-    draft.replace(sweep_dir / START_FILE)
+    _write_whole(sweep_dir / START_FILE, repr(started))
 
 
 def last_start(sweep_dir: Path) -> float:
@@ -112,3 +105,12 @@ def is_locked(folder: Path) -> bool:
             return False
     except Timeout:
         return True
+
+
+def _write_whole(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(draft := file.with_name(f"{file.name}.{os.getpid()}"), "w") as stream:
+        stream.write(text)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(file)
