@@ -32,8 +32,7 @@ def data_digests(datamodule: Any, options: Config) -> Digests:
         digests["the validation or test data"] = prepared.held_out_digest
     else:  # a Dataset that loads its samples has no fingerprint, but its files may be at hand
         for name, value in options.items():
-            is_file = isinstance(value, str) and os.path.isfile(value)
-            if is_file and os.path.getsize(value) <= LARGEST_HASHED_BYTES:
+            if is_hashable_file(value):
                 digests[f"the file at datamodule.{name}"] = file_digest(Path(value))
     for name, dataset in datamodule.raw_datasets.items():
         if is_stream(dataset):
@@ -44,6 +43,11 @@ def data_digests(datamodule: Any, options: Config) -> Digests:
             content = None if isinstance(dataset, FlatDataset) else fingerprint(dataset)
             digests[f"the {name} split"] = [len(dataset), content]
     return json.loads(json.dumps(digests, default=str))
+
+
+def is_hashable_file(value: Any) -> bool:
+    is_file = isinstance(value, str) and os.path.isfile(value)
+    return is_file and os.path.getsize(value) <= LARGEST_HASHED_BYTES
 
 
 def digests_without_trainer(datamodule: Any, options: Config) -> Digests | None:

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_collate.app.building import Config
+from lightning_collate.app.code_digests import code_digests, warn_of_changed_code
 from lightning_collate.app.data_digests import data_digests, require_same_data
 from lightning_collate.app.identity import changes_between
 from lightning_collate.app.sweeps.records import forget_job, update_job
@@ -16,7 +17,7 @@ from lightning_collate.training.checkpoint_files import Location, on_first_rank,
 
 log = logging.getLogger(__name__)
 
-Note = dict[str, Any]  # `config` and `data`; once the run has ended, its `result` too
+Note = dict[str, Any]  # `config`, `code` and `data`; once the run has ended, its `result` too
 NOTE_FILE = "run.json"
 # A single run may go on for longer, or on other devices. In a sweep, that is another job.
 FREE_FOR_A_SINGLE_RUN = (
@@ -51,6 +52,7 @@ def note_to_resume(config: Config, folder: Location) -> Note | None:
         )
     for text in changes.values():
         log.warning("Warning: %s", text)
+    warn_of_changed_code(note.get("code"), config["job"]["identity"])
     return note | {"result": None} if changes else note
 
 
@@ -70,11 +72,12 @@ class WriteNote(Callback):
         tell_sweep(self._config, **result)
 
     def _start(self, datamodule: Any) -> None:
+        self._note["code"] = code_digests(self._note["config"])
         self._note["data"] = data_digests(datamodule, self._config["datamodule"])
         if self._earlier:
             require_same_data(self._earlier["data"], self._note["data"], "this run")
         self._write(self._note)
-        tell_sweep(self._config, data=self._note["data"])
+        tell_sweep(self._config, data=self._note["data"], code=self._note["code"])
         if not self._config["job"]["in_sweep"]:  # it may be training on in a sweep's folder
             forget_job(Path(self._config["output_dir"]))
 

@@ -101,7 +101,7 @@ def _repeat_result(config: Config, note: Note, datamodule: Any) -> float | None:
     now = digests_without_trainer(datamodule, config["datamodule"])
     require_same_data(note["data"], now, "this run")
     if is_first_rank():
-        tell_sweep(config, data=note["data"], **note["result"])
+        tell_sweep(config, data=note["data"], code=note.get("code"), **note["result"])
         say(f"The run in {config['output_dir']} has finished, so nothing is trained.", "")
         say(*table(list(note["result"]["metrics"].items())))
     return note["result"]["score"]

@@ -1,5 +1,6 @@
 """`resume=true`, for a grid and for a single run."""
 
+import re
 import shutil
 import signal
 
@@ -89,6 +90,27 @@ def test_a_sweep_that_started_over_takes_nothing_of_the_one_before(tmp_path, ste
     monkeypatch.setenv("STOP_AT_ONCE", "1")  # while the finished jobs' data is checked
     stopped = cli(*again)
     assert stopped.codes == [143] and command_after("To continue it:", stopped.output) == again
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m"]])
+def test_changed_code_or_model_files_give_a_warning(tmp_path, steps, sweep):
+    run = [*sweep, *write_configs(tmp_path), "trainer.max_epochs=1", f"output_dir={tmp_path}/run"]
+    run += ["model._target_=edited.Child", f"model.fault={tmp_path}/table", "resume=true"]
+    files = {
+        "edited.py": "from edited_base import Base\nclass Child(Base): ...\n",
+        "edited_base.py": "from parabola import Parabola\nclass Base(Parabola): ...\n",
+        "table": "1",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    cli(*run).succeeded()
+    assert steps() and "has changed" not in cli(*run).succeeded().output
+
+    for name in ("edited_base.py", "table"):
+        (tmp_path / name).write_text(files[name] + "# more")
+    output = cli(*run).succeeded().output
+    changed = re.findall("Warning: (.*) has changed", output)
+    assert changed == ["the code of edited_base", "the file at model.fault"] and steps() == []
 
 
 def test_one_batch_is_not_all_batches_and_null_is_not_unset(monkeypatch):

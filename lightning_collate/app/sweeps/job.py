@@ -46,7 +46,7 @@ class RecordedTask:
                 # Until a job has read its data, any checkpoints in its folder are an older job's.
                 has_begun = earlier.data is not None or composed.ckpt_path == "last"
                 composed.resume = has_begun and composed.mode == "train"
-                job = replace(job, data=earlier.data)
+                job = replace(job, code=earlier.code, data=earlier.data)
             write_job(folder, replace(job, status=records.RUNNING, sweep=self.started))
             (folder / TRACEBACK_FILE).unlink(missing_ok=True)
             try:

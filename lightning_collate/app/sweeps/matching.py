@@ -36,7 +36,7 @@ class Matcher:
         # Two jobs may have one config, so those with the same overrides too are paired first.
         for is_strict, (place, job) in itertools.product((True, False), enumerate(jobs)):
             if not jobs[place].name and (earlier := self._claim(job, is_strict)):
-                self._require_same_data(earlier, composed[place])
+                self._check_data_and_code(earlier, composed[place])
                 jobs[place] = replace(earlier, number=job.number, overrides=job.overrides)
         return jobs
 
@@ -85,13 +85,14 @@ class Matcher:
             composed.hydra.runtime.output_dir = str(self._folder / subdir)
         return composed
 
-    def _require_same_data(self, earlier: Job, composed: DictConfig) -> None:
+    def _check_data_and_code(self, earlier: Job, composed: DictConfig) -> None:
         """Here, so that a finished job needs no place in a cluster's queue to find out."""
         if earlier.data is None:
             return
         from lightning.pytorch import seed_everything
 
         from lightning_collate.app.building import build_datamodule
+        from lightning_collate.app.code_digests import warn_of_changed_code
         from lightning_collate.app.data_digests import digests_without_trainer, require_same_data
 
         with _as_the_job(composed):
@@ -102,6 +103,7 @@ class Matcher:
             seed_everything(seed, verbose=False)
             self._digests[key] = digests_without_trainer(build_datamodule(options), options)
         require_same_data(earlier.data, self._digests[key], f"job {earlier.name}")
+        warn_of_changed_code(earlier.code, earlier.config or {})
 
 
 def _identity(composed: DictConfig) -> dict[str, Any]:

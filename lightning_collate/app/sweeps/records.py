@@ -29,6 +29,7 @@ class Job:
     sweep: float = 0  # when the command that last ran it was started
     trial: dict[str, Any] | None = None  # in a search: where its trial is, and how to prune
     config: dict[str, Any] | None = None
+    code: dict[str, Any] | None = None
     data: dict[str, Any] | None = None
     task: str = ""
     monitor: str = ""
