@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from lightning_collate.loading.callers import calling_frames
+from lightning_collate.loading.callers import calling_frames, main_thread_frames
 
 LIGHTNING = r"(?:lightning\.pytorch|pytorch_lightning)\."
 LOOPS_AND_HOOKS = re.compile(LIGHTNING + r"(loops\.(?!fetchers|utilities)|trainer\.call$)")
@@ -58,6 +58,11 @@ def calling_trainer() -> Caller | None:
             if trainer is not None:
                 return Caller(trainer, loop)
     return None
+
+
+def is_main_thread_fitting() -> bool:
+    names = ((module, frame.f_code.co_qualname) for module, frame in main_thread_frames())
+    return any(name == "Trainer.fit" and re.match(LIGHTNING, module) for module, name in names)
 
 
 def is_fetching() -> bool:

@@ -128,6 +128,12 @@ class PlannedLoader(ResumableLoader):
         """The stack of a wrapper's prefetching thread does not show whom it reads for."""
         trainer = self._in_fit.trainer_if_alive() if self._in_fit else None
         if trainer is None or (trainer.state.status, trainer.state.fn) != ("running", "fit"):
+            if self.plan.training and _is_beside_fit():
+                warnings.warn(
+                    "a thread reads this loader unseen by the Trainer, so it will not resume where "
+                    "it stopped: give its wrapper a __len__ that returns len(loader)",
+                    stacklevel=1,
+                )
             return None
         from lightning_collate.training.lightning_internals import Caller
 
@@ -204,8 +210,21 @@ class DataModuleLoader(PlannedLoader):
 
 
 def _caller() -> "Caller | None":
-    if "lightning.pytorch" not in sys.modules and "pytorch_lightning" not in sys.modules:
-        return None  # importing Lightning takes seconds
+    if not _is_lightning_imported():
+        return None
     from lightning_collate.training.lightning_internals import calling_trainer
 
     return calling_trainer()
+
+
+def _is_beside_fit() -> bool:
+    if not _is_lightning_imported():
+        return False
+    from lightning_collate.training.lightning_internals import is_main_thread_fitting
+
+    return is_main_thread_fitting()
+
+
+def _is_lightning_imported() -> bool:
+    """Importing it takes seconds, and without it there is no Trainer."""
+    return "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules

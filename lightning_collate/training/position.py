@@ -130,6 +130,8 @@ class TrainingPosition:
             require_same_plan_on_all_ranks(self.plan, trainer)
         if not self._is_resumed:  # after a checkpoint with no state of ours, it is mid-epoch too
             batch = internals.batches_begun(trainer)
+            if not batch and internals.reads_ahead(trainer):
+                self._warn_if_restarted("a wrapper with no length")
             epoch = Position(internals.epoch_to_run(trainer))
             self._start_at(epoch.after(self.plan.num_replicas, batch), batch)
         self._step_plateau_schedulers()
@@ -140,15 +142,18 @@ class TrainingPosition:
 
     def _begin_ahead(self) -> None:
         """For a wrapper that reads in its `__iter__` or in a thread, and perhaps more than once."""
-        if self._has_stopped_mid_epoch and not (self._is_resumed or self._has_begun):
-            warnings.warn(
-                "a wrapper that reads ahead hides the loader's position, so this epoch starts from "
-                "its first batch again: return the wrapper from a CollateDataModule",
-                stacklevel=1,
-            )
+        self._warn_if_restarted("a wrapper that reads ahead")
         if self.trainer.current_epoch > self.epoch:
             self._start_at(Position(self.trainer.current_epoch), 0)
         self.next_batch, self._has_begun = self._first_batch, True
+
+    def _warn_if_restarted(self, cause: str) -> None:
+        if self._has_stopped_mid_epoch and not (self._is_resumed or self._has_begun):
+            warnings.warn(
+                f"{cause} hides the loader's position, so this epoch starts from its first batch "
+                "again: return the wrapper from a CollateDataModule",
+                stacklevel=1,
+            )
 
     def _step_plateau_schedulers(self) -> None:
         schedulers.restore_monitored(self.trainer, self._monitored)

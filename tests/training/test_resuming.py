@@ -44,6 +44,10 @@ class Threaded(Wrapper):
             yield from pool.submit(list, self.loader).result()
 
 
+def without_length(wrapper):
+    return type("Lengthless", (), {"__init__": Wrapper.__init__, "__iter__": wrapper.__iter__})
+
+
 class Wrapping(lc.CollateDataModule):
     wrapper = Wrapper
 
@@ -103,7 +107,9 @@ def test_from_any_checkpoint(tmp_path, route):
     assert_resumes_from_each(tmp_path, ROUTES[route], max_epochs=2)
 
 
-@pytest.mark.parametrize("wrapper", [Wrapper, Eager, Threaded])
+@pytest.mark.parametrize(
+    "wrapper", [Wrapper, Eager, Threaded, without_length(Wrapper), without_length(Eager)]
+)
 def test_a_wrapper_that_is_given_to_fit_goes_on_or_warns(tmp_path, wrapper):
     saver, whole = SaveOften(tmp_path, every=2), Toy()
     make_trainer(callbacks=[saver], max_epochs=2).fit(whole, wrapper(ours(14)))
@@ -112,6 +118,16 @@ def test_a_wrapper_that_is_given_to_fit_goes_on_or_warns(tmp_path, wrapper):
             make_trainer(max_epochs=2).fit(model := Toy(), wrapper(ours(14)), ckpt_path=path)
         is_warned = any("hides the loader's position" in str(each.message) for each in caught)
         assert (model.seen == whole.seen[trained:]) != is_warned, path
+
+
+def test_a_thread_that_the_trainer_cannot_see_gets_a_warning():
+    wrapper = without_length(Threaded)
+    (datamodule := Wrapping(batch_size=3)).wrapper = wrapper
+    for data in (wrapper(ours(14)), datamodule):
+        with pytest.warns(UserWarning, match="unseen by the Trainer"):
+            make_trainer(max_steps=1).fit(Toy(), data)
+    with warnings.catch_warnings(action="error"):
+        assert len(list(wrapper(ours(14)))) == 5  # in a loop of one's own
 
 
 def test_a_loader_that_is_listed_twice_gets_a_warning():
