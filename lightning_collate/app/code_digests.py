@@ -16,10 +16,12 @@ log = logging.getLogger(__name__)
 
 
 def code_digests(identity: Identity) -> Digests:
-    digests = {}
+    digests: Digests = {}
     for key, value in identity.items():
         if key.endswith("._target_"):
-            digests |= {f"the code of {name}": _module_digest(name) for name in _modules_of(value)}
+            for name in _modules_of(value):
+                if digest := _module_digest(name):
+                    digests[f"the code of {name}"] = digest
         elif key.startswith("model.") and is_hashable_file(value):
             digests[f"the file at {key}"] = file_digest(Path(value))
     return digests
