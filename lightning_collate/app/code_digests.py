@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from hydra.utils import get_object
@@ -14,8 +15,10 @@ from lightning_collate.storage.cache import file_digest
 
 log = logging.getLogger(__name__)
 
+FileDigest = Callable[[Path], str]
 
-def code_digests(identity: Identity) -> Digests:
+
+def code_digests(identity: Identity, digest_of: FileDigest = file_digest) -> Digests:
     digests: Digests = {}
     for key, value in identity.items():
         if key.endswith("._target_"):
@@ -23,14 +26,16 @@ def code_digests(identity: Identity) -> Digests:
                 if digest := _module_digest(name):
                     digests[f"the code of {name}"] = digest
         elif key.startswith("model.") and is_hashable_file(value):
-            digests[f"the file at {key}"] = file_digest(Path(value))
+            digests[f"the file at {key}"] = digest_of(Path(value))
     return digests
 
 
-def warn_of_changed_code(then: Digests | None, identity: Identity) -> None:
+def warn_of_changed_code(
+    then: Digests | None, identity: Identity, digest_of: FileDigest = file_digest
+) -> None:
     """No refusal: people mend a fault and then go on."""
     if then:
-        for part, digest in code_digests(identity).items():
+        for part, digest in code_digests(identity, digest_of).items():
             if then.get(part, digest) != digest:
                 _warn(part)
 

@@ -3,9 +3,10 @@
 import itertools
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,14 @@ class Matcher:
             seed_everything(seed, verbose=False)
             self._digests[key] = digests_without_trainer(build_datamodule(options), options)
         require_same_data(earlier.data, self._digests[key], f"job {earlier.name}")
-        warn_of_changed_code(earlier.code, earlier.config or {})
+        warn_of_changed_code(earlier.code, earlier.config or {}, self._file_digest)
+
+    @cached_property
+    def _file_digest(self) -> Callable[[Path], str]:
+        """The jobs of a sweep mostly name the same weights, which are then read once."""
+        from lightning_collate.storage.cache import file_digest
+
+        return cache(file_digest)
 
 
 def _identity(composed: DictConfig) -> dict[str, Any]:
