@@ -1,8 +1,10 @@
-"""The error that a user can fix, and the checks of options that raise it."""
+"""The error that a user can fix, and how its message names the option that fixes it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from numbers import Integral
+from typing import Any, NamedTuple
 
 
 class InputError(ValueError):
@@ -13,6 +15,39 @@ class InputError(ValueError):
     Traceback (most recent call last):
     lightning_collate.errors.InputError: batch_size must be a whole number of 1 or more, not 0
     """
+
+
+class Setting(NamedTuple):
+    """An option in a message, with a value to give it if there is one to advise.
+
+    As text it is a Python keyword, unless the command line has said how to spell it.
+
+    >>> f"set {Setting('class_names', ['a', 'b'])}, or raise {Setting('lr', of='model')}"
+    "set class_names=['a', 'b'], or raise lr"
+    """
+
+    name: str
+    value: Any = ...
+    of: str = "datamodule"
+
+    def __str__(self) -> str:
+        return _spellings[-1](self)
+
+
+def _as_keyword(setting: Setting) -> str:
+    return setting.name if setting.value is ... else f"{setting.name}={setting.value!r}"
+
+
+_spellings: list[Callable[[Setting], str]] = [_as_keyword]
+
+
+@contextmanager
+def settings_spelt_by(spell: Callable[[Setting], str]) -> Iterator[None]:
+    _spellings.append(spell)
+    try:
+        yield
+    finally:
+        _spellings.pop()
 
 
 def require_count(least: int = 1, **options: object) -> None:
