@@ -18,8 +18,9 @@ from lightning.fabric.utilities.data import suggested_max_num_workers
 
 from lightning_collate.app.building import Config, local_rank_count
 from lightning_collate.app.cluster import LAUNCHED, outer_launcher, slurm_requeuer
-from lightning_collate.app.messages import reason_for
+from lightning_collate.app.messages import dotted_keys, reason_for
 from lightning_collate.app.modes import run, warm_cache
+from lightning_collate.app.overrides import hydra_spelling
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.errors import InputError
 from lightning_collate.loading.child_process import exit_with_parent
@@ -109,12 +110,14 @@ def run_rank(folder: Path) -> None:
     parent = int(os.environ[LAUNCHED])
     exit_with_parent(lambda: os.name == "nt" or os.getppid() == parent)
     rank = os.environ["LOCAL_RANK"]
-    try:
-        score = run(json.loads((folder / "config.json").read_text()))
-    except Exception as error:
-        if not isinstance(error, InputError):
-            traceback.print_exc()
-        (draft := folder / f"draft.{rank}").write_text(json.dumps(reason_for(error)))
-        draft.rename(folder / f"error.{rank}")
-        sys.exit(1)
+    config = json.loads((folder / "config.json").read_text())
+    with hydra_spelling(dotted_keys(config)):
+        try:
+            score = run(config)
+        except Exception as error:
+            if not isinstance(error, InputError):
+                traceback.print_exc()
+            (draft := folder / f"draft.{rank}").write_text(json.dumps(reason_for(error)))
+            draft.rename(folder / f"error.{rank}")
+            sys.exit(1)
     (folder / f"score.{rank}").write_text(json.dumps(score))

@@ -19,7 +19,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_collate.app.commands import continuing_command, key_of, say_command
 from lightning_collate.app.identity import identity_of
-from lightning_collate.app.messages import one_line
+from lightning_collate.app.messages import dotted_keys, one_line
+from lightning_collate.app.overrides import hydra_spelling
 from lightning_collate.app.own_modules import allow_own_modules
 from lightning_collate.app.sweeps.ending import ending_sweep
 from lightning_collate.app.sweeps.records import Job
@@ -42,11 +43,14 @@ def main() -> None:
 
     def job(composed: DictConfig, in_sweep: Job | None = None) -> float | None:
         # Hydra adds a line that names the failed job, which only a sweep needs.
-        with in_one_line() if HydraConfig.get().mode == RunMode.RUN else nullcontext():
+        with (
+            hydra_spelling(dotted_keys(OmegaConf.to_container(composed))),
+            in_one_line() if HydraConfig.get().mode == RunMode.RUN else nullcontext(),
+        ):
             return _run(composed, in_sweep)
 
     try:
-        with in_one_line(), _our_configs() as folder, ending_sweep():
+        with hydra_spelling(), in_one_line(), _our_configs() as folder, ending_sweep():
             offer_search_configs()
             _require_local(*(a for a in sys.argv if a.lstrip("+").startswith("output_dir=")))
             hydra.main(folder, "train", version_base="1.3")(job)()

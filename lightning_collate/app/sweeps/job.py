@@ -11,10 +11,11 @@ from pathlib import Path
 
 from filelock import Timeout
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, read_write
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from lightning_collate.app.identity import identity_of
-from lightning_collate.app.messages import one_line, reason_for, say
+from lightning_collate.app.messages import dotted_keys, one_line, reason_for, say
+from lightning_collate.app.overrides import hydra_spelling
 from lightning_collate.app.sweeps import records
 from lightning_collate.app.sweeps.records import Job, read_job, update_job, write_job
 from lightning_collate.app.sweeps.signals import is_stop, stoppable
@@ -36,7 +37,8 @@ class RecordedTask:
         job, folder = self.jobs[hydra.job.num], Path(hydra.runtime.output_dir)
         with read_write(hydra.job):  # type: ignore[arg-type]
             hydra.job.num = job.number  # the launcher does not count the jobs that are skipped
-        with stoppable(), _locked(folder):
+        keys = dotted_keys(OmegaConf.to_container(composed))
+        with hydra_spelling(keys), stoppable(), _locked(folder):
             earlier = read_job(folder)
             if earlier and earlier.sweep > self.started:
                 raise InputError(f"a later sweep has taken over {folder}")
