@@ -101,6 +101,7 @@ class StreamedSplit:
             self.head,
             training=options["training"],
             window=self._window(datamodule.window, rules, widths),
+            head_sizes=measure.sizes(self.head).T if measure.has_sizes else None,  # type: ignore[union-attr]
             collator_may_draw=_may_draw(collator, self.head[0]),
             stated_window=datamodule.window,
             oversized=options["oversized"],

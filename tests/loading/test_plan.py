@@ -271,3 +271,9 @@ def test_a_new_epoch_takes_the_current_version_and_a_later_version_is_refused():
 def test_bad_options_are_named(sizes, options, message):
     with pytest.raises(InputError, match=message):
         BatchPlan(sizes, **options)
+
+
+def test_padding_counts_the_rounding_and_is_unknown_without_sizes():
+    plan = BatchPlan(np.full(4, 128), real_sizes=[10, 20, 30, 4], batch_size=2)
+    assert plan.padding() == 1 - 64 / 512
+    assert BatchPlan(4, batch_size=2).padding() is None

@@ -63,6 +63,8 @@ class BatchPlan(DistributedSampler[Any]):
     Args:
         sizes: Each sample's padded width, `(N,)`, or one for each padded field, `(N, sides)`.
             The sample count will do if sizes do not matter.
+        real_sizes: The samples' own sizes, where the collator rounds them up to `sizes`. They
+            change no batch, and only make `padding` count the rounding too.
         batch_size: The most samples in a batch; with `row_length`, the most rows.
         max_tokens: The most cells that a batch allocates, over all sides. Set this, `batch_size`
             or both.
@@ -91,6 +93,7 @@ class BatchPlan(DistributedSampler[Any]):
     Attributes:
         sample_count: The number of samples in the dataset.
         widths: The sizes, int32 `(sides, N)`.
+        real_widths: The real sizes in that shape, or `None` if the plan has only a sample count.
         cost: The cost rule.
         loss_counts: As given, or `None`.
         kept: The indices of the samples that are batched: all but those that were dropped.
@@ -112,6 +115,7 @@ class BatchPlan(DistributedSampler[Any]):
         self,
         sizes: ArrayLike,
         *,
+        real_sizes: ArrayLike | None = None,
         batch_size: int | None = None,
         max_tokens: int | None = None,
         cost: Literal["padded", "summed"] = "padded",
@@ -143,6 +147,9 @@ class BatchPlan(DistributedSampler[Any]):
             raise InputError("weights are for training: evaluation counts each sample once")
 
         self.widths = widths = checks.as_widths(sizes)
+        self.real_widths = widths if np.ndim(sizes) else None
+        if real_sizes is not None:
+            self.real_widths = checks.as_real_widths(real_sizes, widths)
         self.sample_count = widths.shape[1]
         # DistributedSampler's own constructor would fix the rank before a process group exists.
         self._rank, self._world_size = rank, world_size
@@ -222,10 +229,12 @@ class BatchPlan(DistributedSampler[Any]):
         # A generator: Lightning calls `iter` before `set_epoch`.
         yield from (step.indices.tolist() for step in self.steps(Position(self.epoch)))
 
-    def padding(self, epoch: int = 0) -> float:
-        """The share of padded cells in an epoch, over all ranks."""
+    def padding(self, epoch: int = 0) -> float | None:
+        """The share of padded cells in an epoch, over all ranks; `None` if there are no sizes."""
+        if self.real_widths is None:
+            return None
         batches = self._rest_of(Position(epoch))
-        real = batches.sums(batches.widths.sum(axis=0)).sum()
+        real = batches.sums(self.real_widths.sum(axis=0)[batches.order]).sum()
         allocated = self.cost.cells(batches.spans, batches.widths).sum()
         return float(1 - real / allocated) if allocated else 0.0
 

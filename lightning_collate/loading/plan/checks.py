@@ -34,6 +34,14 @@ def as_widths(sizes: ArrayLike) -> np.ndarray:
     return np.array(array.reshape(len(array), -1).T, dtype=np.int32, order="C")
 
 
+def as_real_widths(real_sizes: ArrayLike, widths: np.ndarray) -> np.ndarray:
+    """Shaped like `widths`. What is longer than its width is cut to that."""
+    real = as_widths(real_sizes)
+    if real.shape != widths.shape:
+        raise InputError(f"real_sizes are shaped {real.T.shape}, and sizes {widths.T.shape}")
+    return np.minimum(real, widths)
+
+
 def as_weights(weights: ArrayLike, samples: int, kept: np.ndarray) -> np.ndarray:
     """Cumulative shares of the kept samples, ending at 1."""
     array = np.asarray(weights, dtype=np.float64)

@@ -23,6 +23,7 @@ class StreamPlan:
     Attributes:
         sources: One, or those of `mixture`.
         head: The first samples, of which a filler is made.
+        head_sizes: Their real sizes `(N, sides)`, or `None` if the samples have no sizes.
         window: The samples that a reader plans at once.
         stated_window: The option, which is `None` if `window` was worked out.
         loss_counts: Those of `head`, or `None` if every sample counts 1.
@@ -36,6 +37,7 @@ class StreamPlan:
     head: list[Any]
     training: bool
     window: int
+    head_sizes: np.ndarray | None = None
     stated_window: int | None = None
     collator_may_draw: bool = True
     oversized: str = "alone"
@@ -66,7 +68,10 @@ class StreamPlan:
         options = {name: self.identity[name] for name in names}
         options.update(cost=self.identity["cost"] or "padded", training=self.training)
         options.update(rank=0, world_size=1)
-        return BatchPlan(self.measure(self.head)[0].T, **options | changes)
+        if self.head_sizes is None:
+            return BatchPlan(len(self.head), **options | changes)
+        widths = self.measure(self.head)[0]
+        return BatchPlan(widths.T, real_sizes=self.head_sizes, **options | changes)
 
     @property
     def identity(self) -> dict[str, Any]:
