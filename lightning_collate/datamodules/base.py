@@ -14,7 +14,7 @@ from lightning_collate.datamodules.mixing import mixture_in
 from lightning_collate.datamodules.sizes import allocated_widths, recipe_lengths
 from lightning_collate.datamodules.splits import DatasetsBySplit, HeldOutPart, split_of
 from lightning_collate.datamodules.streams import StreamedSplit
-from lightning_collate.datamodules.subclassing import is_users
+from lightning_collate.datamodules.subclassing import is_users, users_classes
 from lightning_collate.datamodules.unpadded import require_unpadded, sharing_rows
 from lightning_collate.errors import InputError
 from lightning_collate.loading.batch_info import BatchInfo
@@ -28,13 +28,15 @@ from lightning_collate.loading.plan.quotas import Quotas
 from lightning_collate.loading.streams.feed import Workers
 from lightning_collate.loading.streams.kinds import is_stream
 from lightning_collate.loading.streams.plan import StreamPlan
+from lightning_collate.migrations import CHECKPOINT_FORMAT, RUN_KEY, migrate_state
+from lightning_collate.migrations import _require_known as require_known_format  # noqa: F401
 from lightning_collate.options import with_options
 from lightning_collate.storage.fingerprint import fingerprint
 from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.training.context import Handover, LoaderContext
 from lightning_collate.training.data_wait import more_workers, report_wait
 from lightning_collate.training.lightning_internals import is_reloading, reloads
 from lightning_collate.training.loader import DataModuleLoader
-from lightning_collate.training.mixture_log import log_planned_shares
 from lightning_collate.training.shards import shard_of
 from lightning_collate.training.stream_loader import DataModuleStreamLoader
 
@@ -43,7 +45,6 @@ if TYPE_CHECKING:
 
     from lightning_collate.datamodules.from_datasets import _FromDatasets
 
-CHECKPOINT_FORMAT = 2
 Loader = DataModuleLoader | DataModuleStreamLoader
 
 
@@ -113,7 +114,7 @@ class CollateDataModule(DatasetsBySplit):
 
     def __attrs_post_init__(self) -> None:
         self._loaders: dict[str, Loader] = {}  # the `newest`, `fitting` and `current`
-        self._state_to_resume: dict[str, Any] | None = None
+        self._handover = Handover()
         self._stated_batch_size = self._batch_size
         super().__attrs_post_init__()
 
@@ -240,7 +241,7 @@ class CollateDataModule(DatasetsBySplit):
     def teardown(self, stage: str) -> None:
         if stage == "fit":
             report_wait(self.trainer, self.loading_advice)
-        for loader in self._loaders.values():
+        for loader in (*self._loaders.values(), self._handover.loader):
             if isinstance(loader, DataModuleStreamLoader):
                 loader.close()
 
@@ -252,8 +253,8 @@ class CollateDataModule(DatasetsBySplit):
         self._warn_of_unused_datasets()
         if self.window is not None and not any(map(is_stream, self.datasets.values())):
             warnings.warn("window has no effect, as no split is a stream", stacklevel=2)
-        if self.trainer is None and self._state_to_resume:
-            loader.load_state_dict(self._state_to_resume)
+        if self.trainer is None and self._handover.state:
+            loader.load_state_dict(self._handover.state)
         return loader
 
     def val_dataloader(self) -> Any:
@@ -269,14 +270,22 @@ class CollateDataModule(DatasetsBySplit):
         state: dict[str, Any] = {"format_version": CHECKPOINT_FORMAT, "batch_size": self.batch_size}
         if self._batch_size != self._stated_batch_size:
             state["batch_size_tuned_from"] = self._stated_batch_size
-        loader = self._loaders.get("fitting", self._loaders.get("newest"))
-        return (self._state_to_resume or {} if loader is None else loader.state_dict()) | state
+        if schema := self._known_schema():
+            state["schema"] = schema
+        loader = self._handover.loader
+        loader = self._loaders.get("newest") if loader is None else loader
+        return (self._handover.state or {} if loader is None else loader.state_dict()) | state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        require_known_format(state_dict["format_version"])
+        task = next(kind.__name__ for kind in type(self).__mro__ if not users_classes(kind))
+        loading = self.trainer._checkpoint_connector._loaded_checkpoint if self.trainer else {}  # noqa: SLF001
+        state_dict = migrate_state(state_dict, task, loading.get(RUN_KEY))
+        for name, value in state_dict.get("options", {}).items():
+            setattr(self, name, value)
+        self._adopt(state_dict)
         if self.trainer is not None and self.trainer.state.fn != "fit":
             return
-        self._state_to_resume = None
+        self._handover.state = None
         position = Position.from_state(state_dict.get("position") or Position().as_state())
         if position == Position() or state_dict.get("is_temporary"):  # nothing to continue
             return
@@ -290,23 +299,19 @@ class CollateDataModule(DatasetsBySplit):
         if not reloads(self.trainer) and not is_stream(self.dataset_of("train")):
             now = self.data_identity() | self.make_plan("train").identity
             refuse_changes(state_dict["data"] | state_dict["plan"], now)
-        self._state_to_resume = state_dict
+        self._handover.state = state_dict
 
-    @property
-    def fitting_loader(self) -> Loader | None:
-        """The loader that a Trainer last trained on."""
-        return self._loaders.get("fitting")
+    def _loader_info(self, split: str) -> dict[str, Any]:
+        return {}
 
-    def attach_fitting_loader(self, loader: Loader) -> dict[str, Any] | None:
-        """Called by the loader that a Trainer trains on. Returns the state to go on from."""
-        self._loaders["fitting"] = loader
-        state, self._state_to_resume = self._state_to_resume, None
-        return state
+    def _known_schema(self) -> Schema | None:
+        return vars(self).get("data_schema") or (self.data_schema if self._prepared else None)
 
-    def attach_batch(self, loader: Loader, batch: Any) -> None:
-        """Called by a loader with each batch."""
+    def _adopt(self, state: dict[str, Any]) -> None:
+        pass
+
+    def _on_batch(self, loader: Loader, batch: Any) -> None:
         self._loaders["current"] = loader
-        log_planned_shares(self.trainer, loader)
         self.on_batch_loaded(batch)
 
     def _training_weights(self) -> Any:
@@ -375,15 +380,17 @@ class CollateDataModule(DatasetsBySplit):
             on_cuda = self.trainer.strategy.root_device.type == "cuda"
         pin_memory = on_cuda if self.pin_memory is None else self.pin_memory
         context = self.multiprocessing_context if self.num_workers else None
+        identity = self.data_identity() if split == "train" else {}
+        given = LoaderContext(identity, self._on_batch, self._handover, self._loader_info(split))
         if is_stream(self.dataset_of(split)):
             plan = self._stream_plan(split)
             trip = self._streamed(split).batches_a_trip(plan)
             workers = Workers(self.num_workers > 0, pin_memory, context, trip)
-            return DataModuleStreamLoader(plan, workers, self)
+            return DataModuleStreamLoader(plan, workers, given)
         return DataModuleLoader(
             self.dataset_of(split),
             self.make_plan(split),
-            self,
+            given,
             collate_fn=self._collator(split),
             num_workers=self.num_workers,
             pin_memory=pin_memory,
@@ -392,12 +399,7 @@ class CollateDataModule(DatasetsBySplit):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaders": {}}  # running workers do not pickle
-
-
-def require_known_format(version: int) -> None:
-    if version > CHECKPOINT_FORMAT:
-        raise InputError(
-            f"the checkpoint has format {version}, and this release reads up to "
-            f"{CHECKPOINT_FORMAT}: upgrade lightning_collate"
-        )
+        return vars(self) | {
+            "_loaders": {},
+            "_handover": Handover(self._handover.state),
+        }  # running workers do not pickle

@@ -73,6 +73,13 @@ class TaskCache(TaskSources):
                 name = type(self).__name__
                 raise InputError(f"{name} loads its own data, and reads no other files")
 
+    def _adopt(self, state: dict[str, Any]) -> None:
+        schema = state.get("schema")
+        if schema is None and state.get("schema_without"):
+            schema = {k: v for k, v in self.data_schema.items() if k not in state["schema_without"]}
+        if schema and schema != self._known_schema():
+            self.fix_schema(schema)
+
     def _forget_data(self) -> None:
         # The model was built for this schema, and Lightning calls `setup` again for each stage.
         has_schema = "data_schema" in vars(self) and not self._is_generated

@@ -135,8 +135,8 @@ class Translator(base.ReferenceModel):
         # sacrebleu itself: torchmetrics' chrF is wrong once a sentence scores zero.
         indices, outputs = zip(*from_all_ranks(self._outputs), strict=True)
         self._outputs = []
-        datamodule = _source_of(getattr(self.trainer, f"{split}_dataloaders"))
-        texts, references = datamodule.decode(outputs), datamodule.references(split, list(indices))
+        info = _source_of(getattr(self.trainer, f"{split}_dataloaders"))
+        texts, references = info["decode"](outputs), info["references"](list(indices))
         return {
             "loss": self.loss,
             "bleu": BLEU(force=True).corpus_score(texts, [references]).score,
@@ -195,7 +195,7 @@ class Translator(base.ReferenceModel):
 
 
 def _source_of(loader: Any) -> Any:
-    """The DataModule that has the reference texts of this loader's samples."""
-    if not hasattr(getattr(loader, "datamodule", None), "references"):
+    """How to decode this loader's samples, and their reference texts."""
+    if not (hasattr(loader, "context") and "references" in loader.context.info):
         raise InputError("Translator is scored on one loader of a Seq2SeqDataModule")
-    return loader.datamodule
+    return loader.context.info

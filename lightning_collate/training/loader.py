@@ -10,7 +10,9 @@ from lightning_collate.loading.batch_info import BatchInfo
 from lightning_collate.loading.loader import ResumableLoader
 from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
 from lightning_collate.loading.plan.position import Position
+from lightning_collate.training.context import LoaderContext
 from lightning_collate.training.data_wait import timed
+from lightning_collate.training.mixture_log import log_planned_shares
 
 if TYPE_CHECKING:
     from lightning_collate.training.lightning_internals import Caller
@@ -173,14 +175,16 @@ class PlannedLoader(ResumableLoader):
 
 
 class DataModuleLoader(PlannedLoader):
-    """Tells its DataModule of each batch, and knows what data that has."""
+    """The loader that a DataModule makes for an indexed split."""
 
-    def __init__(self, dataset: Any, plan: BatchPlan, datamodule: Any, **options: Any) -> None:
+    def __init__(
+        self, dataset: Any, plan: BatchPlan, context: LoaderContext, **options: Any
+    ) -> None:
         super().__init__(dataset, plan, **options)
-        self.datamodule = datamodule
+        self.context = context
 
     def state_dict(self) -> dict[str, Any]:
-        data = {"data": self.datamodule.data_identity()} if self.plan.training else {}
+        data = {"data": self.context.data_identity} if self.plan.training else {}
         return super().state_dict() | data
 
     @property
@@ -190,23 +194,22 @@ class DataModuleLoader(PlannedLoader):
     def _identity(self, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         saved, now = super()._identity(state)
         if "data" not in state:
-            if self.plan.training:
-                self.datamodule.follow_first_release()
             return saved, now
-        return state["data"] | saved, self.datamodule.data_identity() | now
+        return state["data"] | saved, self.context.data_identity | now
 
     def _state_to_resume(self, trainer: Any) -> dict[str, Any] | None:
         from lightning_collate.training.lightning_internals import is_resuming
 
         own = super()._state_to_resume(trainer)
-        kept = self.datamodule.attach_fitting_loader(self)
+        kept = self.context.handover.take(self)
         kept = kept if is_resuming(trainer) else None
         # A wrapper hides our own state from Lightning, and older checkpoints have it only there.
         return own if own and "batch" in own else kept or own
 
     def _on_batch(self, batch: Any, info: BatchInfo) -> None:
         super()._on_batch(batch, info)
-        self.datamodule.attach_batch(self, batch)
+        log_planned_shares(self._in_fit and self._in_fit.trainer_if_alive(), self)
+        self.context.on_batch(self, batch)
 
 
 def _caller() -> "Caller | None":

@@ -17,6 +17,7 @@ from lightning_collate.loading.streams.loader import State, StreamLoader
 from lightning_collate.loading.streams.place import Place
 from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.training import lightning_internals as internals
+from lightning_collate.training.context import LoaderContext
 from lightning_collate.training.data_wait import timed
 from lightning_collate.training.loader import note_current_loader
 from lightning_collate.training.mixture_log import log_shares
@@ -40,9 +41,9 @@ class StreamPosition(TrainingPosition):
 class DataModuleStreamLoader(StreamLoader):
     """A pass that you make over it in a hook starts the stream anew, and moves nothing."""
 
-    def __init__(self, plan: StreamPlan, workers: Workers, datamodule: Any) -> None:
+    def __init__(self, plan: StreamPlan, workers: Workers, context: LoaderContext) -> None:
         super().__init__(plan, workers)
-        self.datamodule = datamodule
+        self.context = context
         self._in_fit: StreamPosition | None = None
         self._places: dict[int, Place | None] = {}  # before each of the Trainer's recent batches
         self._serves_trainer = False
@@ -58,7 +59,7 @@ class DataModuleStreamLoader(StreamLoader):
 
     def state_dict(self) -> State:
         """The place after the last batch trained on or yielded. It is the same on every rank."""
-        fit, data = self._in_fit, {"data": self.datamodule.data_identity()}
+        fit, data = self._in_fit, {"data": self.context.data_identity}
         if fit is None or fit.trainer_if_alive() is None or self._started:
             return super().state_dict() | data if self.plan.training else {}
         state = fit.state_dict()
@@ -105,8 +106,8 @@ class DataModuleStreamLoader(StreamLoader):
         is_alone = len(internals.combined_loader(trainer).flattened) == 1
         if self.plan.steps_per_epoch is None and not is_alone:
             raise InputError("a stream beside other training loaders needs steps_per_epoch")
-        before = self.datamodule.fitting_loader
-        kept = self.datamodule.attach_fitting_loader(self)
+        before = self.context.handover.loader
+        kept = self.context.handover.take(self)
         state = internals.saved_loader_state(trainer, self)
         state = state or (kept if internals.is_resuming(trainer) else None)
         is_same_run = isinstance(before, DataModuleStreamLoader) and before.is_in_fit_of(trainer)
@@ -137,7 +138,7 @@ class DataModuleStreamLoader(StreamLoader):
     def _restore(self, state: State) -> None:
         if self.plan.training:
             refuse_changes(state["plan"], self.plan.identity)
-            refuse_changes(state["data"], self.datamodule.data_identity())
+            refuse_changes(state["data"], self.context.data_identity)
         super()._restore(state)
 
     def _trainers_epoch(self) -> Iterator[Any]:
@@ -182,4 +183,4 @@ class DataModuleStreamLoader(StreamLoader):
             note_current_loader(trainer, self)
         if self.plan.mixture is not None and self._is_last and self._place is not None:
             log_shares(trainer, self.plan.mixture, *self._place.by_source)
-        self.datamodule.attach_batch(self, batch)
+        self.context.on_batch(self, batch)

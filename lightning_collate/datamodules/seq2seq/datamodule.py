@@ -119,22 +119,8 @@ class Seq2SeqDataModule(TextDataModule):
         columns = self._tokenised("input", sources, schema, notes, **markers)
         return columns | self._tokenised("target", targets, schema, notes, eos=True, own=own)
 
-    def cache_key(self) -> dict[str, Any]:
-        return super().cache_key() | {OWN_TOKENS: True}  # older entries were made without them
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {OWN_TOKENS: self._has_own_tokens}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A model that was trained on our SOS and EOS must go on getting those.
-        if not state_dict.get(OWN_TOKENS) and self._has_own_tokens:
-            schema = {key: value for key, value in self.data_schema.items() if key != OWN_TOKENS}
-            self.fix_schema(schema)
-        super().load_state_dict(state_dict)
-
-    @property
-    def _has_own_tokens(self) -> bool:
-        return self.prepared_data is not None and OWN_TOKENS in self.data_schema
+    def _loader_info(self, split: str) -> dict[str, Any]:
+        return {"decode": self.decode, "references": partial(self.references, split)}
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         def largest(pair: Any) -> int:
