@@ -60,6 +60,23 @@ def calling_trainer() -> Caller | None:
     return None
 
 
+def datamodule_awaiting_batch() -> Any:
+    """The DataModule whose transfer hooks get the batch now being fetched, next and unchanged."""
+    outside = (name for name, _ in calling_frames() if not name.startswith("lightning_collate."))
+    is_direct = re.match(LIGHTNING + r"utilities\.combined_loader", next(outside, ""))
+    caller = calling_trainer() if is_direct else None
+    if caller is None or not caller.is_loop:
+        return None
+    # Without a length Lightning reads ahead, and it joins the batches of several training loaders.
+    fetcher = (caller.trainer.fit_loop if caller.is_training else caller.loop)._data_fetcher
+    combined = fetcher.combined_loader
+    is_alone = combined._mode == "sequential" or combined.iterables is combined.flattened[0]
+    if not is_alone or fetcher.length is None:
+        return None
+    # `trainer.datamodule` stays set after a run, even if the next one is given bare loaders.
+    return caller.trainer._data_connector._datahook_selector.datamodule  # type: ignore[union-attr]
+
+
 def is_main_thread_fitting() -> bool:
     names = ((module, frame.f_code.co_qualname) for module, frame in main_thread_frames())
     return any(name == "Trainer.fit" and re.match(LIGHTNING, module) for module, name in names)
@@ -270,6 +287,24 @@ def _with_a_float_count(get_cache: Callable[[Any, bool], Any], logged: Any, on_s
     return get_cache(logged, on_step)
 
 
+def logged_now(trainer: Trainer) -> dict[str, Any]:
+    """What the running loop has logged in this epoch: each name, with its tensor or its Metric."""
+    results: Any = trainer._results
+    return {
+        name: logged.value
+        for logged in results.values()
+        if not logged.has_reset
+        for name in results._forked_name(logged, on_step=False)
+    }
+
+
+def take_sigterm(trainer: Trainer) -> bool:
+    """Whether Lightning's handler has noted a SIGTERM. Left to it, the run would exit with 0."""
+    connector = trainer._signal_connector
+    received, connector.received_sigterm = connector.received_sigterm, False
+    return received
+
+
 def slurm_requeuer(trainer: Trainer) -> dict[int, Any]:
     """The signal on which this Trainer saves `hpc_ckpt_N.ckpt` and requeues, and its handler."""
     cluster = trainer._accelerator_connector.cluster_environment
@@ -301,8 +336,13 @@ def _reload_at_epoch_start(trainer: Trainer) -> None:
     loop.reset = reset
 
 
+def loaded_checkpoint(trainer: Trainer | None) -> dict[str, Any]:
+    """The checkpoint that the Trainer is loading. It is empty at any other time."""
+    return trainer._checkpoint_connector._loaded_checkpoint if trainer else {}
+
+
 def _loops_to_load(trainer: Trainer) -> dict[str, Any]:
-    return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {})
+    return loaded_checkpoint(trainer).get("loops", {}).get("fit_loop", {})
 
 
 def _set_counters(progress: dict[str, Any], total: int, current: int) -> None:
