@@ -34,6 +34,21 @@ class Setting(NamedTuple):
         return _spellings[-1](self)
 
 
+class NoEffectWarning(UserWarning):
+    """An option does nothing here. The command line refuses one that the user has typed."""
+
+    def __init__(self, setting: Setting, reason: str) -> None:
+        super().__init__(setting, reason)
+        self.setting, self.reason = setting, reason
+
+    def __str__(self) -> str:
+        return f"{self.setting} has no effect {self.reason}"
+
+
+class FillerBatchWarning(UserWarning):
+    """Some rank gets a filler batch, which a model must leave out of its scores."""
+
+
 def _as_keyword(setting: Setting) -> str:
     return setting.name if setting.value is ... else f"{setting.name}={setting.value!r}"
 
