@@ -96,7 +96,7 @@ def write_whole(
         with _remote_draft_of(path) as remote, remote.open(mode, **text) as file:
             yield file
     elif path.is_char_device() or path.is_fifo():  # A rename would replace /dev/stdout itself.
-        with _blaming_disk(path, path), path.open(mode, **text) as file:
+        with blaming_disk(path, path), path.open(mode, **text) as file:
             yield file
     else:
         with draft_of(path, **options) as draft, draft.open(mode, **text) as file:
@@ -148,7 +148,7 @@ def draft_of(
             holder.mkdir(0o700)  # Nobody else can read the draft before it has its mode.
             if folder:
                 draft.mkdir()
-        with _blaming_disk(path, holder):
+        with blaming_disk(path, holder):
             yield draft
         with _writing_to(path):
             if sync:
@@ -223,11 +223,11 @@ def _writing_to(path: AnyPath) -> Iterator[None]:
         raise
     except Exception as error:  # Each file system has errors of its own.
         cause = next((each for each in _causes(error) if isinstance(each, OSError)), error)
-        raise _cannot_write(path, cause) from error
+        raise cannot_write(path, cause) from error
 
 
 @contextmanager
-def _blaming_disk(path: Path, draft: Path) -> Iterator[None]:
+def blaming_disk(path: Path, draft: Path) -> Iterator[None]:
     """Tells a failed write of the draft from any other error of the caller's code."""
     try:
         yield
@@ -242,14 +242,14 @@ def _blaming_disk(path: Path, draft: Path) -> Iterator[None]:
             else:
                 is_ours = cause.errno in NO_ROOM_ERRORS
             if is_ours:
-                raise _cannot_write(path, cause) from error
+                raise cannot_write(path, cause) from error
         # Libraries that write from C give no error number.
         if draft.is_dir() and shutil.disk_usage(draft).free < FULL_DISK_BYTES:
-            raise _cannot_write(path, os.strerror(errno.ENOSPC)) from error
+            raise cannot_write(path, os.strerror(errno.ENOSPC)) from error
         raise
 
 
-def _cannot_write(path: AnyPath, cause: object) -> InputError:
+def cannot_write(path: AnyPath, cause: object) -> InputError:
     reason = getattr(cause, "strerror", None) or " ".join(str(cause).split())
     return InputError(hide_secrets(f"cannot write {path}: {reason}"))
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import os
+import pickle
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,85 +15,94 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from upath import UPath
 
+from lightning_collate import files
 from lightning_collate.errors import InputError
+from lightning_collate.files import AnyPath
 
-Location = Path | UPath
 # These write and read by themselves, on local paths only, and may make a folder of a checkpoint.
 SHARDING_STRATEGIES = (ModelParallelStrategy, FSDPStrategy, DeepSpeedStrategy)
 DIGESTS = "digests.json"
+LOCK = ".checkpoints.lock"
+SECONDS_FOR_A_KILLED_RUN = 1  # Its ranks may take a moment to end.
+
+# TEMPORARY
+Location, located, copy_whole, remove = Any, files.as_path, files.copy_whole, files.remove
 
 
-def located(path: Any) -> Location:
-    """A `Path`, or for a URL such as `s3://bucket/run` an object with the same methods."""
-    if "://" not in str(path):
-        return Path(str(path)).expanduser()
-    try:
-        remote = path if isinstance(path, UPath) else UPath(str(path))
-        remote.fs.invalidate_cache()  # another job may have written there since the last listing
-    except (ImportError, ValueError) as error:
-        raise InputError(f"cannot open {path}: {error}") from error
-    return remote
+def write_whole(path: AnyPath, write: Callable[[IO[bytes]], Any]) -> None:  # TEMPORARY
+    with files.write_whole(path) as file:
+        write(file)
+
+
+def lock_folder(folder: AnyPath) -> files.Lock:
+    """Makes the folder and locks it. It is refused if a live run has it."""
+    files.make_folder(folder)
+    lock = files.Lock(folder / LOCK)
+    if not lock.acquire(SECONDS_FOR_A_KILLED_RUN):
+        raise folder_in_use(folder)
+    return lock
+
+
+def folder_in_use(folder: AnyPath) -> InputError:
+    name = files.hide_secrets(str(folder))
+    return InputError(f"another run is writing to {name}: stop it, or choose another folder")
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
     """Lightning's own loses the earlier file when the disk is full, and reads damaged tensors."""
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        write_whole(located(path), lambda file: torch.save(checkpoint, file))
+        with files.write_whole(files.as_path(path)) as file:
+            torch.save(checkpoint, file)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = "cpu", weights_only: Any = None
     ) -> Any:
-        with intact(located(path)) as file:
+        with intact(files.as_path(path)) as file:
             return torch.load(file, map_location=map_location, weights_only=weights_only)
 
 
-def write_whole(path: Location, write: Callable[[IO[bytes]], Any]) -> None:
-    """Write beside `path` and then rename, so that a failure leaves an earlier file as it was."""
-    draft = path.with_name(f".{path.name}.draft")
+def save_sharded(trainer: Trainer, path: Path) -> None:
+    """The ranks write a draft together, and then the first one puts it in place."""
+    from torch.distributed.checkpoint import CheckpointException  # It is slow to import.
+
+    holder = files.draft_folder(path, locked=True)
+    draft = holder / path.name
+
+    def begin() -> None:
+        files.remove(holder)
+        files.make_folder(holder)
+
+    def finish() -> None:
+        if draft.is_dir():
+            files.write_text(draft / DIGESTS, _digests(draft))
+        if path.is_dir() and not draft.is_dir():
+            path.rename(holder / "earlier")
+        files.put_in_place(draft, path)
+        files.remove(holder)
+
+    on_first_rank(trainer, begin)
     try:
-        if isinstance(draft, Path):
-            draft.parent.mkdir(parents=True, exist_ok=True)
-        else:
-            draft.fs.makedirs(draft.parent.path, exist_ok=True)
-        with draft.open("wb") as file:
-            write(file)
-            if isinstance(draft, Path):
-                file.flush()
-                os.fsync(file.fileno())
-        if isinstance(draft, Path):
-            os.replace(draft, str(path))
-        else:
-            draft.fs.mv(draft.path, UPath(path).path)
-    except Exception as error:  # each file system has errors of its own
-        with suppress(Exception):
-            draft.unlink()
-        # torch reports a failed write as a RuntimeError.
-        cause = error.__context__ or error if isinstance(error, RuntimeError) else error
-        raise InputError(f"cannot write {path}: {cause}; an earlier one there is whole") from error
-
-
-def copy_whole(source: Location, target: Location) -> None:
-    if isinstance(source, Path) and source.is_dir():
-        shutil.copytree(source, str(target))
-    else:
-        with source.open("rb") as content:
-            write_whole(target, lambda file: shutil.copyfileobj(content, file))
+        with files.blaming_disk(path, holder):
+            trainer.save_checkpoint(draft, weights_only=False)
+    except CheckpointException as error:  # It is no Exception, and holds the error of each rank.
+        cause, _ = next(iter(error.failures.values()))
+        raise files.cannot_write(path, cause.__context__ or cause) from error
+    on_first_rank(trainer, finish)
 
 
 @contextmanager
-def intact(path: Location) -> Iterator[IO[bytes]]:
+def intact(path: AnyPath) -> Iterator[IO[bytes]]:
     """The open file, if its CRCs fit. torch writes one for each tensor, but never checks them."""
     with path.open("rb") if isinstance(path, Path) else _downloaded(path) as file:
-        if zipfile.is_zipfile(file):  # anything else is left for torch to refuse
+        if zipfile.is_zipfile(file):  # Anything else is left for torch to refuse.
             try:
                 with zipfile.ZipFile(file) as archive:
                     # They are all 0 after `torch.serialization.set_crc32_options(False)`.
                     has_crcs = any(entry.CRC for entry in archive.infolist())
                     is_damaged = has_crcs and archive.testzip() is not None
-            except Exception:  # a damaged directory can raise nearly anything
+            except Exception:  # A damaged directory can raise nearly anything.
                 is_damaged = True
             if is_damaged:
                 raise _damaged(path)
@@ -101,7 +110,7 @@ def intact(path: Location) -> Iterator[IO[bytes]]:
         yield file
 
 
-def require_intact(path: Location) -> None:
+def require_intact(path: AnyPath) -> None:
     """For a checkpoint that something else has read: a file, or a folder of shards."""
     if path.is_file():
         with intact(path):
@@ -111,22 +120,38 @@ def require_intact(path: Location) -> None:
         raise _damaged(path)
 
 
-def save_sharded(trainer: Trainer, path: Path) -> None:
-    """The ranks write a draft together, and then the first one puts it in place."""
-    draft, earlier = (path.with_name(f".{path.name}.{ending}") for ending in ("draft", "earlier"))
-    on_first_rank(trainer, lambda: remove(draft))
-    trainer.save_checkpoint(draft, weights_only=False)
+def read_plain_values(path: AnyPath) -> dict[str, Any] | None:
+    """A checkpoint's numbers and text, or `None` if it cannot be read.
 
-    def put_in_place() -> None:
-        if draft.is_dir():
-            (draft / DIGESTS).write_text(_digests(draft))
-        if path.is_dir() or draft.is_dir() and path.exists():  # a rename cannot replace a folder
-            remove(earlier)
-            path.rename(earlier)
-        draft.replace(path)
-        remove(earlier)
+    It reads no tensor and runs no code, so it is quick and safe for any file.
+    """
+    try:
+        if isinstance(path, Path) and path.is_dir():  # Lightning's shards, or DeepSpeed's
+            path = next(file for name in ("meta.pt", "*/*states.pt") for file in path.glob(name))
+        options: Any = {} if isinstance(path, Path) else {"block_size": 2**20}
+        with path.open("rb", **options) as file, zipfile.ZipFile(file) as archive:
+            [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as pickled:
+                return dict(_PlainUnpickler(pickled).load())
+    except Exception:  # A damaged file can raise nearly anything.
+        return None
 
-    on_first_rank(trainer, put_in_place)
+
+class _Skipped:
+    """Stands in for each tensor and object."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    __call__ = __setstate__ = __setitem__ = append = extend = __init__
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Skipped
+
+    def persistent_load(self, _: Any) -> None:
+        return None
 
 
 def on_first_rank(trainer: Trainer, action: Callable[[], Any]) -> Any:
@@ -143,7 +168,7 @@ def on_first_rank(trainer: Trainer, action: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def _downloaded(path: UPath) -> Iterator[IO[bytes]]:
+def _downloaded(path: AnyPath) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as copy:
         with path.open("rb") as source:
             shutil.copyfileobj(source, copy)
@@ -160,13 +185,6 @@ def _digests(folder: Path) -> str:
     return json.dumps(digests, indent=1)
 
 
-def remove(*paths: Any) -> None:
-    """Files, or local folders of shards, if they exist."""
-    for path in paths:
-        if isinstance(path, Path) and path.is_dir():
-            shutil.rmtree(path)
-        path.unlink(missing_ok=True)
-
-
-def _damaged(path: Location) -> InputError:
-    return InputError(f"ckpt_path: {path} is damaged: its bytes do not fit their checksums")
+def _damaged(path: AnyPath) -> InputError:
+    name = files.hide_secrets(str(path))
+    return InputError(f"ckpt_path: {name} is damaged: its bytes do not fit their checksums")

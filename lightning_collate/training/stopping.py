@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 PREEMPTED = 128 + signal.SIGTERM
 INTERRUPTED = 128 + signal.SIGINT
-SECONDS_FOR_SUBMITIT = 5  # it announces a pre-emption with SIGTERM, and its own signal follows
+SECONDS_FOR_SUBMITIT = 5  # It announces a pre-emption with SIGTERM, and its own signal follows.
 
 Handler = Callable[..., Any]
 
@@ -24,7 +24,7 @@ class StopSignals:
 
     def __init__(self, requeuers: dict[int, Handler]) -> None:
         submitits = _submitit_requeuer()
-        self._waits = bool(submitits)
+        self._is_under_submitit = bool(submitits)
         self._requeuers = requeuers | submitits
         self.numbers = [signal.SIGTERM, signal.SIGINT, *self._requeuers]
         self.received: set[int] = set()
@@ -41,8 +41,14 @@ class StopSignals:
             if handler is not None:
                 _handle(number, handler)
 
+    def raise_again(self) -> None:
+        """Passes a signal that came after the run's last step to the handler that is set now."""
+        for number in self.received & {signal.SIGTERM, signal.SIGINT}:
+            self.received.remove(number)
+            signal.raise_signal(number)
+
     def stop(self) -> NoReturn:
-        deadline = time.monotonic() + SECONDS_FOR_SUBMITIT * self._waits
+        deadline = time.monotonic() + (SECONDS_FOR_SUBMITIT if self._is_under_submitit else 0)
         while self.received == {signal.SIGTERM} and time.monotonic() < deadline:
             time.sleep(0.05)
         if signal.SIGINT in self.received:
@@ -52,12 +58,12 @@ class StopSignals:
         raise SystemExit(PREEMPTED)
 
     def _note(self, number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in self.received:  # the second Ctrl-C does not wait
+        if number == signal.SIGINT and number in self.received:  # A second Ctrl-C does not wait.
             raise KeyboardInterrupt
         self.received.add(number)
 
 
-class ExitOnSigterm(Callback):
+class ExitOnSigterm(Callback):  # TEMPORARY
     """Outside training there is nothing to save, and Lightning's handler would go on or hang."""
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -16,6 +16,7 @@ from toys import NoisyData, Recorder, Terminate, make_trainer, under_slurm
 from upath import UPath
 
 import lightning_collate as lc
+from lightning_collate.training.checkpoint_files import LOCK
 
 
 class Noisily(Recorder):
@@ -84,6 +85,12 @@ def _on_remote_storage(tmp_path, url):
     trainer.validate(ckpt_path="best", datamodule=NoisyData(), verbose=False)
     assert sorted(path.name for path in UPath(url).iterdir()) == ["best.ckpt", "last.ckpt"]
     assert os.listdir() == ["output"]
+    fit(url, max_steps=1)
+    assert (stored(f"{url}/earlier.1")["global_step"], stored(url)["global_step"]) == (20, 1)
+    if url.startswith("s3"):
+        with pytest.raises(lc.InputError, match="there is no bucket corpsu"):
+            fit("s3://corpsu/run", model=(model := Recorder()))
+        assert not model.seen and UPath(url).fs.ls("", refresh=True) == ["corpus"]
 
 
 @pytest.mark.parametrize("protocol", ["memory", "s3"])
@@ -148,7 +155,7 @@ def test_ctrl_c_saves_and_weight_averaging_continues_exactly(tmp_path, caplog, b
     with pytest.raises(SystemExit):
         fit(tmp_path, callbacks=[averaging(), Terminate(0, batch, ["SIGINT"])])
     assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
-    assert f"step {batch + 1}: ckpt_path={tmp_path}/last.ckpt" in caplog.text
+    assert f"step {batch + 1}: ckpt_path='{tmp_path}/last.ckpt'" in caplog.text
     fit(tmp_path, tmp_path / "last.ckpt", callbacks=[averaging()])
     for key in ("state_dict", "current_model_state"):
         assert_same_weights(tmp_path, tmp_path / "whole", key)
@@ -190,9 +197,11 @@ def _with_shards(tmp_path, distributed):
     with pytest.raises(SystemExit):
         run(tmp_path / "run", callbacks=[Terminate(1, 1)])
     assert run(tmp_path / "moved", last) == expected
-    assert sorted(os.listdir(tmp_path / "moved")) == ["best.ckpt", "last.ckpt"]
+    assert sorted(os.listdir(tmp_path / "moved")) == [LOCK, "best.ckpt", "last.ckpt"]
     with pytest.raises(lc.InputError, match="cannot write to memory://"):
         run("memory://bucket/run")
+    assert run(tmp_path / "moved", tmp_path / "moved/last.ckpt") == expected
+    assert not (tmp_path / "moved/earlier.1").exists()
     if torch.distributed.get_rank() == 0:
         damage(last / "__1_0.distcp" if distributed else last)
     torch.distributed.barrier()
@@ -216,7 +225,7 @@ def _logging_over_ranks(tmp_path):
             self.validation_step(batch)
             return super().training_step(batch, batch_idx)
 
-    saver = lc.ExactCheckpoint(tmp_path)
+    saver = lc.ExactCheckpoint(tmp_path, monitor="validate", mode="max")
     trainer = make_trainer(max_epochs=1, callbacks=[saver], enable_progress_bar=True)
     trainer.fit(Syncing(), NoisyData(train=11, val=5, batch_size=4))
     return [float(trainer.callback_metrics[name]) for name in ("train", "validate")]

@@ -81,15 +81,19 @@ def _under(mesh, folder):
         "datamodule": lambda: [twins.datamodule(24, val=7)],
         "loaders": lambda: [ours(24), ours(1, training=False)],  # one sample needs a filler
     }.items():
-        model, saver = Syncing(), lc.ExactCheckpoint(folder / route)
+        model, saver = Syncing(), lc.ExactCheckpoint(folder / route, monitor=None)
         trainer(max_epochs=2, callbacks=[saver]).fit(model, *data())
         found[route] = model.seen, model.gathered, model.score
     gather = lc.GatherPredictions()
     trainer(callbacks=[gather]).predict(Syncing(), twins.datamodule(val=7))
 
-    stopped, resumed, saver = Syncing(), Syncing(), lc.ExactCheckpoint(folder / "stopped")
+    stopped, resumed, saver = (
+        Syncing(),
+        Syncing(),
+        lc.ExactCheckpoint(folder / "stopped", monitor=None),
+    )
     trainer(max_steps=3, callbacks=[saver]).fit(stopped, twins.datamodule(24))
-    again = trainer(max_epochs=2, callbacks=[lc.ExactCheckpoint(folder / "stopped")])
+    again = trainer(max_epochs=2, callbacks=[lc.ExactCheckpoint(folder / "stopped", monitor=None)])
     again.fit(resumed, twins.datamodule(24), ckpt_path=folder / "stopped/last.ckpt")
     assert stopped.seen + resumed.seen == found["datamodule"][0]
     return found, [int(index) for index in gather.predictions]
@@ -114,7 +118,7 @@ def test_each_sample_counts_once_and_peers_share_batches_and_seeds(name, tmp_pat
 
 
 def _leg(folder, resumes, combined, **flags):
-    model, saver = Toy(), lc.ExactCheckpoint(folder)
+    model, saver = Toy(), lc.ExactCheckpoint(folder, monitor="loss")
     callbacks = [saver, *([] if resumes else [Terminate(0, 2)])]
     loaders = (
         {"a": ours(60), "b": twins.datamodule(12).train_dataloader()} if combined else ours(60)
