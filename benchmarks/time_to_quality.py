@@ -18,7 +18,7 @@ import torch
 import lightning_collate as lc
 from benchmarks.data import TATOEBA, find
 from benchmarks.translators import MODELS, PAD
-from lightning_collate.core.pair_rows import pairs_in_rows
+from lightning_collate.core.sequences import pairs_in_rows
 
 SEEDS = (0, 1, 2)
 EPOCHS = 3

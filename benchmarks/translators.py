@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lightning_collate as lc
-from lightning_collate.core.pair_rows import Seq2SeqRows
+from lightning_collate.core.sequences import Seq2SeqRows
 
 PAD, SOS = 0, 1
 

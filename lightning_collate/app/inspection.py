@@ -12,7 +12,7 @@ from lightning_collate.app.building import Config, build_datamodule, follow_conf
 from lightning_collate.app.messages import say, table
 from lightning_collate.app.pictures import draw_data
 from lightning_collate.datamodules.base import CollateDataModule
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.steps import Position
 
 MOST_CLASSES_SHOWN = 30
 MOST_PLACES_SHOWN = 3

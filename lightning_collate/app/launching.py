@@ -23,7 +23,7 @@ from lightning_collate.app.modes import run, warm_cache
 from lightning_collate.app.overrides import hydra_spelling
 from lightning_collate.app.quiet import quiet_frameworks
 from lightning_collate.errors import InputError
-from lightning_collate.loading.child_process import exit_with_parent
+from lightning_collate.loading.workers import exit_with_parent
 from lightning_collate.training.stopping import PREEMPTED, StopSignals
 
 # Ctrl-C and a scheduler's signals reach every process. The parent acts on them, so a rank ignores

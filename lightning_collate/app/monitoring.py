@@ -10,7 +10,7 @@ from lightning_collate.app.building import Config
 from lightning_collate.app.messages import contradiction
 from lightning_collate.app.run_notes import tell_sweep
 from lightning_collate.errors import InputError
-from lightning_collate.training.direction import mode_by_name
+from lightning_collate.training.monitor import mode_of as mode_by_name
 
 log = logging.getLogger(__name__)
 

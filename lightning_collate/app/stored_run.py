@@ -11,7 +11,8 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 
 import lightning_collate
 from lightning_collate.app.building import Config, build_datamodule, build_model, takes_option
-from lightning_collate.datamodules.base import CHECKPOINT_FORMAT, require_known_format
+from lightning_collate.migrations import CHECKPOINT_FORMAT
+from lightning_collate.datamodules.base import require_known_format
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
 from lightning_collate.readers.fetch import needs_download

@@ -1,16 +1,20 @@
-"""From tensors, NumPy arrays and Python lists to tensors, and back."""
+"""Samples' values as tensors: their conversion, their sizes, and stacking those of one shape."""
 
 from collections.abc import Sequence
-from numbers import Number
+from contextlib import suppress
+from functools import reduce
+from numbers import Number, Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate, get_worker_info
 
 from lightning_collate.core.errors import MAX_DEPTH, Field
 
 NUMBERS = (int, float, Number, np.bool_)
+EXACT_IN_FLOAT64 = 2**53  # from here on, float64 rounds whole numbers
 
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
@@ -19,6 +23,17 @@ _NUMPY_DTYPES = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
+
+Axes = tuple[int, ...]
+
+# From this size on, copying each row to its place beats chaining the rows first.
+_LONG_ROW_BYTES = 1 << 15
+
+# In a worker, default_collate stacks straight into shared memory. That saves a copy of a large
+# batch, but costs a small one a file descriptor.
+_SHARED_BYTES = 1 << 20
+
+
 TORCH_DTYPES = {numpy: dtype for dtype, numpy in _NUMPY_DTYPES.items()}
 
 
@@ -54,8 +69,11 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     return like.new_empty(shape)
 
 
-def as_tensor(value: Any, field: Field, row: int) -> Tensor:
-    """One sample's value as a tensor, which may share its memory."""
+def as_tensor(value: Any, field: Field, row: int, target: torch.dtype | None = None) -> Tensor:
+    """One sample's value as a tensor, which may share its memory.
+
+    Python's floats become float32, unless they are to be converted to a `target` dtype later.
+    """
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_nested:
             raise field.error(
@@ -66,19 +84,59 @@ def as_tensor(value: Any, field: Field, row: int) -> Tensor:
         raise field.is_none(row)
     try:
         array = np.asarray(value)
-        if array.dtype == np.float64 and isinstance(value, (list, tuple)):
-            array = array.astype(np.float32)
+        if array.dtype in (np.float64, object) and isinstance(value, (list, tuple)):
+            array = _from_python(value, array, target)
         elif not (array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         if min(array.strides, default=0) < 0:  # one reversed element counts as contiguous
             array = array.copy()
         return torch.from_numpy(array)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else describe(value)
         raise field.error(
             f"{field.sample(row)} is {kind} that is not a rectangular array of numbers. Put "
             "arrays of different lengths in a tuple, or wrap the field in keep()."
         ) from None
+
+
+def _from_python(value: Any, array: np.ndarray, target: torch.dtype | None) -> np.ndarray:
+    """`array` is NumPy's reading of a list with floats, or with integers beyond 64 bits."""
+    if array.dtype == object and not all(isinstance(each, Real) for each in array.flat):
+        return array  # torch refuses it
+    if target is None:
+        return array if array.dtype == object else array.astype(np.float32)
+    dtype = _NUMPY_DTYPES.get(target)
+    if dtype in (np.int64, np.uint64) and np.abs(array).max(initial=0) >= EXACT_IN_FLOAT64:
+        with suppress(OverflowError, ValueError):  # `converted` then names the value
+            return np.array(value, dtype)
+    return array.astype(np.float64, copy=False)
+
+
+def converted(values: Tensor, dtype: torch.dtype, field: Field, rows: int | np.ndarray) -> Tensor:
+    """`values` in `dtype`. They may be rounded, but not wrap around or become infinite.
+
+    `rows` is the row that they are, or the lengths of the rows that they hold end to end.
+    """
+    result = values.to(dtype)
+    if values.dtype in (dtype, torch.bool) or dtype == torch.bool or values.is_complex():
+        return result
+    if dtype.is_floating_point or dtype.is_complex:
+        lost = values.isfinite() & ~result.isfinite()
+    elif values.is_floating_point():
+        whole = values.trunc().to(torch.promote_types(values.dtype, torch.float32))
+        limits = torch.iinfo(dtype)
+        lost = ~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
+    else:
+        # A float keeps the sign, which is all that a wrap between equal widths changes.
+        lost = (result.to(values.dtype) != values) | (result.float() * values.float() < 0)
+    if lost.any():
+        cell = lost.nonzero()[0].tolist()
+        row = rows if isinstance(rows, int) else int(rows.cumsum().searchsorted(cell[0], "right"))
+        raise field.error(
+            f"{field.sample(row)} has the value {values[*cell].item()}, which {dtype} cannot "
+            "hold. Correct it, or choose a wider dtype."
+        )
+    return result
 
 
 def first_fraction(values: Tensor) -> int | None:
@@ -90,3 +148,172 @@ def first_fraction(values: Tensor) -> int | None:
 
 def describe(value: Any) -> str:
     return f"a value of type {type(value).__name__}"
+
+
+def row_lengths(rows: Sequence[Any], field: Field) -> np.ndarray:
+    """The size of each row's first axis, int64 `(B,)`."""
+    kinds = set(map(type, rows))
+    try:
+        if kinds == {Tensor}:  # len() of a tensor runs Python code
+            return np.fromiter([row.shape[0] for row in rows], np.int64, len(rows))
+        if kinds == {list} or all(
+            issubclass(kind, (list, tuple, np.ndarray, Tensor)) for kind in kinds
+        ):
+            return np.fromiter(map(len, rows), np.int64, len(rows))
+    except (TypeError, IndexError):
+        pass
+    return axis_sizes(rows, field, (0,))[:, 0]
+
+
+def axis_sizes(rows: Sequence[Any], field: Field, axes: Axes) -> np.ndarray:
+    """The size of each row along each of `axes`, int64 `(B, len(axes))`."""
+    sizes = []
+    for row, value in enumerate(rows):
+        array = (
+            value if isinstance(value, np.ndarray) else as_tensor(value, field, row, torch.float64)
+        )
+        shape = tuple(array.shape)
+        if shape == (0,):
+            sizes.append([0] * len(axes))
+        else:
+            sizes.append([shape[axis] for axis in _positive_axes(axes, shape, field, row)])
+    return np.array(sizes, np.int64)
+
+
+def aligned_tensors(
+    rows: Sequence[Any], field: Field, axes: Axes = (0,), dtype: torch.dtype | None = None
+) -> tuple[list[Tensor], Axes]:
+    """Tensors of one dtype and device that differ only along `axes`, and `axes` made positive.
+
+    An empty row of shape `(0,)`, such as `[]`, takes the dtype and shape of the other rows. If
+    the caller will convert them to a `dtype`, each keeps its own, as promotion could round it.
+    """
+    tensors = [as_tensor(value, field, row, dtype) for row, value in enumerate(rows)]
+    nonempty = [row for row, tensor in enumerate(tensors) if tensor.shape != (0,)]
+    if not nonempty:
+        ndim = max(len(axes), *(axis + 1 if axis >= 0 else -axis for axis in axes))
+        typed = [t for t, row in zip(tensors, rows, strict=True) if hasattr(row, "dtype")]
+        nothing = typed[0] if typed else torch.empty(0, dtype=torch.int64)
+        return [nothing.reshape([0] * ndim)] * len(rows), tuple(axis % ndim for axis in axes)
+
+    first = tensors[nonempty[0]]
+    axes = _positive_axes(axes, tuple(first.shape), field, nonempty[0])
+    fixed_sizes = _zeroed(first.shape, axes)
+    for row in nonempty:
+        tensor = tensors[row]
+        if _zeroed(tensor.shape, axes) != fixed_sizes:
+            raise field.error(
+                f"{field.sample(nonempty[0])} has shape {tuple(first.shape)} but "
+                f"{field.sample(row)} has shape {tuple(tensor.shape)}; only axes {axes} may "
+                "differ. Make the others equal, or pad them too with pad(x, axes=...)."
+            )
+    if dtype is None:
+        dtype = _common_dtype(tensors, nonempty, field)
+        tensors = [tensor.to(dtype) for tensor in tensors]
+    else:
+        _require_one_device(tensors, nonempty, field)
+    filler = first.new_empty(fixed_sizes, dtype=dtype)
+    return [filler if tensor.shape == (0,) else tensor for tensor in tensors], axes
+
+
+def _require_one_device(tensors: Sequence[Tensor], rows: Sequence[int], field: Field) -> None:
+    first = tensors[rows[0]]
+    for row in rows:
+        if tensors[row].device != first.device:
+            raise field.error(
+                f"{field.sample(rows[0])} is on {first.device} but {field.sample(row)} is on "
+                f"{tensors[row].device}. Move them to one device."
+            )
+
+
+def _common_dtype(tensors: Sequence[Tensor], rows: Sequence[int], field: Field) -> torch.dtype:
+    """The promoted dtype of the given rows, which must share a device."""
+    _require_one_device(tensors, rows, field)
+    first = tensors[rows[0]]
+    try:
+        return reduce(torch.promote_types, {tensors[row].dtype for row in rows})
+    except RuntimeError:
+        odd = next(row for row in rows if tensors[row].dtype != first.dtype)
+        raise field.error(
+            f"{field.sample(rows[0])} is {first.dtype} but {field.sample(odd)} is "
+            f"{tensors[odd].dtype}, and torch has no common type for them. Convert them."
+        ) from None
+
+
+def long_numpy_rows(rows: Sequence[Any]) -> list[np.ndarray] | None:
+    """NumPy views of rows that are uniform and long enough to be worth copying one by one.
+
+    Otherwise None: the caller then takes its general path, which reports any faulty row.
+    """
+    try:
+        if isinstance(rows[0], list) or rows[0].nbytes + rows[-1].nbytes < 2 * _LONG_ROW_BYTES:
+            return None
+        views = [row if isinstance(row, np.ndarray) else row.numpy() for row in rows]
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+    kinds = {(view.dtype, view.ndim, view.shape[1:]) for view in views}
+    usable = len(kinds) == 1 and views[0].ndim and views[0].dtype in TORCH_DTYPES
+    return views if usable else None
+
+
+def _zeroed(shape: Sequence[int], axes: Axes) -> list[int]:
+    return [0 if axis in axes else size for axis, size in enumerate(shape)]
+
+
+def _positive_axes(axes: Axes, shape: tuple[int, ...], field: Field, row: int) -> Axes:
+    ndim = len(shape)
+    resolved = tuple(axis % ndim for axis in axes if -ndim <= axis < ndim)
+    if len(set(resolved)) != len(axes):
+        raise field.error(
+            f"{field.sample(row)} has shape {shape}, which lacks axes {axes}. Give every sample "
+            "those axes, or leave the field unwrapped."
+        )
+    return resolved
+
+
+def stack_values(values: Sequence[Any], field: Field) -> Any:
+    """Arrays and numbers -> `(B, *)`; strings stay as they are."""
+    first, kinds = values[0], set(map(type, values))
+    if type(None) in kinds:
+        raise field.is_none(next(row for row, value in enumerate(values) if value is None))
+    if isinstance(first, (str, bytes)):
+        return values[:]
+    if kinds == {Tensor} and first.layout == torch.strided and not _is_shared(first, len(values)):
+        with suppress(RuntimeError):  # the checks below say what is wrong
+            return torch.stack(list(values))
+    if isinstance(first, (Tensor, np.ndarray)):
+        return _stack_arrays(values, field)
+    try:
+        if kinds == {int}:
+            return torch.from_numpy(np.fromiter(values, np.int64, len(values)))
+        # Beyond numbers, this finds the types that a user has registered with torch.
+        return default_collate(list(values))
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        row = next((i for i, value in enumerate(values) if not isinstance(value, NUMBERS)), None)
+        if row is None:
+            raise field.error(f"these numbers fit no tensor ({error}). Use keep().") from None
+        raise field.error(
+            f"{field.sample(row)} is {describe(values[row])}, which cannot be stacked. Convert "
+            "it to a tensor or a number in every sample, or wrap the field in keep()."
+        ) from None
+
+
+def _is_shared(tensor: Tensor, count: int) -> bool:
+    return get_worker_info() is not None and tensor.nbytes * count >= _SHARED_BYTES
+
+
+def _stack_arrays(values: Sequence[Any], field: Field) -> Tensor:
+    tensors = [as_tensor(value, field, row) for row, value in enumerate(values)]
+    shape = tensors[0].shape
+    for row, tensor in enumerate(tensors):
+        if tensor.shape != shape:
+            raise field.error(
+                f"{field.sample(0)} has shape {tuple(shape)} but {field.sample(row)} has shape "
+                f"{tuple(tensor.shape)}. Wrap the field in pad() or chain(), or make them equal."
+            )
+    dtype = _common_dtype(tensors, range(len(tensors)), field)
+    if _is_shared(tensors[0], len(tensors)) and all(
+        tensor.dtype == dtype and tensor.is_cpu and not tensor.requires_grad for tensor in tensors
+    ):
+        return default_collate(tensors)
+    return torch.stack(tensors)

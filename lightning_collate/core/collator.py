@@ -2,26 +2,21 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_collate.core import wrappers
-from lightning_collate.core.containers import family, rebuild
-from lightning_collate.core.errors import Field
-from lightning_collate.core.flat_samples import collate_flat
-from lightning_collate.core.recipes import ArrayRecipe, Layout, Pad, Recipe, Wrapped
+from lightning_collate.core.recipes import Layout, Pad, Recipe, Tracker, Wrapped
 from lightning_collate.core.rows import RowLength
-from lightning_collate.core.trackers import TRACKERS, Tracker
-from lightning_collate.core.walk import Walk, as_samples, innermost
+from lightning_collate.core.walk import (
+    Entry,
+    Walk,
+    as_samples,
+    collate_flat,
+)
+from lightning_collate.core.wrappers import TRACKERS
 from lightning_collate.errors import InputError, did_you_mean
 
 _VERBS = ("pad", "pad8", "pad2d", "pad2d8", "chain", "pack", "keep")
-
-
-class Entry(NamedTuple):
-    """A field's recipe, and the trackers to add beside the field, by their new keys."""
-
-    recipe: Recipe
-    trackers: dict[Any, Tracker]
 
 
 class Collator:
@@ -59,85 +54,15 @@ class Collator:
         )
 
     def __call__(self, batch: Sequence[Any]) -> Any:
-        samples = as_samples(batch)
+        walk = Walk(as_samples(batch), self.entries)
         is_plain = self._only_pads_keys and self.row_length is None
-        if is_plain and (batched := collate_flat(samples, self.entries, Walk())) is not None:
+        if is_plain and (batched := collate_flat(walk)) is not None:
             return batched
-        return KeyedWalk(self.entries).run(samples, self.row_length)
+        return walk.run(self.row_length)
 
     def __repr__(self) -> str:
         rows = "" if self.row_length is None else f", row_length={self.row_length}"
         return f"Collator({self.entries}{rows})"
-
-
-class KeyedWalk(Walk):
-    """The walk, as if each field that `entries` names had been wrapped in the sample."""
-
-    def __init__(self, entries: dict[str, Entry]) -> None:
-        self.entries = entries
-        self.seen: dict[str, None] = {}
-
-    def run(self, samples: Sequence[Any], row_length: RowLength | None = None) -> Any:
-        batch = super().run(samples, row_length)
-        for path in self.entries:
-            if path not in self.seen and not self._may_be_missing(path):
-                known = ", ".join(repr(seen) for seen in list(self.seen)[1:21]) or "none"
-                raise Field(path, ()).error(
-                    f"the samples have no such field; theirs are {known}. Correct the path."
-                )
-        return batch
-
-    def order_of(self, path: str) -> int:
-        named = (i for i, key in enumerate(self.entries) if f"{path}.".startswith(f"{key}."))
-        return next(named, len(self.entries))
-
-    def visit(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
-        self.seen[field.path] = None
-        if entry := self.entries.get(field.path):
-            recipe = innermost(recipe, entry.recipe, field)
-        return super().visit(values, field, recipe)
-
-    def applies(self, recipe: Recipe, values: Sequence[Any], field: Field) -> bool:
-        if not isinstance(recipe, ArrayRecipe) and family(type(values[0])):
-            prefix = f"{field.path}." if field.path else ""
-            if any(path != field.path and path.startswith(prefix) for path in self.entries):
-                return False
-        return super().applies(recipe, values, field)
-
-    def descend(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
-        parts = self.open(values, field, recipe)
-        batch = self.visit_parts(parts, recipe)
-        for part_values, part in parts.values():
-            entry = self.entries.get(part.path)
-            if entry is None or isinstance(recipe, Tracker):
-                continue
-            for key, tracker in entry.trackers.items():
-                _check_new_key(key, values[0], batch, part)
-                batch[key] = self.visit(part_values, part, tracker)
-        return rebuild(values[0], batch)
-
-    def _may_be_missing(self, path: str) -> bool:
-        return any(
-            getattr(entry.recipe, "allow_missing_keys", False)
-            and (not outer or path.startswith(f"{outer}."))
-            for outer, entry in self.entries.items()
-        )
-
-
-def _check_new_key(key: Any, container: Any, batch: dict[Any, Any], field: Field) -> None:
-    if isinstance(container, (dict, Mapping)):  # the abstract class alone is slow to check
-        if key in batch:
-            raise field.error(
-                f"cannot add the key {key!r}: it is there already. Choose another key, or give "
-                "that field a recipe of its own."
-            )
-    elif type(container) not in (tuple, list):
-        raise field.error(f"cannot add {key!r} to a {type(container).__name__}. Use dict samples.")
-    elif str(key) != str(len(batch)):
-        raise field.error(
-            f"cannot add {key!r} to a {type(container).__name__}. Give the next free position, "
-            f"{len(batch)}, as the new key."
-        )
 
 
 def _parse(path: str, spec: Any) -> Entry:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from lightning_collate.core.arrays import NUMBERS, describe
 from lightning_collate.core.errors import MAX_DEPTH, Field
+from lightning_collate.core.kernels import ColumnBatch
 
 # For each key of a container: its values across the samples, and where they come from.
-Parts = dict[Any, tuple[Sequence[Any], Field]]
+FieldsByKey = dict[Any, tuple[Sequence[Any], Field]]
 
 
 def _family(kind: type) -> str | None:
@@ -41,7 +42,7 @@ def parts_of(container: Any) -> Mapping[Any, Any]:
     return dict(zip(_names(container), container, strict=True))
 
 
-def transpose(containers: Sequence[Any], field: Field, allow_missing_keys: bool) -> Parts:
+def transpose(containers: Sequence[Any], field: Field, allow_missing_keys: bool) -> FieldsByKey:
     """One container a sample -> one list of values a key."""
     first, count = containers[0], len(containers)
     # Plain dicts of one size have equal keys unless a lookup fails. A defaultdict's never does,
@@ -113,7 +114,7 @@ def _names(sequence: Any) -> Sequence[Any]:
     return getattr(sequence, "_fields", None) or range(len(sequence))
 
 
-def _transpose_sequences(sequences: Sequence[Any], field: Field) -> Parts:
+def _transpose_sequences(sequences: Sequence[Any], field: Field) -> FieldsByKey:
     size = len(sequences[0])
     if len(set(map(len, sequences))) > 1:
         row = next(i for i, other in enumerate(sequences) if len(other) != size)
@@ -129,12 +130,14 @@ def _transpose_sequences(sequences: Sequence[Any], field: Field) -> Parts:
     return {name: (values, field.child(name)) for name, values in columns}
 
 
-def _transpose_mappings(mappings: Sequence[Any], field: Field, allow_missing_keys: bool) -> Parts:
+def _transpose_mappings(
+    mappings: Sequence[Any], field: Field, allow_missing_keys: bool
+) -> FieldsByKey:
     rows_with: dict[Any, list[int]] = {}
     for row, mapping in enumerate(mappings):
         for key in mapping:
             rows_with.setdefault(key, []).append(row)
-    parts: Parts = {}
+    parts: FieldsByKey = {}
     for key, rows in rows_with.items():
         if len(rows) < len(mappings) and not allow_missing_keys:
             lacking = min(set(range(len(mappings))) - set(rows))
@@ -146,3 +149,23 @@ def _transpose_mappings(mappings: Sequence[Any], field: Field, allow_missing_key
         present.positions = [field.positions[row] for row in rows]
         parts[key] = [mappings[row][key] for row in rows], present
     return parts
+
+
+def split_pairs(batch: Sequence[Any], field: Field) -> tuple[Any, Any]:
+    """All the xs and all the ys. From `ColumnBatch`, these are its two columns."""
+    if type(batch) is ColumnBatch and len(batch.columns) == 2:
+        return batch.columns[0], batch.columns[1]
+    if set(map(type, batch)) == {tuple}:
+        try:
+            return [x for x, _ in batch], [y for _, y in batch]
+        except ValueError:
+            pass
+    for row, sample in enumerate(batch):
+        is_sequence = isinstance(sample, (tuple, list))
+        if not is_sequence or len(sample) != 2:
+            found = f"{len(sample)} items" if is_sequence else describe(sample)
+            raise field.error(
+                f"{field.sample(row)} is {found}, not an (x, y) pair. Return pairs from the "
+                "Dataset, or use collate."
+            )
+    return [x for x, _ in batch], [y for _, y in batch]

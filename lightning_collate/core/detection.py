@@ -1,13 +1,20 @@
 """The ready collator for object detection."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from lightning_collate.core.arrays import describe
-from lightning_collate.core.batches import DetectionBatch
-from lightning_collate.core.containers import copied
+from lightning_collate.core.containers import copied, split_pairs
 from lightning_collate.core.errors import Field
-from lightning_collate.core.pairs import split_pairs
+
+
+class DetectionBatch(NamedTuple):
+    """`(list of images, list of target dicts)`, as torchvision's detectors take them."""
+
+    images: list[Tensor]
+    targets: list[dict[str, Any]]
 
 
 def detection_collate(batch: Sequence[Any]) -> DetectionBatch:

@@ -1,7 +1,7 @@
 """Errors that say which field and which sample."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from lightning_collate.errors import InputError
 
 MAX_DEPTH = 64
 
-_dataset_indices: ContextVar[Any] = ContextVar("dataset_indices", default=None)
+_sample_names: ContextVar[Any] = ContextVar("sample_names", default=None)
 
 
 class CollateError(InputError):
@@ -28,14 +28,23 @@ class CollateError(InputError):
     """
 
 
-@contextmanager
-def naming_samples(indices: Any) -> Iterator[None]:
-    """Inside, errors call the sample at batch position `i` by its dataset index `indices[i]`."""
-    token = _dataset_indices.set(indices)
-    try:
-        yield
-    finally:
-        _dataset_indices.reset(token)
+class naming_samples:
+    """Inside, errors call the sample at batch position `i` by its dataset index `names[i]`.
+
+    `names` may also be a function from the position to a whole name. This is entered for every
+    batch, and a class takes a third of the time of `contextmanager`.
+    """
+
+    __slots__ = ("_names", "_token")
+
+    def __init__(self, names: Any) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        self._token = _sample_names.set(self._names)
+
+    def __exit__(self, *_: object) -> None:
+        _sample_names.reset(self._token)
 
 
 @dataclass(slots=True)
@@ -61,10 +70,14 @@ class Field:
 
     def sample(self, row: int) -> str:
         position = self.positions[row]
-        indices = _dataset_indices.get()
-        if indices is None or position >= len(indices):
-            return f"sample {position}"
-        return f"sample {indices[position]} of the dataset"
+        names = _sample_names.get()
+        # A user's collate function may pass on more samples than it was given.
+        with suppress(IndexError):
+            if callable(names):
+                return names(position)
+            if names is not None:
+                return f"sample {names[position]} of the dataset"
+        return f"sample {position}"
 
     def error(self, message: str) -> CollateError:
         path = self.path if len(self.path) < 100 else f"{self.path[:60]}..."

@@ -1,62 +1,128 @@
-"""What a collate function will allocate for one sample, for a token budget."""
+"""What a collate function will allocate, read from the same recipes that make the batch."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from lightning_collate.core.arrays import is_array
-from lightning_collate.core.collator import Collator, Entry, KeyedWalk
-from lightning_collate.core.errors import Field
-from lightning_collate.core.recipes import Chain, Pack, Pad, Recipe
-from lightning_collate.core.shapes import axis_sizes
-from lightning_collate.core.widths import WidthRule
+import numpy as np
+
+from lightning_collate.core.arrays import Axes, axis_sizes
+from lightning_collate.core.collator import Collator
+from lightning_collate.core.kernels import WidthRule
+from lightning_collate.core.recipes import Chain, Pack, Pad, Recipe, Tracker, Wrapped
+from lightning_collate.core.walk import Entry, Walk
 
 
-def measure(sample: Any, collate_fn: Any = None) -> list[tuple[int, WidthRule]]:
-    """The raw length and the width rule of each padded, packed or chained field of one sample.
+class FieldSize(NamedTuple):
+    """A padded, packed or chained field: its `lengths` on the axes that vary, and their `rules`."""
 
-    A `Collator`'s fields come first, in its order, then those wrapped in the sample. A field
-    padded on several axes is measured along the first of them.
+    path: str
+    recipe: Recipe
+    lengths: tuple[int, ...]
+    rules: tuple[WidthRule, ...]
+
+
+def measure(sample: Any, collate_fn: Any = None) -> list[FieldSize]:
+    """The fields of one sample that vary in size: a `Collator`'s in its order, then wrapped ones.
 
     >>> from lightning_collate import pad, track_mask
-    >>> [(length, rule)] = measure({"x": pad([1, 2], multiple=8), "mask": track_mask([1, 2])})
-    >>> length, rule.allocated(length)
-    (2, 8)
+    >>> wave = pad([[1, 2, 3]], axes=-1, multiple=8)
+    >>> [field] = measure({"wave": wave, "mask": track_mask(wave)})
+    >>> field.path, field.lengths, field.rules[0].allocated(3)
+    ('wave', (3,), 8)
     """
-    recipes = recipes_of(sample, collate_fn)
-    return [(length, _rule(r)) for r, length in recipes if isinstance(r, Pad | Pack | Chain)]
-
-
-def recipes_of(sample: Any, collate_fn: Any = None) -> list[tuple[Recipe, int]]:
-    """The recipe of each field, in `measure`'s order, and the field's length where it has one."""
-    walk = _Measuring(collate_fn.entries if isinstance(collate_fn, Collator) else {})
-    walk.run([sample])
-    return [found for path in sorted(walk.found, key=walk.order_of) for found in walk.found[path]]
-
-
-def _rule(recipe: Recipe) -> WidthRule:
-    return recipe.padding.rules[0] if isinstance(recipe, Pad) else WidthRule()
-
-
-class _Measuring(KeyedWalk):
-    """Walks as collating would, but only notes sizes; it leaves other fields alone."""
-
-    def __init__(self, entries: dict[str, Entry]) -> None:
-        super().__init__(entries)
-        self.found: dict[str, list[tuple[Recipe, int]]] = {}
-
-    def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> None:
-        length = 0
-        if isinstance(recipe, (Pad, Pack, Chain)):
-            axes, rule = recipe.padding.axes if isinstance(recipe, Pad) else (0,), _rule(recipe)
-            length = len(values[0]) if axes == (0,) else int(axis_sizes(values, field, axes)[0, 0])
+    sizes = []
+    for recipe, values, field in Walk([sample], _entries(collate_fn)).fields:
+        if not isinstance(recipe, Pad | Pack | Chain):
+            continue
+        axes = _axes(recipe)
+        rules = recipe.padding.rules if isinstance(recipe, Pad) else (WidthRule(),)
+        lengths = [len(values[0])] if axes == (0,) else axis_sizes(values, field, axes)[0].tolist()
+        for length, rule in zip(lengths, rules, strict=True):
             if not rule.fits(length):
                 raise field.error(f"{field.sample(0)} has {rule.overflow(length)}")
-        self.found.setdefault(field.path, []).append((recipe, length))
+        sizes.append(FieldSize(field.path, recipe, tuple(lengths), rules))
+    return sizes
 
-    def stack(self, values: Sequence[Any], field: Field) -> None:
-        return None
 
-    def descend(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> None:
-        if recipe is None and not self.entries and is_array(values[0]):
-            return  # a long list of numbers holds no wrapper
-        self.visit_parts(self.open(values, field, recipe), recipe)
+def recipes_of(sample: Any, collate_fn: Any = None) -> list[Recipe]:
+    """Every recipe that collating this sample applies, the trackers included."""
+    entries = _entries(collate_fn)
+    added = [tracker for entry in entries.values() for tracker in entry.trackers.values()]
+    return [found.recipe for found in Walk([sample], entries).fields] + added
+
+
+def axes_by_key(collate_fn: Any, path: str) -> Axes:
+    """The axes that a `Collator` pads at `path`, unless a wrapper in the sample says otherwise."""
+    entries = _entries(collate_fn)
+    outer = [key for key in entries if not key or f"{path}.".startswith(f"{key}.")]
+    return _axes(entries[max(outer, key=len)].recipe) if outer else (0,)
+
+
+def unwrapped(value: Any, axes: Axes) -> tuple[Any, Axes]:
+    """What any wrappers hold, and the axes of the innermost; `axes` if there is none."""
+    while isinstance(value, Wrapped):
+        value, axes = value.obj, _axes(value.recipe)
+    return value, axes
+
+
+class Allocation(NamedTuple):
+    """How a collator gets from the samples' sizes `(sides, N)` to the cells of a batch.
+
+    Attributes:
+        rules: For each side, the rules of the fields that it may be the length of.
+        axes: How many sides, one after another, are the axes of each field. Those multiply.
+        rounding: What the collator does to every width besides.
+        in_rows: Samples share rows, so they are cut but not rounded.
+    """
+
+    rules: tuple[tuple[WidthRule, ...], ...]
+    axes: tuple[int, ...]
+    rounding: WidthRule
+    in_rows: bool
+
+    @staticmethod
+    def matching(
+        fields: Sequence[FieldSize], sizes: list[int], rounding: WidthRule, in_rows: bool
+    ) -> "Allocation":
+        """Tells by one sample's `fields`, and the `sizes` stated for it, which side is which."""
+        if [length for field in fields for length in field.lengths] == sizes:
+            exact = tuple((rule,) for field in fields for rule in field.rules)
+            return Allocation(exact, tuple(len(f.lengths) for f in fields), rounding, in_rows)
+        blocks = [field for field in fields if len(field.lengths) > 1]
+        rules: list[tuple[WidthRule, ...]] = []
+        axes = []
+        while rest := tuple(sizes[len(rules) :]):
+            block = next((f for f in blocks if f.lengths == rest[: len(f.lengths)]), None)
+            if block is None:
+                rules.append(tuple(f.rules[0] for f in fields if f.lengths[0] == rest[0]))
+            else:
+                rules += [(rule,) for rule in block.rules]
+            axes.append(1 if block is None else len(block.lengths))
+        return Allocation(tuple(rules), tuple(axes), rounding, in_rows)
+
+    def kept(self, sizes: np.ndarray) -> np.ndarray:
+        """What is left of each size after truncation."""
+        return self._each_side(WidthRule.cut, sizes)
+
+    def widths(self, sizes: np.ndarray) -> np.ndarray:
+        """The width to which each size would be padded, were it the largest of its batch."""
+        widths = self.kept(sizes) if self.in_rows else self._each_side(WidthRule.allocated, sizes)
+        return self.rounding.allocated(widths)
+
+    def _each_side(self, apply: Any, sizes: np.ndarray) -> np.ndarray:
+        result = sizes.copy()
+        for side, rules in zip(result, self.rules, strict=True):
+            if rules:
+                side[:] = np.max([apply(rule, side) for rule in rules], axis=0)
+        return result
+
+
+def _entries(collate_fn: Any) -> dict[str, Entry]:
+    function = collate_fn.func if isinstance(collate_fn, partial) else collate_fn
+    return function.entries if isinstance(function, Collator) else {}
+
+
+def _axes(recipe: Recipe) -> Axes:
+    layout = recipe.layout if isinstance(recipe, Tracker) else recipe
+    return layout.padding.axes if isinstance(layout, Pad) else (0,)

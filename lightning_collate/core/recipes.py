@@ -5,15 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lightning_collate.core.arrays import to_torch
-from lightning_collate.core.chaining import Flat, chain_rows
+from lightning_collate.core.arrays import prefer_numpy, row_lengths, to_torch
 from lightning_collate.core.containers import copied
 from lightning_collate.core.errors import Field
-from lightning_collate.core.packing import pack_flat, pack_rows
-from lightning_collate.core.padding import Padding
-from lightning_collate.core.shapes import row_lengths
+from lightning_collate.core.kernels import (
+    Flat,
+    Padding,
+    WidthRule,
+    chain_rows,
+    pack_flat,
+    pack_rows,
+    row_positions,
+)
+from lightning_collate.core.rows import RowLayout
+
+_PLAIN_PADDING = Padding()
 
 
 class Wrapped:
@@ -105,7 +114,7 @@ class Pad(Layout, ArrayRecipe):
         return self.padding.sizes(rows, field)
 
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
-        return replace(self.padding, value=fill, dtype=None).pad_flat(flat, field)
+        return replace(self.padding, value=fill).pad_flat(flat, field)
 
     def with_sizes(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
         return self.padding.pad(rows, field)[:2]
@@ -137,3 +146,99 @@ class Keep(Layout):
 
     def collate_field(self, values: Sequence[Any], field: Field) -> Any:
         return [copied(value, field, row) for row, value in enumerate(values)]
+
+
+@dataclass(frozen=True)
+class InRows(Layout, ArrayRecipe):
+    """Takes the place of a `pad` recipe in one batch whose samples share rows."""
+
+    padding: Padding
+    layout: RowLayout
+
+    def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
+        return self.layout.lengths.copy()
+
+    def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
+        return self._lay(replace(self.padding, value=fill), flat, field)
+
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
+        if limit := self.padding.rules[0].max_length:
+            values = self.padding.cut_rows(values, field, limit)
+        return self._lay(self.padding, chain_rows(values, field, self.padding.dtype), field)
+
+    def _lay(self, padding: Padding, flat: Flat, field: Field) -> Any:
+        padding = replace(padding, rules=(WidthRule(widths=(self.layout.width,)),))
+        return padding.pad_flat(Flat(flat.values, self.layout.used), field)
+
+
+@dataclass(frozen=True)
+class Tracker(ArrayRecipe):
+    """Gives the mask, lengths or other `kind` of `TRACKERS` for a field laid out by `layout`.
+
+    If it `is_bare`, it was given an array with no recipe, and `layout` is only assumed.
+    """
+
+    kind: str
+    layout: Layout
+    is_bare: bool = False
+
+    def view_of(self, layout: Recipe) -> tuple[Any, ...]:
+        """The options of a layout that show in this tracker. Only `pad` has any."""
+        padding = layout.padding if isinstance(layout, Pad) else _PLAIN_PADDING
+        if self.kind in ("lengths", "offsets"):
+            return padding.axes, *[rule.max_length for rule in padding.rules]
+        return padding.axes, padding.rules, padding.left, padding.batch_first
+
+    def agrees_with(self, layout: Recipe) -> bool:
+        """Whether it is right as it is, beside a field of that layout."""
+        if self.kind == "mask" and not isinstance(layout, Pad):
+            return False
+        return self.view_of(layout) == self.view_of(self.layout)
+
+    @property
+    def can_follow_unasked(self) -> bool:
+        """`track_mask8` names a layout of its own, and bare positions or samples lie end to end."""
+        return self.kind not in ("batch", "positions") and self.agrees_with(Pad(_PLAIN_PADDING))
+
+    def following(self, recipe: Recipe, field: Field) -> "Tracker":
+        """The same tracker, for a field that has a recipe of its own."""
+        if recipe is self.layout and not self.is_bare:
+            return self
+        if not isinstance(recipe, Layout):
+            raise field.error(
+                f"track_{self.kind} cannot follow {recipe!r}. Give it the array itself, or a "
+                "field wrapped in pad, chain, pack or keep."
+            )
+        return Tracker(self.kind, recipe)
+
+    def collate_field(self, values: Sequence[Any], field: Field) -> Any:
+        return self.of_sizes(self.layout.sizes(values, field), values, field)
+
+    def of_sizes(self, sizes: np.ndarray, values: Sequence[Any], field: Field) -> Any:
+        if self.kind == "lengths":
+            return torch.from_numpy(sizes.copy())  # on the CPU, where packing wants them
+        if self.kind == "mask" and isinstance(self.layout, Pad):
+            return _on_device_of(values, self.layout.padding.mask(sizes, field))
+        if sizes.ndim > 1:
+            raise field.error(
+                f"track_{self.kind} follows one axis, and this field is padded on "
+                f"{sizes.shape[1]}. Use track_mask or track_lengths."
+            )
+        if self.kind == "offsets":
+            offsets = np.append(0, sizes).cumsum(dtype=np.int32)
+            return _on_device_of(values, torch.from_numpy(offsets))
+        if self.kind == "batch":
+            steps, fill = np.repeat(np.asarray(field.positions, np.int64), sizes), -1
+        elif self.kind == "positions":
+            steps, fill = row_positions(sizes), 0
+        else:
+            steps, fill = np.ones(sizes.sum(), bool), 0
+        flat = Flat(prefer_numpy(_on_device_of(values, torch.from_numpy(steps))), sizes)
+        return self.layout.arrange(flat, fill, field)
+
+
+def _on_device_of(rows: Sequence[Any], tracked: Tensor) -> Tensor:
+    row = rows[0]
+    if isinstance(row, list) and not row:
+        row = max(rows, key=len)
+    return tracked.to(row.device) if isinstance(row, Tensor) and not row.is_cpu else tracked

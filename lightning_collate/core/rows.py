@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_collate.core.chaining import Flat, row_positions
 from lightning_collate.core.errors import Field
-from lightning_collate.core.padding import Padding, prefix_mask
-from lightning_collate.core.widths import WidthRule, positive_int
+from lightning_collate.core.kernels import (
+    Flat,
+    Padding,
+    WidthRule,
+    positive_int,
+    prefix_mask,
+    row_positions,
+)
 from lightning_collate.errors import InputError
 
 RowLength = int | Sequence[int]

@@ -1,26 +1,78 @@
-"""Ready collators for sequences."""
+"""Ready collators for sequences, and their batches.
 
-from collections.abc import Iterable, Sequence
+The batches are NamedTuples, since those survive workers, pinning and device moves.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_collate.core.arrays import first_fraction, prefer_numpy, to_torch
-from lightning_collate.core.batches import PackedBatch, Seq2SeqBatch
-from lightning_collate.core.chaining import Flat, chain_rows
-from lightning_collate.core.columns import Chained
+from lightning_collate.core.arrays import first_fraction, prefer_numpy, stack_values, to_torch
+from lightning_collate.core.containers import split_pairs
 from lightning_collate.core.errors import CollateError, Field
-from lightning_collate.core.packing import PackOrder, pack_flat, pack_rows
-from lightning_collate.core.padding import Padding
-from lightning_collate.core.pairs import integer_labels, split_pairs
-from lightning_collate.core.widths import WidthRule
+from lightning_collate.core.kernels import (
+    Chained,
+    Flat,
+    PackOrder,
+    Padding,
+    WidthRule,
+    chain_rows,
+    pack_flat,
+    pack_rows,
+)
+from lightning_collate.core.rows import RowLength, row_layouts
 
 _right_padding = lru_cache(maxsize=16)(Padding)  # building one takes longer than looking it up
+
+
+class PackedBatch(NamedTuple):
+    """`(sequences, labels)`; the int64 labels `(B,)` are in the order of the samples."""
+
+    sequences: PackedSequence
+    labels: Tensor
+
+
+class Seq2SeqBatch(NamedTuple):
+    """`((X, Y), Y)`: int64, batch first and right-padded. Both Ys are one tensor."""
+
+    inputs: tuple[Tensor, Tensor]
+    targets: Tensor
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Seq2SeqBatch":
+        """With `move` applied to each tensor, and to Y only once."""
+        x, y = map(move, self.inputs)
+        return Seq2SeqBatch((x, y), y if self.targets is self.inputs[1] else move(self.targets))
+
+    def pin_memory(self) -> "Seq2SeqBatch":
+        return self.moved(lambda tensor: tensor.pin_memory())
+
+
+class Seq2SeqRows(NamedTuple):
+    """Pairs in shared rows, all int64. It is no `((X, Y), Y)`, so no model mistakes it for one.
+
+    Attributes:
+        source: `(R, S)` ids.
+        source_positions: `(R, S)`, from 0 in each sentence.
+        source_segments: `(R, S)`, the pair's place in the batch, and -1 on padding.
+        target: `(R, T)` ids to predict.
+        target_positions: `(R, T)`.
+        target_segments: `(R, T)`.
+        decoder_input: `(R, T)`, each target sentence shifted right, after an SOS of its own.
+    """
+
+    source: Tensor
+    source_positions: Tensor
+    source_segments: Tensor
+    target: Tensor
+    target_positions: Tensor
+    target_segments: Tensor
+    decoder_input: Tensor
 
 
 def pad_collate(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
@@ -211,13 +263,62 @@ def _pad_ids(rows: Any, padding: Padding, field: Field) -> Tensor:
 def token_ids(rows: Any, field: Field) -> Flat:
     """Rows of whole numbers, end to end as int64."""
     flat = _widened(rows) if isinstance(rows, Chained) else chain_rows(rows, field)
-    if flat.values.dtype != np.int64:
-        values = to_torch(flat.values)
-        if (step := first_fraction(values)) is not None:
-            row = int(flat.lengths.cumsum().searchsorted(step, side="right"))
-            raise field.error(
-                f"{field.sample(row)} has values that are not whole numbers, so not token ids. "
-                "Use collate with pad() for features."
-            )
-        flat = Flat(prefer_numpy(values.long()), flat.lengths)
-    return flat
+    if flat.values.dtype == np.int64:
+        return flat
+    if not to_torch(flat.values).is_floating_point():
+        return Flat(prefer_numpy(to_torch(flat.values).long()), flat.lengths)
+    rows = list(rows)  # read again, as float32 has rounded the large ids
+    exact = to_torch(chain_rows(rows, field, torch.float64).values)
+    if (step := first_fraction(exact)) is not None:
+        row = int(flat.lengths.cumsum().searchsorted(step, side="right"))
+        raise field.error(
+            f"{field.sample(row)} has values that are not whole numbers, so not token ids. "
+            "Use collate with pad() for features."
+        )
+    return chain_rows(rows, field, torch.int64)
+
+
+def pairs_in_rows(
+    batch: Sequence[Any], row_length: RowLength, pad_id: int = 0, sos_id: int = 1
+) -> Seq2SeqRows:
+    """Lay `(x, y)` pairs of token ids into rows, in order.
+
+    >>> rows = pairs_in_rows([([1, 5, 2], [6, 2]), ([1, 2], [7, 2])], row_length=5)
+    >>> rows.target.tolist(), rows.decoder_input.tolist()
+    ([[6, 2, 7, 2, 0]], [[1, 6, 1, 7, 0]])
+    """
+    field = Field.of(batch)
+    x, y = (token_ids(side, field.child(n)) for n, side in enumerate(split_pairs(batch, field)))
+    sources, targets = row_layouts([x.lengths, y.lengths], row_length)
+    target, positions = targets.lay(y.values, pad_id), targets.positions
+    shifted = target.roll(1, dims=1).masked_fill_(positions == 0, sos_id)
+    return Seq2SeqRows(
+        sources.lay(x.values, pad_id),
+        sources.positions,
+        sources.segments,
+        target,
+        positions,
+        targets.segments,
+        shifted.masked_fill_(~targets.mask, pad_id),
+    )
+
+
+def integer_labels(labels: Any, field: Field) -> Tensor:
+    """Class numbers -> int64 `(B, *)`."""
+    if isinstance(labels, np.ndarray) and labels.dtype == np.int64:
+        return torch.from_numpy(labels)
+    stacked = stack_values(list(labels), field)
+    if not isinstance(stacked, Tensor):
+        raise field.error(f"{field.sample(0)} has the label {labels[0]!r}. Number the classes.")
+    if not stacked.is_floating_point():
+        return stacked.long()
+    rows = [
+        label[None] if isinstance(label, Tensor) else np.asarray(label)[None] for label in labels
+    ]
+    exact = to_torch(chain_rows(rows, field, torch.float64).values)  # stacking may round
+    if (row := first_fraction(exact)) is not None:
+        raise field.error(
+            f"{field.sample(row)} has the label {labels[row]}, which is not a class number. For "
+            "other targets use collate with (pack(x), y)."
+        )
+    return to_torch(chain_rows(rows, field, torch.int64).values)

@@ -1,4 +1,4 @@
-"""The verbs that mark a field of a sample: `pad`, `chain`, `pack` and `keep`."""
+"""The verbs that mark a field of a sample: `pad`, `chain`, `pack`, `keep` and the trackers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, wraps
@@ -9,14 +9,17 @@ import numpy as np
 import torch
 
 from lightning_collate.core.arrays import NUMBERS, describe
-from lightning_collate.core.padding import Padding
-from lightning_collate.core.recipes import Chain, Keep, Pack, Pad, Wrapped, wrap
-from lightning_collate.core.widths import WidthRule
+from lightning_collate.core.kernels import Padding, WidthRule
+from lightning_collate.core.recipes import Chain, Keep, Pack, Pad, Tracker, Wrapped, wrap
 from lightning_collate.errors import InputError
 
 Side = Literal["left", "right"]
 PerAxis = int | Sequence[int]
 Verb = TypeVar("Verb", bound=Callable[..., Wrapped])
+CHAIN = Chain()
+_CHAIN_PRESENT = Chain(allow_missing_keys=True)
+_PACK = Pack()
+_KEEP = Keep()
 
 
 def _quick_without_options(verb: Verb) -> Verb:
@@ -251,7 +254,156 @@ PAD = cast(Pad, pad(None, value=0).recipe)
 PAD8 = cast(Pad, pad(None, multiple=8).recipe)
 PAD2D = cast(Pad, pad(None, axes=(0, 1)).recipe)
 PAD2D8 = cast(Pad, pad(None, axes=(0, 1), multiple=(1, 8)).recipe)
-CHAIN = Chain()
-_CHAIN_PRESENT = Chain(allow_missing_keys=True)
-_PACK = Pack()
-_KEEP = Keep()
+
+
+def track_mask(input: Any) -> Wrapped:
+    """The mask of a padded field: bool `(B, Tmax)`, True on real data.
+
+    Args:
+        input: A wrapped field, whose layout it follows. A bare array follows the field of the
+            sample that pads that same array, and is otherwise taken as `pad(input)`.
+
+    Raises:
+        CollateError: On collating: the field is wrapped in a recipe of your own, or it is
+            unclear which field a bare array belongs to.
+
+    Examples:
+        >>> from lightning_collate import collate, pad
+        >>> collate([track_mask(pad(x, side="left")) for x in ([0, 0], [7])]).tolist()
+        [[True, True], [False, True]]
+    """
+    wrapped = Wrapped()  # `wrap`, without its call: this runs for every sample
+    wrapped.obj, wrapped.recipe = input, _MASK
+    return wrapped
+
+
+def track_mask8(input: Any) -> Wrapped:
+    """The mask of `pad8(input)`: bool `(B, T8)`, True on real data.
+
+    Args:
+        input: An array `(T, *)`.
+
+    Raises:
+        CollateError: On collating: the value is `None`.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_mask8([1, 2, 3])]).int().tolist()
+        [[1, 1, 1, 0, 0, 0, 0, 0]]
+    """
+    return wrap(input, _MASK8)
+
+
+def track_mask2d(input: Any) -> Wrapped:
+    """The mask of `pad2d(input)`: bool `(B, Nmax, Mmax)`, True on real data.
+
+    Args:
+        input: An array `(N, M, *)`.
+
+    Raises:
+        CollateError: On collating: an array lacks the two axes.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_mask2d([[1, 2]]), track_mask2d([[3], [4]])]).int().tolist()
+        [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
+    """
+    return wrap(input, _MASK2D)
+
+
+def track_mask2d8(input: Any) -> Wrapped:
+    """The mask of `pad2d8(input)`: bool `(B, Nmax, M8)`, True on real data.
+
+    Args:
+        input: An array `(N, M, *)`.
+
+    Raises:
+        CollateError: On collating: an array lacks the two axes.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_mask2d8([[1, 2]])]).int().tolist()
+        [[[1, 1, 0, 0, 0, 0, 0, 0]]]
+    """
+    return wrap(input, _MASK2D8)
+
+
+def track_batch(input: Any) -> Wrapped:
+    """Which sample each step belongs to: int64 `(sum of T,)`, or `(B, Tmax)` with -1 on padding.
+
+    Args:
+        input: A wrapped field, whose layout it follows. A bare array is taken as `chain(input)`.
+
+    Raises:
+        CollateError: On collating: the field is padded on several axes, or is wrapped in a recipe
+            of your own.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_batch([5, 6]), track_batch([]), track_batch([7])]).tolist()
+        [0, 0, 2]
+    """
+    return wrap(input, TRACKERS["batch"])
+
+
+def track_lengths(input: Any) -> Wrapped:
+    """The lengths: int64 `(B,)` on the CPU, or `(B, axes)` for a field padded on several axes.
+
+    Args:
+        input: An array `(T, *)`, or a wrapped field, whose truncation it follows.
+
+    Raises:
+        CollateError: On collating: the field is wrapped in a recipe of your own.
+
+    Examples:
+        >>> from lightning_collate import collate, pad
+        >>> collate([track_lengths(pad(x, max_length=2)) for x in ([1, 2, 3], [4])]).tolist()
+        [2, 1]
+    """
+    return wrap(input, TRACKERS["lengths"])
+
+
+def track_offsets(input: Any) -> Wrapped:
+    """Cumulative lengths from 0: int32 `(B + 1,)`, the `cu_seqlens` of attention kernels.
+
+    Args:
+        input: An array `(T, *)`, or a wrapped field, whose truncation it follows.
+
+    Raises:
+        CollateError: On collating: the field is padded on several axes, or is wrapped in a recipe
+            of your own.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_offsets([1, 2, 3]), track_offsets([4, 5])]).tolist()
+        [0, 3, 5]
+    """
+    return wrap(input, TRACKERS["offsets"])
+
+
+def track_positions(input: Any) -> Wrapped:
+    """Each step's position in its sample: int64 `(sum of T,)`, or `(B, Tmax)` with 0 on padding.
+
+    Args:
+        input: A wrapped field, whose layout it follows. A bare array is taken as `chain(input)`.
+
+    Raises:
+        CollateError: On collating: the field is padded on several axes, or is wrapped in a recipe
+            of your own.
+
+    Examples:
+        >>> from lightning_collate import collate
+        >>> collate([track_positions([1, 2, 3]), track_positions([4, 5])]).tolist()
+        [0, 1, 2, 0, 1]
+    """
+    return wrap(input, TRACKERS["positions"])
+
+
+_MASK, _MASK8, _MASK2D, _MASK2D8 = (
+    Tracker("mask", layout, is_bare=True) for layout in (PAD, PAD8, PAD2D, PAD2D8)
+)
+_CHAINED = {
+    kind: Tracker(kind, CHAIN, is_bare=True)
+    for kind in ("batch", "lengths", "offsets", "positions")
+}
+TRACKERS = {"mask": _MASK, **_CHAINED}

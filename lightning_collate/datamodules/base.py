@@ -2,31 +2,32 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from lightning_collate.core.walk import collate
-from lightning_collate.core.widths import WidthRule
+from lightning_collate.core.kernels import WidthRule
 from lightning_collate.datamodules.mixing import mixture_in
-from lightning_collate.datamodules.sizes import allocated_widths, recipe_lengths
+from lightning_collate.datamodules.sizes import allocation_of, recipe_lengths
 from lightning_collate.datamodules.splits import DatasetsBySplit, HeldOutPart, split_of
 from lightning_collate.datamodules.streams import StreamedSplit
 from lightning_collate.datamodules.subclassing import is_users, users_classes
 from lightning_collate.datamodules.unpadded import require_unpadded, sharing_rows
 from lightning_collate.errors import InputError
-from lightning_collate.loading.batch_info import BatchInfo
+from lightning_collate.loading.steps import BatchInfo
 from lightning_collate.loading.identity import UNSHOWN, refuse_changes
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan.batch_plan import BatchPlan
-from lightning_collate.loading.plan.checks import as_widths
+from lightning_collate.loading.plan.batch_plan import as_widths
 from lightning_collate.loading.plan.cost import Cost
-from lightning_collate.loading.plan.position import Position, Shard
-from lightning_collate.loading.plan.quotas import Quotas
-from lightning_collate.loading.streams.feed import Workers
-from lightning_collate.loading.streams.kinds import is_stream
+from lightning_collate.loading.steps import Position
+from lightning_collate.loading.steps import Shard
+from lightning_collate.loading.mixture import Quotas
+from lightning_collate.loading.streams.rank_feed import WorkerOptions as Workers
+from lightning_collate.loading.streams.libraries import is_stream
 from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.migrations import CHECKPOINT_FORMAT, RUN_KEY, migrate_state
 from lightning_collate.migrations import _require_known as require_known_format  # noqa: F401
@@ -206,15 +207,19 @@ class CollateDataModule(DatasetsBySplit):
         if dataset is None or not len(dataset):
             raise InputError(f"there are no {split} samples; the splits are {list(self.datasets)}")
         sizes = self.sizes_of(split)
+        real: dict[str, Any] = {}
         if sizes is not None:
             collator, row_length = self._collator(split), self.row_length_of(split_of(split))
-            in_rows = row_length is not None
-            measured = self._unwrapped(split) if self.max_tokens or in_rows else None
-            sizes = allocated_widths(sizes, measured, collator, in_rows)
+            in_rows, raw = row_length is not None, self._unwrapped(split)
+            rounding = WidthRule.checked(self.pad_multiple, self.pad_widths)
+            allocation = partial(allocation_of, sizes, raw, collator, rounding, in_rows)
+            real = {"real_sizes": sizes, "allocation": allocation}
+            # Only a budget needs the recipes before the first batch.
+            measured = raw if self.max_tokens or in_rows else None
+            sizes = allocation_of(sizes, measured, collator, rounding, in_rows).widths(sizes.T).T
             if in_rows or self.cost == "summed":
                 require_unpadded(dataset, collator, sizes, row_length)
-            sizes = WidthRule.checked(self.pad_multiple, self.pad_widths).allocated(sizes)
-        options = self.plan_options(split_of(split), sizes)
+        options = self.plan_options(split_of(split), sizes) | real
         if split == "train":
             options["weights"] = self._training_weights()
             options["loss_counts"] = self._ask(lambda d: self.sample_loss_counts(d, split), split)

@@ -11,7 +11,7 @@ import numpy as np
 from attrs import field
 
 from lightning_collate.core.rows import RowLength
-from lightning_collate.core.widths import WidthRule
+from lightning_collate.core.kernels import WidthRule
 from lightning_collate.datamodules.subclassing import SubclassableDataModule
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.plan.batch_plan import DEFAULT_RANDOMNESS

@@ -69,7 +69,7 @@ class _FromDatasets(CollateDataModule):
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         column = self.length_fn or self.sizes
-        return None if column is None else read_values(dataset, column, "sizes")
+        return None if column is None else read_values(dataset, column, "sizes", self.collate_fn)
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
         return None if split == "predict" else self._read(dataset, self.labels, "labels")

@@ -8,7 +8,7 @@ from matplotlib.ticker import NullFormatter
 from lightning_collate.core.rows import row_layouts
 from lightning_collate.loading.plan.batch_plan import BatchPlan
 from lightning_collate.loading.plan.cost import Cost
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.steps import Position
 
 REAL, PADDING = ("#3b75af", "#6d9dca"), "#f2b880"  # neighbouring samples differ in shade
 MOST_BATCHES = 101

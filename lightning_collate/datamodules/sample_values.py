@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
 
-from lightning_collate.core.recipes import Wrapped
+from lightning_collate.core.arrays import Axes, axis_sizes
+from lightning_collate.core.errors import Field, naming_samples
+from lightning_collate.core.measure import axes_by_key, unwrapped
 from lightning_collate.datamodules.sizes import StreamedSamples, read_each
 from lightning_collate.errors import InputError, did_you_mean
+from lightning_collate.loading.datasets import by_sample, leaves
 from lightning_collate.loading.mixture import Mixture
 
 # A key, an attribute or a position in the sample; or a function of the sample.
@@ -19,28 +22,33 @@ Option = Literal["sizes", "labels", "weights", "loss_counts"]
 IGNORED_LABEL = -100  # as in `cross_entropy`
 
 
-def read_values(dataset: Any, column: Column | Sequence[Column], option: Option) -> np.ndarray:
-    """The values of `option`, `(N,)`; for several columns, `(N, columns)`.
+def read_values(
+    dataset: Any, column: Column | Sequence[Column], option: Option, collator: Any = None
+) -> np.ndarray:
+    """The values of `option`, `(N,)`; for several columns or padded axes, `(N, sides)`.
 
-    Where a column holds sequences, its `sizes` are their lengths, and its `loss_counts` their
-    entries other than -100.
+    Where a column holds sequences, its `loss_counts` are their entries other than -100. Its `sizes`
+    are their lengths on the axes that its wrapper or `collator` pads, by default the first.
     """
     if callable(column):
         return _as_array(read_each(dataset, column), option)
     if not isinstance(column, str | int):
-        return np.stack([read_values(dataset, each, option) for each in column], axis=1)
+        return np.column_stack([read_values(dataset, each, option, collator) for each in column])
     if isinstance(dataset, Mixture):
-        return np.concatenate([read_values(d, column, option) for d in dataset.sources if len(d)])
-    if isinstance(dataset, StreamedSamples) and option == "sizes":
+        sources = [source for source in dataset.sources if len(source)]
+        return np.concatenate([read_values(each, column, option, collator) for each in sources])
+    axes = axes_by_key(collator, str(column))
+    if axes == (0,) and isinstance(dataset, StreamedSamples) and option == "sizes":
         with suppress(AttributeError, LookupError, TypeError):  # else the long way, which says why
             values = [sample[column] for sample in dataset]
             if set(map(type, values)) <= {list, np.ndarray, torch.Tensor}:
                 return np.fromiter(map(len, values), np.int64, len(values))
-    if isinstance(dataset, Subset) and _is_arrow_column(dataset.dataset, column, option):
-        return _through_arrow(dataset.dataset, str(column), option)[np.asarray(dataset.indices)]
-    if _is_arrow_column(dataset, column, option):
-        return _through_arrow(dataset, str(column), option)
-    return _as_array(read_each(dataset, lambda sample: _value(sample, column, option)), option)
+    elif axes == (0,):
+        found = leaves(dataset, unchanged=True)
+        if all(_is_arrow_column(leaf.dataset, column, option) for leaf in found):
+            return np.asarray(by_sample(found, partial(_through_arrow, name=column, option=option)))
+    read = partial(_value, column=column, option=option, axes=axes)
+    return _as_array(read_each(dataset, read), option)
 
 
 def _as_array(values: list[Any], option: Option) -> np.ndarray:
@@ -53,7 +61,8 @@ def _as_array(values: list[Any], option: Option) -> np.ndarray:
         raise InputError(f"{option} must give as many numbers for every sample") from None
 
 
-def _value(sample: Any, column: str | int, option: Option) -> Any:
+def _value(sample: Any, column: str | int, option: Option, axes: Axes = (0,)) -> Any:
+    sample, axes = unwrapped(sample, axes)
     try:
         if isinstance(column, str) and not isinstance(sample, Mapping):
             value: Any = getattr(sample, column)
@@ -62,14 +71,19 @@ def _value(sample: Any, column: str | int, option: Option) -> Any:
     except (AttributeError, LookupError, TypeError):
         hint = did_you_mean(str(column), map(str, sample)) if isinstance(sample, Mapping) else ""
         raise InputError(f"{option}={column!r}: the samples have no such column{hint}") from None
-    while isinstance(value, Wrapped):
-        value = value.obj
+    value, axes = unwrapped(value, axes)
     has_axes = getattr(value, "ndim", 0) > 0
     if not (has_axes or isinstance(value, list | tuple)):
         return value.item() if hasattr(value, "item") else value
     if option not in ("sizes", "loss_counts"):
         raise InputError(f"{option}={column!r} holds sequences; give a function that picks a value")
-    return len(value) if option == "sizes" else int((np.asarray(value) != IGNORED_LABEL).sum())
+    if option == "loss_counts":
+        return int((np.asarray(value) != IGNORED_LABEL).sum())
+    if axes == (0,):
+        return len(value)
+    with naming_samples(lambda _: "a sample"):
+        lengths = axis_sizes([value], Field(str(column), [0]), axes)[0].tolist()
+    return lengths if len(lengths) > 1 else lengths[0]
 
 
 def _is_arrow_column(dataset: Any, column: str | int, option: Option) -> bool:
@@ -87,7 +101,7 @@ def _is_arrow_column(dataset: Any, column: str | int, option: Option) -> bool:
     )
 
 
-def _through_arrow(dataset: Any, name: str, option: Option) -> np.ndarray:
+def _through_arrow(dataset: Any, name: Any, option: Option) -> np.ndarray:
     stored = dataset.data.column(name)
     # The rows of a shuffled, filtered or split table. The public way to apply them copies the
     # column row by row, which takes a hundred times as long.

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from lightning_collate.core.measure import measure, recipes_of
+from lightning_collate.core.measure import Allocation, measure
 from lightning_collate.core.recipes import Chain, Pack, Pad
-from lightning_collate.core.widths import WidthRule
+from lightning_collate.core.kernels import WidthRule
 from lightning_collate.errors import InputError
-from lightning_collate.loading.plan.checks import as_widths
 from lightning_collate.loading.seeding import globals_restored, seed_globals
 from lightning_collate.storage.flat import FlatDataset
 
@@ -31,11 +30,12 @@ def read_each(dataset: Any, read: Callable[[Any], Any], count: int | None = None
 
 
 def recipe_lengths(dataset: Any, collator: Any, in_rows: bool) -> list[list[int]]:
-    """The length of each padded field of each sample and, unless `in_rows`, each unpadded one."""
+    """Each sample's length on every padded axis and, unless `in_rows`, in every unpadded field."""
     sized = Pad if in_rows else (Pad, Pack, Chain)
 
     def of_sample(sample: Any) -> list[int]:
-        return [size for recipe, size in recipes_of(sample, collator) if isinstance(recipe, sized)]
+        fields = [field for field in measure(sample, collator) if isinstance(field.recipe, sized)]
+        return [length for field in fields for length in field.lengths]
 
     lengths = read_each(dataset, of_sample)
     if not lengths[0]:
@@ -44,28 +44,14 @@ def recipe_lengths(dataset: Any, collator: Any, in_rows: bool) -> list[list[int]
     return lengths
 
 
-def allocated_widths(sizes: Any, dataset: Any, collator: Any, in_rows: bool) -> np.ndarray:
-    """`sizes`, cut and rounded as the recipes in the first sample of `dataset` say, if given.
+def allocation_of(
+    sizes: np.ndarray, dataset: Any, collator: Any, rounding: WidthRule, in_rows: bool
+) -> Allocation:
+    """What becomes of the `(N, sides)` sizes, by the recipes in the first sample of `dataset`.
 
-    In shared rows a sample is cut, but not rounded.
+    With no `dataset`, no sample is read, and only `rounding` applies.
     """
-    sides = as_widths(sizes)
-    return widths_under(width_rules(sides, dataset, collator), sides, in_rows).T
-
-
-def width_rules(sides: np.ndarray, dataset: Any, collator: Any) -> list[list[WidthRule]]:
-    """For each of the `(sides, N)` sizes, the rules of the fields that it may be the length of."""
     fields = []
     if dataset is not None and not isinstance(dataset, FlatDataset):
         fields = read_each(dataset, lambda sample: measure(sample, collator), count=1)[0]
-    if [length for length, _ in fields] == sides[:, 0].tolist():
-        return [[rule] for _, rule in fields]
-    return [[rule for length, rule in fields if length == side[0]] for side in sides]
-
-
-def widths_under(rules: list[list[WidthRule]], sides: np.ndarray, in_rows: bool) -> np.ndarray:
-    widths = sides.copy()
-    for side, own in zip(widths, rules, strict=True):
-        if own:
-            side[:] = np.max([(r.cut if in_rows else r.allocated)(side) for r in own], axis=0)
-    return widths
+    return Allocation.matching(fields, sizes[0].tolist(), rounding, in_rows)

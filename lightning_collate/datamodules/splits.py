@@ -15,7 +15,7 @@ from lightning_collate.datamodules.subclassing import PLAIN, is_users, users_cla
 from lightning_collate.errors import InputError
 from lightning_collate.loading.loader import require_indexable
 from lightning_collate.loading.seeding import globals_restored
-from lightning_collate.loading.streams.kinds import is_stream
+from lightning_collate.loading.streams.libraries import is_stream
 from lightning_collate.storage.fingerprint import input_keys
 from lightning_collate.storage.folds import Fold, hold_out
 

@@ -12,24 +12,24 @@ from lightning_collate.core.collator import Collator
 from lightning_collate.core.measure import recipes_of
 from lightning_collate.core.sequences import pad_and_pack, pad_batch
 from lightning_collate.core.walk import collate
-from lightning_collate.core.widths import WidthRule
+from lightning_collate.core.kernels import WidthRule
 from lightning_collate.datamodules.sizes import (
     StreamedSamples,
+    allocation_of,
     recipe_lengths,
-    width_rules,
-    widths_under,
 )
 from lightning_collate.datamodules.unpadded import require_unpadded
 from lightning_collate.errors import InputError
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan import checks
 from lightning_collate.loading.plan.cost import Cost, RowCost
-from lightning_collate.loading.plan.position import Shard
-from lightning_collate.loading.streams.kinds import as_stream
+from lightning_collate.loading.steps import Shard
+from lightning_collate.loading.streams.libraries import as_stream
 from lightning_collate.loading.streams.plain import PlainStream
 from lightning_collate.loading.streams.plan import StreamPlan
-from lightning_collate.loading.streams.source import Source, read_head
-from lightning_collate.loading.streams.windows import WindowRules
+from lightning_collate.loading.streams.reading import TriedStream as Source
+from lightning_collate.loading.streams.reading import read_head
+from lightning_collate.loading.streams.plan import WindowRules
 from lightning_collate.storage.fingerprint import fingerprint
 
 if TYPE_CHECKING:
@@ -80,7 +80,8 @@ class StreamedSplit:
         widths, _, units = measure(self.head)
         options = datamodule.plan_options(split, widths.T if measure.has_sizes else None)
         budget = options["batch_size"], options["max_tokens"]
-        cost = checks.as_cost(options["cost"], options["row_length"], *budget, sides=len(widths))
+        axes = measure.planned.axes if measure.planned else ()
+        cost = checks.as_cost(options["cost"], options["row_length"], *budget, len(widths), axes)
         if type(cost) is not Cost:
             if not measure.has_sizes:
                 raise InputError("cost needs sizes: pass sizes=, or override sample_sizes")
@@ -102,6 +103,7 @@ class StreamedSplit:
             training=options["training"],
             window=self._window(datamodule.window, rules, widths),
             head_sizes=measure.sizes(self.head).T if measure.has_sizes else None,  # type: ignore[union-attr]
+            allocation=measure.allocation,
             collator_may_draw=_may_draw(collator, self.head[0]),
             stated_window=datamodule.window,
             oversized=options["oversized"],
@@ -133,7 +135,7 @@ class StreamedSplit:
 
 def _samples_a_batch(cost: Cost, widths: np.ndarray) -> float:
     """About, going by the `(sides, N)` widths of the head."""
-    fitting = max(1.0, (cost.max_tokens or np.inf) / max(1, widths.sum(axis=0).mean()))
+    fitting = max(1.0, (cost.max_tokens or np.inf) / max(1, cost.row_cells(widths).mean()))
     return fitting if isinstance(cost, RowCost) else min(fitting, cost.max_rows)
 
 
@@ -142,7 +144,7 @@ def _may_draw(collator: Any, sample: Any) -> bool:
     function = collator.func if isinstance(collator, partial) else collator
     if function is not collate and type(function) is not Collator:
         return function not in (pad_batch, pad_and_pack)
-    modules = (type(recipe).__module__ for recipe, _ in recipes_of(sample, function))
+    modules = (type(recipe).__module__ for recipe in recipes_of(sample, function))
     return not all(module.startswith("lightning_collate.") for module in modules)
 
 
@@ -155,23 +157,28 @@ class _Measure:
         self.split, self.collator = split, collator
         self.in_rows = datamodule.row_length_of(split) is not None
         self.is_budgeted = bool(datamodule.max_tokens) or self.in_rows
-        self.rounding = WidthRule.checked(datamodule.pad_multiple, datamodule.pad_widths)
+        rounding = WidthRule.checked(datamodule.pad_multiple, datamodule.pad_widths)
         sizes = self.sizes(head)
         self.has_sizes, self.has_loss_counts = sizes is not None, self._units(head) is not None
-        measured = head if self.is_budgeted else None
-        self.rules = [] if sizes is None else width_rules(sizes, measured, collator)
+        self.allocation = self.planned = None
+        if sizes is not None:
+            self.allocation = partial(
+                allocation_of, sizes.T, head, collator, rounding, self.in_rows
+            )
+            # Only a budget needs the recipes before the first batch.
+            measured = head if self.is_budgeted else None
+            self.planned = allocation_of(sizes.T, measured, collator, rounding, self.in_rows)
 
     def __call__(self, samples: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         samples = StreamedSamples(samples)
         sizes, units = self.sizes(samples), self._units(samples)
         ones = np.ones(len(samples), np.int64)
         units = ones if units is None else checks.as_loss_counts(units, len(samples))
-        if sizes is None:
+        if sizes is None or self.planned is None:
             return ones[None], 0 * ones, units
-        if len(sizes) != len(self.rules):
+        if len(sizes) != len(self.planned.rules):
             raise InputError("sample sizes must all have the same number of sides")
-        widths = self.rounding.allocated(widths_under(self.rules, sizes, self.in_rows))
-        return widths, sizes.sum(axis=0), units
+        return self.planned.widths(sizes), sizes.sum(axis=0), units
 
     def sizes(self, samples: list[Any]) -> np.ndarray | None:
         """`(sides, N)`"""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_collate.core.columns import Chained
+from lightning_collate.core.kernels import Chained
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.errors import InputError
 from lightning_collate.loading.identity import UNSHOWN

@@ -10,10 +10,10 @@ import numpy as np
 
 from lightning_collate.core.collator import Collator
 from lightning_collate.core.containers import family, parts_of
-from lightning_collate.core.measure import recipes_of
+from lightning_collate.core.measure import measure, recipes_of
 from lightning_collate.core.recipes import Pad
 from lightning_collate.core.rows import RowLength, for_each_side
-from lightning_collate.core.trackers import Tracker
+from lightning_collate.core.recipes import Tracker
 from lightning_collate.core.walk import collate
 from lightning_collate.errors import InputError
 from lightning_collate.loading.seeding import globals_restored, seed_globals
@@ -69,8 +69,9 @@ def _check_recipes(
     dataset: Any, collator: Collate, sizes: np.ndarray, row_length: RowLength | None
 ) -> None:
     for index in np.linspace(0, len(sizes) - 1, CHECKED_SAMPLES, dtype=int).tolist():
-        recipes = recipes_of(dataset[index], collator)
-        padded = [r.padding.rules[0].cut(length) for r, length in recipes if isinstance(r, Pad)]
+        sample = dataset[index]
+        fields = [field for field in measure(sample, collator) if isinstance(field.recipe, Pad)]
+        padded = [field.rules[0].cut(field.lengths[0]) for field in fields]
         if padded and row_length is None:
             raise InputError("cost=summed counts no padding, and these samples have a padded field")
         if max(padded, default=0) > sizes[index].max():
@@ -78,9 +79,7 @@ def _check_recipes(
                 f"sample {index} has a padded field of length {max(padded)}, and the sizes "
                 f"{sizes[index].tolist()}: for shared rows, give one size for each padded field"
             )
-    kinds = {recipe.kind for recipe, _ in recipes if isinstance(recipe, Tracker)}
-    entries = collator.entries.values() if isinstance(collator, Collator) else ()
-    kinds |= {tracker.kind for entry in entries for tracker in entry.trackers.values()}
+    kinds = {recipe.kind for recipe in recipes_of(sample, collator) if isinstance(recipe, Tracker)}
     if padded and not kinds & {"batch", "positions", "offsets", "lengths"}:
         warnings.warn(
             "samples share rows, and nothing in the batch tells them apart, so a model would mix "

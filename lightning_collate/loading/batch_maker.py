@@ -1,6 +1,6 @@
 """Makes the batch for one step of a plan, in a worker or in the main process."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,8 @@ from torch.utils.data import Dataset, Subset
 
 from lightning_collate.core.errors import naming_samples
 from lightning_collate.core.sequences import pad_and_pack, pad_batch
-from lightning_collate.loading.plan.batch_plan import Step
+from lightning_collate.loading.datasets import wrapped_datasets
+from lightning_collate.loading.steps import Step
 from lightning_collate.loading.seeding import derive_seed, globals_restored, seed_globals
 
 
@@ -23,6 +24,10 @@ class Staged:
 
     def __call__(self, samples: Any) -> Any:
         return self.finish(self.collate(samples))
+
+    def deliver(self, batch: Any, step: Step) -> Any:
+        """Runs last, after any pinning, in the thread that asked for the batch."""
+        return batch
 
 
 class BatchMaker:
@@ -64,10 +69,7 @@ def _epoch_receivers(dataset: Any) -> Iterator[Any]:
     if hasattr(dataset, "set_epoch"):
         yield dataset
         return
-    inner = getattr(dataset, "datasets", None)
-    inner = list(inner.values()) if isinstance(inner, Mapping) else inner
-    parts = list(inner) if isinstance(inner, list | tuple) else []
-    for part in parts + ([dataset.dataset] if hasattr(dataset, "dataset") else []):
+    for part in wrapped_datasets(dataset):
         yield from _epoch_receivers(part)
 
 

@@ -1,23 +1,29 @@
 """A DataLoader that follows a `BatchPlan`, and continues exactly where it stopped."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_collate.core.arrays import is_array
+from lightning_collate.core.recipes import Wrapped
 from lightning_collate.core.walk import collate
 from lightning_collate.errors import InputError, require_count
-from lightning_collate.loading.batch_info import BatchInfo, loss_scale
-from lightning_collate.loading.batch_maker import BatchMaker
+from lightning_collate.loading.batch_maker import BatchMaker, Staged
 from lightning_collate.loading.identity import refuse_changes
 from lightning_collate.loading.mixture import Mixture
-from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
-from lightning_collate.loading.plan.position import Position
-from lightning_collate.loading.random_sizes import warn_of_random_sizes
+from lightning_collate.loading.plan.batch_plan import BatchPlan
+from lightning_collate.loading.seeding import globals_restored, seed_globals
+from lightning_collate.loading.steps import BatchInfo, Position, Step, loss_scale
 from lightning_collate.loading.transport import pinned
 from lightning_collate.loading.workers import WorkerPool
+
+SAMPLES_TRIED = 16
 
 
 class ResumableLoader(DataLoader[Any]):
@@ -120,13 +126,13 @@ class ResumableLoader(DataLoader[Any]):
         return state["plan"], self.plan.identity
 
     def _require_same(self, state: dict[str, Any]) -> None:
+        self.plan.continue_from(state["plan"])
         refuse_changes(*self._identity(state))
 
     def _record_indices(self) -> None:
         if not isinstance(self.batch_sampler, _PlanBatches):
-            list(
-                self.batch_sampler or ()
-            )  # Lightning's wrapper keeps them for BasePredictionWriter
+            # Lightning's wrapper keeps the indices that pass through it for BasePredictionWriter.
+            list(self.batch_sampler or ())
 
     def _next_position(self) -> Position:
         own = Position(self._position.epoch + 1) if self._started else self._position
@@ -142,8 +148,17 @@ class ResumableLoader(DataLoader[Any]):
             warn_of_random_sizes(self.dataset, self.plan)
         if self.num_workers and in_workers:
             self._workers = self._workers or WorkerPool(self._maker, self)
-            yield from self._workers.run(steps)
+            batches = self._workers.run(steps)
+        else:
+            batches = self._made_here(steps)
+        if not isinstance(self.collate_fn, Staged):
+            yield from batches
             return
+        with closing(batches):  # or an epoch that is left early would keep its workers
+            for step, batch in zip(steps, batches, strict=True):
+                yield self.collate_fn.deliver(batch, step)
+
+    def _made_here(self, steps: list[Step]) -> Generator[Any, None, None]:
         pinning = self.pin_memory and torch.cuda.is_available()
         if steps:
             self._maker.set_epoch(steps[0].epoch)
@@ -181,3 +196,34 @@ def require_indexable(dataset: Any) -> None:
             "cannot index it: give it __len__ and __getitem__, or give an IterableDataset to "
             "CollateDataModule.from_datasets, which streams it"
         )
+
+
+def warn_of_random_sizes(dataset: Any, plan: BatchPlan) -> None:
+    """Reads a few samples twice. A plan that was given their largest sizes is fine."""
+    with globals_restored():
+        for index in plan.kept[:: -(-len(plan.kept) // SAMPLES_TRIED)].tolist():
+            draws = []
+            for seed in (2 * index, 2 * index + 1):
+                seed_globals(seed)
+                draws.append(list(_extents(dataset[index])))
+            drawn = [max(pair) for pair in zip(*draws, strict=False) if pair[0] != pair[1]]
+            if max(drawn, default=0) > (planned := plan.widths[:, index].max()):
+                warnings.warn(
+                    f"batches will exceed their budget: the Dataset's __getitem__ gives sample "
+                    f"{index} a random length ({max(drawn)}, where {planned} was planned). Give "
+                    "each sample's largest possible length as its size, with sizes= or "
+                    "sample_sizes.",
+                    stacklevel=2,
+                )
+                return
+
+
+def _extents(value: Any) -> Iterator[int]:
+    """The size of each axis of each array in a sample."""
+    if isinstance(value, Wrapped):
+        yield from _extents(value.obj)
+    elif is_array(value):
+        yield from [len(value)] if isinstance(value, list) else np.shape(value)
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _extents(part)

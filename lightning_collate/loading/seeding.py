@@ -2,11 +2,13 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+CHUNK = 2**15  # samples at a time: temporaries then stay in the processor's cache
 
 
 def derive_seed(*key: int | str) -> int:
@@ -37,3 +39,21 @@ def globals_restored() -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
+
+
+def shuffled(count: int, random: np.random.Generator) -> np.ndarray:
+    # Built on plain uniforms: NumPy may change `permutation`, and a resume must not notice.
+    return order_by(lambda chunk: random.random(chunk.stop - chunk.start), count)
+
+
+def order_by(keys_of: Callable[[slice], np.ndarray], count: int) -> np.ndarray:
+    """A stable argsort of keys from 0 to 1. Sorting key and index as one integer is faster."""
+    index_bits = count.bit_length()
+    packed = np.empty(count, np.int64)
+    for start in range(0, count, CHUNK):
+        chunk = slice(start, min(start + CHUNK, count))
+        keys = (keys_of(chunk) * 2.0 ** (62 - index_bits)).astype(np.int64)
+        packed[chunk] = keys << index_bits | np.arange(chunk.start, chunk.stop)
+    packed.sort()
+    packed &= (1 << index_bits) - 1
+    return packed

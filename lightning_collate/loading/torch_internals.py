@@ -5,18 +5,21 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data._utils import worker as worker_module
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data._utils.worker import ManagerWatchdog
 
 __all__ = [
     "ManagerWatchdog",
+    "first_ranks_value",
     "offer_to_teardown",
     "pin_memory",
     "posing_as_worker",
     "shared_bytes",
     "stop_workers",
     "was_stopped",
+    "workers_of",
 ]
 
 
@@ -30,6 +33,18 @@ def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
     for worker in iterator._workers:
         worker.kill()  # at exit torch leaves them to a SIGTERM, which ours ignore
+
+
+def workers_of(iterator: Any) -> list[Any]:
+    """The worker processes of a DataLoader's iterator, unless it has ended them itself."""
+    return [] if iterator._shutdown else iterator._workers
+
+
+def first_ranks_value(key: str, value: str) -> str:
+    """What the first rank to come here gave for `key`. Unlike a collective, it waits for none."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return value
+    return dist.distributed_c10d._get_default_store().compare_set(key, "", value).decode()
 
 
 def offer_to_teardown(loader: Any, iterator: Any) -> None:

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from lightning_collate.core.mixup_loss import mixup_loss
+from lightning_collate.core.mixup import mixup_loss
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError
 from lightning_collate.models.class_results import ClassResults, classified

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from sacrebleu import BLEU, CHRF
 from torch import Tensor, nn
 
-from lightning_collate.core.pair_rows import Seq2SeqRows
+from lightning_collate.core.sequences import Seq2SeqRows
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from lightning_collate.core.columns import Chained
+from lightning_collate.core.kernels import Chained
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.storage.cache import file_digest
 

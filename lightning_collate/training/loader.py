@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from lightning_collate.loading.batch_info import BatchInfo
+from lightning_collate.loading.steps import BatchInfo
 from lightning_collate.loading.loader import ResumableLoader
-from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.plan.batch_plan import BatchPlan
+from lightning_collate.loading.steps import Step
+from lightning_collate.loading.steps import Position
 from lightning_collate.training.context import LoaderContext
 from lightning_collate.training.data_wait import timed
 from lightning_collate.training.mixture_log import log_planned_shares

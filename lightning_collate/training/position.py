@@ -16,9 +16,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_collate.errors import InputError
-from lightning_collate.loading.batch_info import BatchInfo, loss_scale
-from lightning_collate.loading.plan.batch_plan import BatchPlan, Step
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.steps import BatchInfo
+from lightning_collate.loading.steps import loss_scale
+from lightning_collate.loading.plan.batch_plan import BatchPlan
+from lightning_collate.loading.steps import Step
+from lightning_collate.loading.steps import Position
 from lightning_collate.training import lightning_internals as internals
 from lightning_collate.training import schedulers
 from lightning_collate.training.shards import require_same_plan_on_all_ranks

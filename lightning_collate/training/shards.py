@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 
 from lightning_collate.errors import InputError
 from lightning_collate.loading.plan.batch_plan import BatchPlan
-from lightning_collate.loading.plan.position import Shard
+from lightning_collate.loading.steps import Shard
 
 
 def shard_of(trainer: Trainer) -> Shard:

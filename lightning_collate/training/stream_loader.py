@@ -9,12 +9,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_collate.errors import InputError
-from lightning_collate.loading.batch_info import BatchInfo
+from lightning_collate.loading.steps import BatchInfo
 from lightning_collate.loading.identity import refuse_changes
-from lightning_collate.loading.plan.position import Position
-from lightning_collate.loading.streams.feed import Feed, Workers
+from lightning_collate.loading.steps import Position
+from lightning_collate.loading.streams.rank_feed import Feed
+from lightning_collate.loading.streams.rank_feed import WorkerOptions as Workers
 from lightning_collate.loading.streams.loader import State, StreamLoader
-from lightning_collate.loading.streams.place import Place
+from lightning_collate.loading.streams.rank_feed import StreamProgress as Place
 from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.training import lightning_internals as internals
 from lightning_collate.training.context import LoaderContext

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lightning_collate as lc
-from lightning_collate.core.flat_samples import collate_flat
-from lightning_collate.core.walk import Walk
+from lightning_collate.core.walk import Walk, collate_flat
 
 ROWS = [torch.arange, np.arange, lambda n: list(range(n)), lambda n: torch.ones(n, 2).bfloat16()]
 OPTIONS = [{}, {"side": "left", "value": 7}, {"max_length": 2}, {"batch_first": False}]
@@ -40,6 +39,10 @@ def outcome(collate, samples):
     return [(key, value.dtype, value.shape, value.tolist()) for key, value in batch.items()]
 
 
+def walked(samples):
+    return Walk(samples, {}).run()
+
+
 def wrapped_samples(lengths, make, options):
     samples = []
     for n in lengths:
@@ -50,7 +53,7 @@ def wrapped_samples(lengths, make, options):
             "again": lc.track_mask(row),
             "own": lc.track_mask(x),
         }
-        trackers |= {"other": lc.track_mask(other), "n": lc.track_lengths(x)}
+        trackers |= {"other": lc.track_mask(lc.pad(other)), "n": lc.track_lengths(x)}
         chained = {"chained": lc.chain(row), "batch": lc.track_batch(row)}
         samples.append({"before": lc.track_mask(row), "x": x, **trackers, **chained, "y": n})
     return samples
@@ -59,12 +62,14 @@ def wrapped_samples(lengths, make, options):
 @given(LENGTHS, st.sampled_from(ROWS), st.sampled_from(OPTIONS))
 def test_a_field_is_as_it_would_be_alone(lengths, make, options):
     def one_by_one(samples):
+        for sample in samples:  # a bare mask is that of the field beside it
+            sample |= dict.fromkeys(("before", "mask", "again"), sample["own"])
         return {key: lc.collate([sample[key] for sample in samples]) for key in samples[0]}
 
     samples = wrapped_samples(lengths, make, options)
-    assert collate_flat(samples, {}, Walk()) is not None
-    expected = outcome(one_by_one, samples)
-    assert outcome(lc.collate, samples) == outcome(Walk().run, samples) == expected
+    assert collate_flat(Walk(samples, {})) is not None
+    expected = outcome(one_by_one, list(map(dict, samples)))
+    assert outcome(lc.collate, samples) == outcome(walked, samples) == expected
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -75,9 +80,9 @@ def test_the_shortcut_gives_the_walks_batch_or_error(fault, lengths, make, optio
         return [FAULTS[fault](s) if i == place else s for i, s in enumerate([*samples, samples[0]])]
 
     samples = spoilt(wrapped_samples(lengths, make, options))
-    assert outcome(lc.collate, samples) == outcome(Walk().run, samples)
+    assert outcome(lc.collate, samples) == outcome(walked, samples)
     samples = [tuple(s.values()) if isinstance(s, dict) else s for s in samples]
-    assert outcome(lc.collate, samples) == outcome(Walk().run, samples)
+    assert outcome(lc.collate, samples) == outcome(walked, samples)
 
     fields = {"z": {"mask": "z_mask"}, "x": options | {"mask": "x_mask", "lengths": "n"}}
     quick, walking = lc.Collator(fields), lc.Collator(fields)

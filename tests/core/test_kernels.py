@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from torch.nn.utils import rnn
 
 import lightning_collate as lc
-from lightning_collate.core.columns import Chained, Columns
+from lightning_collate.core.kernels import Chained, ColumnBatch, WidthRule
 from lightning_collate.core.measure import measure
-from lightning_collate.core.widths import WidthRule
 from lightning_collate.errors import InputError
 
 LENGTHS = st.lists(st.integers(0, 9), min_size=1, max_size=5)
@@ -89,12 +88,12 @@ def test_pack_padded_sequence_refuses(shape, lengths):
 def test_columns_give_what_samples_give(lengths):
     lengths = np.array(lengths) + 1
     ids = Chained(np.arange(lengths.sum(), dtype=np.int32), lengths)
-    pairs = Columns(ids, ids)
+    pairs = ColumnBatch(ids, ids)
     batch = lc.pad_batch(pairs, 7, widths=[4, 16])
     torch.testing.assert_close(batch, lc.pad_batch(list(pairs), 7, widths=[4, 16]))
     assert batch.targets is batch.inputs[1] and batch.targets.dtype == torch.int64
     assert batch.targets.shape[1] == WidthRule(widths=(4, 16)).allocated(lengths).max()
-    labelled = Columns(ids, np.arange(len(lengths)))
+    labelled = ColumnBatch(ids, np.arange(len(lengths)))
     fast, plain = lc.pad_and_pack(labelled), lc.pad_and_pack(list(labelled))
     torch.testing.assert_close(fast, plain, check_dtype=False)
     assert fast.sequences.data.dtype == torch.int64
@@ -132,7 +131,7 @@ def test_masks_follow_their_field_to_its_device():
 def test_the_budget_sees_what_is_allocated():
     collator = lc.Collator({"y": {"max_length": 2}, "x": {"widths": [4, 8], "mask": "m"}})
     sample = {"x": [1] * 5, "y": [1] * 3, "z": lc.chain([1])}
-    assert [(n, rule.allocated(n)) for n, rule in measure(sample, collator)] == [
+    assert [(n, rule.allocated(n)) for *_, (n,), (rule,) in measure(sample, collator)] == [
         (3, 2),
         (5, 8),
         (1, 1),

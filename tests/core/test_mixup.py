@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from lightning_collate import CollateError, MixupCollator, mixup_loss
-from lightning_collate.core.mixup_targets import soft_targets
+from lightning_collate.core.mixup import soft_targets
 
 
 def samples_of(count, side=4, dtype=torch.float32):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lightning_collate import BatchPlan, InputError
 from lightning_collate.core.rows import row_layouts
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.steps import Position
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -105,7 +105,7 @@ def test_row_mates_are_new_each_epoch(lengths):
 
 
 def test_much_data_keeps_its_rows_of_sizes_and_still_gets_new_mates(monkeypatch):
-    monkeypatch.setattr("lightning_collate.loading.plan.row_epochs.MANY_SAMPLES", 100)
+    monkeypatch.setattr("lightning_collate.loading.plan.row_packing.MANY_SAMPLES", 100)
     lengths = np.append(LENGTHS % 20 + 5, 99)
     plan, again = (BatchPlan(lengths, batch_size=1, row_length=64) for _ in range(2))
     first, second = ([tuple(s.indices) for s in plan.steps(Position(e))] for e in (0, 1))

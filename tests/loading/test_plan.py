@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from lightning_collate import BatchPlan, InputError
 from lightning_collate.loading.plan.cost import Cost
-from lightning_collate.loading.plan.cut import cut_by_budget
-from lightning_collate.loading.plan.position import Position, StepsRun
+from lightning_collate.loading.steps import Position, StepsRun
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -114,7 +113,7 @@ def test_the_budget_cut_is_as_good_as_a_naive_one(sizes, budget, max_samples, in
             naive.append([])
         naive[-1].append(index)
     widths = np.array(sizes).T
-    spans = cut_by_budget(widths, budget, max_samples)
+    spans = Cost(max_samples, budget).cut(widths)
     batches = [list(range(*span)) for span in spans]
     assert flat([batches]) == list(range(len(sizes)))
     assert len(naive) <= len(batches) <= len(naive) + 1

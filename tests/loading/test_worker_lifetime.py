@@ -55,3 +55,30 @@ def test_workers_end_with_the_trainers_run_and_start_again(fails):
         trainer.fit(Failing(), datamodule)
     assert set(multiprocessing.active_children()) <= before
     assert len(list(trainer.train_dataloader)) == 5
+
+
+class Fatal(torch.utils.data.Dataset):
+    main = os.getpid()
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index == 30 and os.getpid() != self.main:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index
+
+
+class FatalStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return map(Fatal().__getitem__, range(40))
+
+
+@pytest.mark.parametrize("data", [Fatal(), FatalStream()])
+@pytest.mark.parametrize("step_seconds", [0, 0.1])
+def test_a_killed_worker_is_named_in_one_line(data, step_seconds):
+    datamodule = lc.CollateDataModule.from_datasets(data, batch_size=4, num_workers=1)
+    loader = datamodule.train_dataloader()
+    with pytest.raises(lc.InputError, match="^a data worker was killed, as for lack of memory"):
+        for _ in loader:
+            time.sleep(step_seconds)

@@ -4,7 +4,7 @@ from lightning.pytorch import Callback
 from toys import make_trainer
 
 import lightning_collate as lc
-from lightning_collate.core.pair_rows import pairs_in_rows
+from lightning_collate.core.sequences import pairs_in_rows
 
 PAIRS = [([1, *[3 + n % 7] * (n % 5), 2], [*range(3, 3 + n % 6), 2]) for n in range(24)]
 

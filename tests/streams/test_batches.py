@@ -35,8 +35,8 @@ from lightning_collate import (
     track_batch,
 )
 from lightning_collate.loading.mixture import Mixture
-from lightning_collate.loading.plan.position import Shard
-from lightning_collate.loading.streams.parts import parts_of
+from lightning_collate.loading.steps import Shard
+from lightning_collate.loading.streams.reader import parts_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(shard\\(s\\) for|skips forward|filler batches)")
 
@@ -353,3 +353,33 @@ def test_dropped_samples_do_not_count_towards_a_share(unit):
     ids = np.array(ids_of(datamodule.train_dataloader()))
     amounts = length_of(ids) if unit == "tokens" else np.ones(len(ids))
     assert amounts[ids < 1000].sum() / amounts.sum() == pytest.approx(0.5, abs=0.02)
+
+
+class WithOutlier(Plain):
+    def __iter__(self):
+        for sample in super().__iter__():
+            yield sample | {"tokens": [1] * 5000} if sample["id"] == 13 else sample
+
+
+@pytest.mark.parametrize("group", [True, False])
+@pytest.mark.parametrize("limit", [{"batch_size": 4}, {"max_tokens": 20_000}])
+def test_nothing_is_padded_to_a_far_outlier(limit, group):
+    data = WithOutlier(70)
+    datamodule = streaming(data, data, collate_fn=padded, window=32, group=group, **limit)
+    for loader in datamodule.train_dataloader(), datamodule.val_dataloader():
+        batches = [batch["id"].tolist() for batch in loader]
+        assert [13] in batches and sorted(sum(batches, [])) == list(range(70))
+
+
+def test_a_stream_goes_on_under_the_plan_that_began_it(monkeypatch):
+    def loader():
+        return streaming(WithOutlier(70), collate_fn=padded, window=32).train_dataloader()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("lightning_collate.loading.streams.reader.PLAN_VERSION", 2)
+        batches = iter(first := loader())
+        next(batches)
+        state, rest = stored(first.state_dict()), [batch["id"].tolist() for batch in batches]
+    del state["stream"]["place"]["ranks"]["0"][1][0]["version"]  # version 2 stored none
+    (second := loader()).load_state_dict(state)
+    assert [batch["id"].tolist() for batch in second] == rest and [13] not in rest

@@ -24,9 +24,8 @@ from streamed import (
     write_tars,
 )
 
-from lightning_collate import InputError
-from lightning_collate.loading.plan.position import Shard
-from lightning_collate.loading.streams import records
+from lightning_collate import InputError, files
+from lightning_collate.loading.steps import Shard
 
 datasets, litdata, webdataset = map(pytest.importorskip, ["datasets", "litdata", "webdataset"])
 pytestmark = pytest.mark.filterwarnings("ignore:.*(shard\\(s\\) for|skips forward|filler batches)")
@@ -42,7 +41,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(records, "SECONDS_BEFORE_RETRIES", (0, 0, 0))
+    monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0, 0))
     monkeypatch.setattr(datasets.config, "STREAMING_READ_RETRY_INTERVAL", 0)
 
 

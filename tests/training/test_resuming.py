@@ -14,7 +14,7 @@ from toys import make_trainer
 from twins import Toy, ours, weights
 
 import lightning_collate as lc
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.steps import Position
 
 
 class Wrapper:

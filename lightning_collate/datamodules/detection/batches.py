@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_collate.core.batches import DetectionBatch
+from lightning_collate.core.detection import DetectionBatch
 from lightning_collate.core.detection import with_borrowed_images
 from lightning_collate.datamodules.images.buffers import recycled
 

@@ -12,7 +12,7 @@ import numpy as np
 from attrs import field
 
 from lightning_collate import InputError, Notes, PreparedData, Record, Source
-from lightning_collate.core.batches import DetectionBatch
+from lightning_collate.core.detection import DetectionBatch
 from lightning_collate.datamodules.detection import batches, stored
 from lightning_collate.datamodules.detection.keypoints import Flips, as_keypoints
 from lightning_collate.datamodules.detection.padded import check_padding_options, padded_collator

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torchvision.tv_tensors import TVTensor, wrap
 
-from lightning_collate.datamodules.detection.keypoints import AXES, LOST, VISIBILITY
+from lightning_collate.datamodules.detection.keypoints import AXES
+from lightning_collate.datamodules.images.albumentations_adapter import LOST
+from lightning_collate.datamodules.detection.keypoints import VISIBILITY
 from lightning_collate.datamodules.detection.tracking import Origin, Target, plain
 from lightning_collate.errors import InputError
 

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import InterpolationMode, pad, resize
 
 from lightning_collate.coco_records import scaled
-from lightning_collate.core.batches import DetectionBatch
+from lightning_collate.core.detection import DetectionBatch
 from lightning_collate.datamodules.detection.batches import collate_for_device, unpack_masks
 from lightning_collate.datamodules.detection.keypoints import as_keypoints
 from lightning_collate.datamodules.detection.nesting import nested

@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 from lightning_collate import rle
 from lightning_collate.datamodules.detection.keypoints import as_keypoints
 from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.loading.plan.position import Position
+from lightning_collate.loading.steps import Position
 
 SHOWN_SAMPLES = 6
 CONFIDENT = 0.5  # the score from which a predicted object is drawn

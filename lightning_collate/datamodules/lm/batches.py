@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_collate.core.rows import row_layouts
-from lightning_collate.core.trackers import track_mask
+from lightning_collate.core.wrappers import track_mask
 from lightning_collate.core.walk import collate
 from lightning_collate.core.wrappers import pad
 from lightning_collate.datamodules.lm.encoding import last_answer_start

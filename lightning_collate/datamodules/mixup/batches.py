@@ -12,7 +12,7 @@ from torchvision.transforms.v2 import Resize
 from torchvision.transforms.v2.functional import resize
 
 from lightning_collate import MixupCollator, collate
-from lightning_collate.core.batches import MixedBatch
+from lightning_collate.core.mixup import MixedBatch
 from lightning_collate.datamodules.images.base import as_image
 from lightning_collate.datamodules.images.buffers import recycled
 from lightning_collate.datamodules.images.first_resize import first_resize

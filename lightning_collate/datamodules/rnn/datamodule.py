@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_collate import InputError, Notes, Record, Source, pad_and_pack
-from lightning_collate.core.batches import PackedBatch
+from lightning_collate.core.sequences import PackedBatch
 from lightning_collate.datamodules.classes import class_labels, ready_labels
 from lightning_collate.datamodules.rnn.sample import write_requests
 from lightning_collate.datamodules.rnn.series import as_series, fit_series, standardised

@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate import Notes, Record, Source, pad_batch
-from lightning_collate.core.batches import Seq2SeqBatch
-from lightning_collate.core.pair_rows import pairs_in_rows
+from lightning_collate.core.sequences import Seq2SeqBatch
+from lightning_collate.core.sequences import pairs_in_rows
 from lightning_collate.core.rows import RowLength, for_each_side
 from lightning_collate.datamodules.seq2seq.sample import write_translations
 from lightning_collate.datamodules.sizes import read_each

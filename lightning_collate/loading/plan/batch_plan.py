@@ -1,54 +1,43 @@
 """Which samples go into which batch on which rank: a pure function of sizes, seed and epoch."""
 
 import math
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from numbers import Real
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import DistributedSampler
 
-from lightning_collate.core.rows import RowLength
-from lightning_collate.errors import InputError, require_count
+from lightning_collate.core.measure import Allocation
+from lightning_collate.core.rows import RowLength, for_each_side
+from lightning_collate.errors import FillerBatchWarning, InputError, Setting, require_count
 from lightning_collate.loading.callers import is_sharded_by_accelerate
 from lightning_collate.loading.identity import digest
-from lightning_collate.loading.mixture import Mixture
-from lightning_collate.loading.plan import checks, shards
-from lightning_collate.loading.plan.batches import Batches
-from lightning_collate.loading.plan.cost import RowCost, SummedCost, sample_counts
+from lightning_collate.loading.mixture import Mixture, Quotas
+from lightning_collate.loading.plan.balancing import (
+    even_evaluation,
+    in_steps,
+    lend_to_lone,
+    split_to_count,
+    with_repeats,
+)
+from lightning_collate.loading.plan.cost import Batches, Cost, RowCost, SummedCost, sample_counts
 from lightning_collate.loading.plan.epochs import EpochBatcher
-from lightning_collate.loading.plan.lone import lend_to_lone
-from lightning_collate.loading.plan.order import shuffled
-from lightning_collate.loading.plan.position import PLAN_VERSION, Position, Shard, StepsRun
-from lightning_collate.loading.plan.quotas import Quotas
-from lightning_collate.loading.plan.row_epochs import RowBatcher
-from lightning_collate.loading.seeding import derive_seed, keyed_random
+from lightning_collate.loading.plan.outliers import minding_outliers
+from lightning_collate.loading.plan.row_packing import RowBatcher
+from lightning_collate.loading.seeding import derive_seed, keyed_random, shuffled
+from lightning_collate.loading.steps import PLAN_VERSION, Position, Shard, Step, StepsRun
+from lightning_collate.loading.torch_internals import first_ranks_value
 
 DEFAULT_RANDOMNESS = 0.5
 
-
-class Step(NamedTuple):
-    """One rank's batch.
-
-    Attributes:
-        indices: The dataset indices of its samples.
-        epoch: The epoch that it belongs to.
-        seed: Seeds what is drawn for the whole batch, such as MixUp.
-        sample_seed: With a sample's index, seeds what is drawn for that sample.
-        is_filler: The batch only keeps a rank in step, and must not count in any score.
-        units: The sum of its samples' `loss_counts`; 0 for a filler.
-        units_of_all: The units of all shards' batches in this step.
-    """
-
-    indices: np.ndarray
-    epoch: int
-    seed: int
-    sample_seed: int
-    is_filler: bool = False
-    units: int = 0
-    units_of_all: int = 0
+# The seeds that this process's plans have taken from `seed_everything` on several ranks, in turn.
+_inherited_seeds: list[int] = []
 
 
 # Lightning and Fabric leave a loader alone when its sampler is a DistributedSampler.
@@ -58,13 +47,16 @@ class BatchPlan(DistributedSampler[Any]):
     Iterating gives this rank's batches of the current epoch, as lists of dataset indices; call
     `set_epoch` for the next one. `len()` is the same in every epoch and on every rank, and each
     sample comes once an epoch unless `weights` are given. A training batch holds a single sample
-    only where the limits or too few samples force that.
+    only where the limits or too few samples force that, or if it is a far outlier: one of over
+    2,048 cells, and over 16 times those of nearly all others.
 
     Args:
         sizes: Each sample's padded width, `(N,)`, or one for each padded field, `(N, sides)`.
             The sample count will do if sizes do not matter.
         real_sizes: The samples' own sizes, where the collator rounds them up to `sizes`. They
             change no batch, and only make `padding` count the rounding too.
+        allocation: A DataModule's way to tell what its collator's recipes make of `real_sizes`.
+            It is called under `max_tokens`, and by `padding`.
         batch_size: The most samples in a batch; with `row_length`, the most rows.
         max_tokens: The most cells that a batch allocates, over all sides. Set this, `batch_size`
             or both.
@@ -86,7 +78,8 @@ class BatchPlan(DistributedSampler[Any]):
             tokens; 1 by default. `batch_info.loss_scale` is worked out from them.
         steps_per_epoch: The length of an epoch, with `weights`.
         largest_first: Start each epoch with its costliest step, to run out of memory at once.
-        seed: Decides the batches of every epoch. It must be the same on all ranks.
+        seed: Decides the batches of every epoch. It must be the same on all ranks. By default
+            it is `seed_everything`'s, else 0.
         rank: Which share to yield. By default the rank in `torch.distributed`, or 0.
         world_size: The number of shares. By default that of `torch.distributed`, or 1.
 
@@ -116,6 +109,7 @@ class BatchPlan(DistributedSampler[Any]):
         sizes: ArrayLike,
         *,
         real_sizes: ArrayLike | None = None,
+        allocation: Callable[[], Allocation] | None = None,
         batch_size: int | None = None,
         max_tokens: int | None = None,
         cost: Literal["padded", "summed"] = "padded",
@@ -128,17 +122,17 @@ class BatchPlan(DistributedSampler[Any]):
         loss_counts: ArrayLike | None = None,
         steps_per_epoch: int | None = None,
         largest_first: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
         require_count(batch_size=batch_size, max_tokens=max_tokens, steps_per_epoch=steps_per_epoch)
         if batch_size is None and max_tokens is None:
-            raise InputError("set batch_size or max_tokens")
+            raise InputError(f"set {Setting('batch_size')} or {Setting('max_tokens')}")
         sized = {"max_tokens": max_tokens, "row_length": row_length, "cost": cost != "padded"}
         if (option := next(filter(sized.get, sized), None)) and np.isscalar(sizes):
             raise InputError(f"{option} needs sizes: pass sizes=, or override sample_sizes")
-        checks.require_options(randomness, oversized)
+        require_options(randomness, oversized)
         if row_length is not None and randomness != DEFAULT_RANDOMNESS:
             warnings.warn("randomness has no effect with row_length: rows are random", stacklevel=2)
         if steps_per_epoch is not None and weights is None:
@@ -146,36 +140,43 @@ class BatchPlan(DistributedSampler[Any]):
         if weights is not None and not training:
             raise InputError("weights are for training: evaluation counts each sample once")
 
-        self.widths = widths = checks.as_widths(sizes)
+        self.widths = widths = as_widths(sizes)
         self.real_widths = widths if np.ndim(sizes) else None
         if real_sizes is not None:
-            self.real_widths = checks.as_real_widths(real_sizes, widths)
+            self.real_widths = as_real_widths(real_sizes, widths)
         self.sample_count = widths.shape[1]
         # DistributedSampler's own constructor would fix the rank before a process group exists.
         self._rank, self._world_size = rank, world_size
         self._followed: Shard | None = None
         if not 0 <= self.rank < self.num_replicas:
             raise InputError(f"rank {self.rank} is not one of {self.num_replicas} rank(s)")
-        self.seed, self.epoch, self.training = seed, 0, training
-        self.cost = checks.as_cost(cost, row_length, batch_size, max_tokens, len(widths))
-        self.kept = kept = checks.settle_oversized(widths, self.cost, oversized, training)
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.epoch, self.training = 0, training
+        self._has_own_seed, self._allocation = seed is not None, allocation
+        axes = allocation().axes if allocation and max_tokens else ()
+        self.cost = as_cost(cost, row_length, batch_size, max_tokens, len(widths), axes)
+        self.kept = kept = kept_samples(widths, self.cost, oversized, training)
         if isinstance(weights, Mixture):
             tokens = widths.sum(axis=0) if np.ndim(sizes) else None
             weights = Quotas(weights, weights.source_numbers(), tokens)
         self.quotas = weights if isinstance(weights, Quotas) else None
         if isinstance(weights, Quotas):
-            weights = weights.settle(kept, self.sample_count)
-        self._batcher = (EpochBatcher if row_length is None else RowBatcher)(
+            weights = weights.restrict_to(kept, self.sample_count)
+        self._batcher = self._batcher_before_version_3 = (
+            EpochBatcher if row_length is None else RowBatcher
+        )(
             widths,
             kept,
-            None if weights is None else checks.as_weights(weights, self.sample_count, kept),
+            None if weights is None else as_weights(weights, self.sample_count, kept),
             self.cost,
             group=bool(group and np.ndim(sizes) > 0),
             randomness=float(randomness),
         )
+        if (minding := minding_outliers(self.cost, widths, kept)) is not self.cost:
+            self._batcher = replace(self._batcher, cost=minding)
         self.loss_counts = None
         if loss_counts is not None:
-            self.loss_counts = checks.as_loss_counts(loss_counts, self.sample_count)
+            self.loss_counts = as_loss_counts(loss_counts, self.sample_count)
         self._max_tokens = max_tokens and int(max_tokens)
         self._batch_size = batch_size and int(batch_size)
         self._steps_per_epoch = steps_per_epoch and int(steps_per_epoch)
@@ -214,6 +215,11 @@ class BatchPlan(DistributedSampler[Any]):
         """Choose the epoch that the next pass yields."""
         self.epoch = self.asked_epoch = epoch
 
+    def continue_from(self, identity: dict[str, Any]) -> None:
+        """Prepare to go on with a stored run. One that had no seed keeps 0, whatever is set now."""
+        if not self._has_own_seed and identity.get("seed") == 0:
+            self.seed, self._has_own_seed = 0, True
+
     def __len__(self) -> int:
         if self.training:
             return self._step_count(self.num_replicas)
@@ -233,9 +239,14 @@ class BatchPlan(DistributedSampler[Any]):
         """The share of padded cells in an epoch, over all ranks; `None` if there are no sizes."""
         if self.real_widths is None:
             return None
+        kept, widths, cost = self.real_widths, self.widths, self.cost
+        if self._allocation is not None:
+            recipes = self._allocation()
+            kept, widths = recipes.kept(kept), recipes.widths(kept)
+            cost = replace(cost, axes=recipes.axes)
         batches = self._rest_of(Position(epoch))
-        real = batches.sums(self.real_widths.sum(axis=0)[batches.order]).sum()
-        allocated = self.cost.cells(batches.spans, batches.widths).sum()
+        real = batches.sums(cost.row_cells(kept)[batches.order]).sum()
+        allocated = cost.cells(batches.spans, widths[:, batches.order]).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
     def samples_of(self, epoch: int) -> np.ndarray:
@@ -253,6 +264,7 @@ class BatchPlan(DistributedSampler[Any]):
         """This shard's batches from `position` to the end of its epoch."""
         epoch = position.epoch
         self._report_uneven_ranks()
+        self._require_one_seed()
         batches = self._rest_of(position)
         drawn_for = epoch if self.training else "evaluation"
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
@@ -289,14 +301,14 @@ class BatchPlan(DistributedSampler[Any]):
         for run in runs:
             if run.world_size != world_size:
                 world_size = run.world_size
-                batches = self._share_anew(batches, position, world_size)
+                batches = self._reshard(batches, position, world_size)
             batches = batches._replace(spans=batches.spans[run.steps * world_size :])
         return batches
 
     def _evaluation(self) -> Batches:
         ranks = self.num_replicas
         if ranks not in self._evaluations:
-            batches = shards.even_evaluation(self._batcher.evaluation, ranks, self.cost)
+            batches = even_evaluation(self._batcher.evaluation, ranks, self._batcher.cost)
             if not self._batcher.group:
                 in_order = np.argsort(batches.order[batches.spans[:, 0]])
                 batches = batches._replace(spans=batches.spans[in_order])
@@ -307,12 +319,12 @@ class BatchPlan(DistributedSampler[Any]):
         count = self._step_count(world_size, position.version) * world_size
         random = keyed_random(self.seed, position.epoch, "plan")
         draw = partial(self.quotas.draw, self.seed, position.epoch) if self.quotas else None
-        batches = self._batcher.training(count, random, position.version, draw)
+        batches = self._batcher_of(position.version).training(count, random, position.version, draw)
         spares = self._samples_to_repeat(position.epoch, count - len(batches.order))
         batches = self._cut_to_count(batches, count, spares, position.version)
-        return shards.in_steps(batches, world_size, self.cost, self._largest_first, random)
+        return in_steps(batches, world_size, self.cost, self._largest_first, random)
 
-    def _share_anew(self, rest: Batches, position: Position, world_size: int) -> Batches:
+    def _reshard(self, rest: Batches, position: Position, world_size: int) -> Batches:
         """Share the rest of an epoch among another number of ranks."""
         end = rest.first_repeat
         # With `steps_per_epoch`, fewer ranks need fewer draws: the surplus is left out.
@@ -325,18 +337,19 @@ class BatchPlan(DistributedSampler[Any]):
         batches = self._cut_to_count(batches, count, batches.order[spans[:, 0]], position.version)
         _warn_of_repeats(batches.repeats, "to finish this epoch")
         random = keyed_random(self.seed, position.epoch, "deal again")
-        return shards.in_steps(batches, world_size, self.cost, self._largest_first, random)
+        return in_steps(batches, world_size, self.cost, self._largest_first, random)
 
     def _cut_to_count(
         self, batches: Batches, count: int, spares: np.ndarray, version: int
     ) -> Batches:
         """Exactly `count` batches. With fewer samples than that, some of `spares` are repeated."""
+        cost = self._batcher_of(version).cost
         if version > 1:
-            batches = shards.split_to_count(batches, count, self.cost, least=4)
-        batches = shards.split_to_count(batches, count, self.cost)
+            batches = split_to_count(batches, count, cost, least=4)
+        batches = split_to_count(batches, count, cost)
         if missing := count - len(batches.spans):
-            return shards.with_repeats(batches, np.resize(spares, missing), self.widths)
-        return lend_to_lone(batches, self.cost) if version > 1 else batches
+            return with_repeats(batches, np.resize(spares, missing), self.widths)
+        return lend_to_lone(batches, cost) if version > 1 else batches
 
     def _samples_to_repeat(self, epoch: int, count: int) -> np.ndarray:
         """Over the epochs, every sample is repeated once before any is repeated twice."""
@@ -346,24 +359,44 @@ class BatchPlan(DistributedSampler[Any]):
         return queue.take(np.arange(epoch * count, (epoch + 1) * count), mode="wrap")
 
     def _step_count(self, world_size: int, version: int = PLAN_VERSION) -> int:
-        return self._steps_per_epoch or math.ceil(self._batcher.batch_count(version) / world_size)
+        if self._steps_per_epoch:
+            return self._steps_per_epoch
+        return math.ceil(self._batcher_of(version).batch_count(version) / world_size)
 
-    @cached_property
+    def _batcher_of(self, version: int) -> EpochBatcher:
+        return self._batcher if version >= 3 else self._batcher_before_version_3
+
+    def _require_one_seed(self) -> None:
+        """`seed_everything(seed + rank)` is common, and would make the ranks' batches overlap."""
+        if self._has_own_seed or not self.training or self.num_replicas == 1:
+            return
+        if _inherited_seeds[-1:] != [self.seed]:
+            key = f"lightning_collate/seed/{len(_inherited_seeds)}"
+            if (other := first_ranks_value(key, str(self.seed))) != str(self.seed):
+                raise InputError(
+                    f"ranks differ in the seed of seed_everything, {self.seed} and {other}, so "
+                    "their batches would overlap: give BatchPlan the same seed= on every rank"
+                )
+            _inherited_seeds.append(self.seed)
+
+    @property
     def identity(self) -> dict[str, Any]:
         """Everything that decides the batches, except the world size. A resume compares it."""
-        # These are left out unless set, as they are from what earlier releases stored.
-        newer = {
+        return self._identity_of_batching | {"seed": int(self.seed)}
+
+    @cached_property
+    def _identity_of_batching(self) -> dict[str, Any]:
+        if_set = {
             "cost": "summed" if isinstance(self.cost, SummedCost) else None,
             "row_length": self.cost.limit[1] if isinstance(self.cost, RowCost) else None,
             "the loss counts": digest(self.loss_counts),
             **(self.quotas.mixture.identity() if self.quotas else {}),
         }
-        return {name: value for name, value in newer.items() if value} | {
+        return {name: value for name, value in if_set.items() if value} | {
             "the number of samples": self.sample_count,
             "the sizes of the samples": digest(self.widths),
             "the sample weights": digest(self._batcher.cumulative_weights),
             "the number of oversized samples left out": self.sample_count - len(self.kept),
-            "seed": int(self.seed),
             "batch_size": self._batch_size,
             "max_tokens": self._max_tokens,
             "group": self._batcher.group,
@@ -384,6 +417,7 @@ class BatchPlan(DistributedSampler[Any]):
                 f"{self.sample_count} evaluation sample(s) cannot be cut into as many batches for "
                 f"each of {ranks} ranks, so {fillers} rank(s) get a filler batch. Leave it out of "
                 "your own metrics when `batch_info.is_filler` is set.",
+                FillerBatchWarning,
                 stacklevel=3,
             )
 
@@ -394,3 +428,118 @@ def _warn_of_repeats(count: int, when: str) -> None:
             f"{count} training sample(s) are repeated {when}, to give every rank as many steps",
             stacklevel=4,
         )
+
+
+def as_widths(sizes: ArrayLike) -> np.ndarray:
+    """int32 `(sides, N)`, from a sample count, `(N,)` or `(N, sides)`."""
+    try:
+        array = np.asarray(sizes)
+    except ValueError:
+        raise InputError("sample sizes must all have the same number of sides") from None
+    if array.ndim == 0 and array.dtype.kind in "iu":
+        array = np.ones(int(array), np.int32)
+    if array.size == 0:
+        raise InputError("there are no samples to batch")
+    if array.ndim not in (1, 2) or array.dtype.kind not in "iu":
+        raise InputError(
+            "sample sizes must be whole numbers shaped (N,) or (N, sides), "
+            f"not {array.dtype} shaped {array.shape}"
+        )
+    if array.min() < 0 or array.max() >= 2**31:
+        raise InputError(
+            f"sample sizes must be from 0 to 2**31, not {array.min()} to {array.max()}"
+        )
+    return np.array(array.reshape(len(array), -1).T, dtype=np.int32, order="C")
+
+
+def as_real_widths(real_sizes: ArrayLike, widths: np.ndarray) -> np.ndarray:
+    """Shaped like `widths`. What is longer than its width is cut to that."""
+    real = as_widths(real_sizes)
+    if real.shape != widths.shape:
+        raise InputError(f"real_sizes are shaped {real.T.shape}, and sizes {widths.T.shape}")
+    return np.minimum(real, widths)
+
+
+def as_weights(weights: ArrayLike, samples: int, kept: np.ndarray) -> np.ndarray:
+    """Cumulative shares of the kept samples, ending at 1."""
+    array = np.asarray(weights, dtype=np.float64)
+    if array.shape != (samples,):
+        raise InputError(f"expected one weight for each of {samples} samples, not {array.shape}")
+    if not (np.isfinite(array).all() and array.min() >= 0 and array[kept].sum() > 0):
+        raise InputError("sample weights must be finite, not negative, and not all zero")
+    cumulative = np.cumsum(array[kept])
+    return cumulative / cumulative[-1]
+
+
+def as_loss_counts(loss_counts: ArrayLike, samples: int) -> np.ndarray:
+    array = np.asarray(loss_counts)
+    if array.shape != (samples,) or array.dtype.kind not in "iub" or array.min() < 0:
+        raise InputError(
+            f"loss_counts must be a whole number of 0 or more for each of {samples} samples, "
+            f"not {array.dtype} shaped {array.shape}"
+        )
+    return array.astype(np.int64)
+
+
+def as_cost(
+    rule: str,
+    row_length: RowLength | None,
+    batch_size: int | None,
+    max_tokens: int | None,
+    sides: int,
+    axes: tuple[int, ...] = (),
+) -> Cost:
+    if rule not in ("padded", "summed"):
+        raise InputError(f"cost must be padded or summed, not {rule!r}")
+    max_rows = int(batch_size or max_tokens or 1)
+    if row_length is None:
+        kind = SummedCost if rule == "summed" else Cost
+        return kind(max_rows, max_tokens and int(max_tokens), axes=axes)
+    if rule == "summed":
+        raise InputError(
+            f"set {Setting('cost', 'summed')} for fields with no padding, or "
+            f"{Setting('row_length')}, not both"
+        )
+    lengths = for_each_side(row_length, sides)
+    row_cells = int(lengths.sum())
+    if max_tokens and max_tokens < row_cells:
+        raise InputError(
+            f"max_tokens={max_tokens} is less than one row, which has {row_cells} cells on its "
+            f"{sides} side(s): raise {Setting('max_tokens')}, or lower {Setting('row_length')}"
+        )
+    max_rows = min(max_rows, int(max_tokens) // row_cells) if max_tokens else max_rows
+    return RowCost(max_rows, max_rows * row_cells, lengths)
+
+
+def require_options(randomness: object, oversized: str) -> None:
+    if not isinstance(randomness, float | Real) or not 0 <= float(randomness) < math.inf:
+        raise InputError(f"randomness must be 0 or more, not {randomness!r}")
+    if oversized not in ("alone", "drop", "error"):
+        raise InputError(f"oversized must be alone, drop or error, not {oversized!r}")
+
+
+def kept_samples(widths: np.ndarray, cost: Cost, policy: str, training: bool) -> np.ndarray:
+    """The indices to batch, after applying `policy` to samples that exceed the budget alone."""
+    everything = np.arange(widths.shape[1], dtype=np.int64)
+    if not cost.oversized(widths.max(axis=1, keepdims=True))[0]:
+        return everything
+    too_large = cost.oversized(widths)
+    if not too_large.any():
+        return everything
+    option, limit = cost.limit
+    cells = cost.row_cells(widths)
+    largest = (cells * too_large).argmax()
+    needs = widths[:, largest].tolist() if isinstance(limit, list) else cells[largest]
+    found = (
+        f"{too_large.sum()} {'training' if training else 'evaluation'} sample(s) exceed "
+        f"{option}={limit} (the largest, index {largest}, needs {needs})"
+    )
+    dropping = policy == "drop" and training
+    if policy == "error" or (dropping and too_large.all()):
+        raise InputError(
+            f"{found}: raise {Setting(option)}, shorten them, or set "
+            f"{Setting('oversized', 'alone')}"
+        )
+    outcome = "they are left out" if dropping else "each gets a batch of its own, over the budget"
+    warnings.warn(f"{found}: {outcome}", stacklevel=4)
+    return everything[~too_large] if dropping else everything

@@ -1,23 +1,85 @@
-"""The cost rules: which cells a collator allocates for a batch, and how many it may.
+"""The cost rules: which cells a collator allocates for a batch, and how to cut within a budget.
 
 Throughout, `widths` is `(sides, N)`, and a batch is a `(start, end)` span of those N samples.
 Spans may come in any order, but must not overlap.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import KW_ONLY, dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_collate.core.rows import row_ends, row_starts
-from lightning_collate.loading.plan.cut import as_spans, cut_by_budget
+
+CHEAP_TO_PAIR = 2048  # a far outlier of no more cells gets one partner, as BatchNorm needs two
+RUN_SLACK = 1.01  # a batch within 1% of holding one more sample does not end a run
+
+
+class Batches(NamedTuple):
+    """An epoch's batches: batch `i` holds the samples `order[spans[i, 0] : spans[i, 1]]`.
+
+    Attributes:
+        order: Dataset indices `(N,)`.
+        widths: The sizes `(sides, N)` of the samples in `order`.
+        spans: `(batches, 2)`. After `in_steps`, rank `r` of `n` gets `spans[r::n]`.
+        repeats: How many samples at the end of `order` are there for a second time.
+    """
+
+    order: np.ndarray
+    widths: np.ndarray
+    spans: np.ndarray
+    repeats: int = 0
+
+    @property
+    def first_repeat(self) -> int:
+        return len(self.order) - self.repeats
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Each batch's sum of `values`, of which there is one for each place in `order`."""
+        return np.diff(np.append(0, values.cumsum())[self.spans])[:, 0]
+
+    def with_members(self, changed: dict[int, list[int]]) -> "Batches":
+        """Give some batches other samples, as places in `order`. An emptied batch is removed.
+
+        Those samples are appended to `order`, so the other batches keep their spans.
+        """
+        if not changed:
+            return self
+        places = np.fromiter(chain.from_iterable(changed.values()), np.int64)
+        counts = np.array([len(members) for members in changed.values()])
+        ends, spans = len(self.order) + counts.cumsum(), self.spans.copy()
+        spans[list(changed)] = np.stack([ends - counts, ends], axis=1)
+        return Batches(
+            np.append(self.order, self.order[places]),
+            np.append(self.widths, self.widths[:, places], axis=1),
+            spans[spans[:, 0] < spans[:, 1]],
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Cost:
-    """The padded rule: a batch costs its samples times the sum of its widest on each side."""
+    """The padded rule: a batch costs its samples times the sum of its widest on each side.
+
+    Attributes:
+        axes: Where a field is padded on several axes, the number of sides that each field has.
+            The widths of one field multiply.
+        outliers_above: A sample of more cells is a far outlier, to which no batch is padded.
+    """
 
     max_rows: int
     max_tokens: int | None
+    _: KW_ONLY
+    axes: tuple[int, ...] = ()
+    outliers_above: float = math.inf
+
+    def row_cells(self, widths: np.ndarray) -> np.ndarray:
+        """The cells of one row of each of these widths, `(N,)`."""
+        if max(self.axes, default=1) == 1:
+            return widths.sum(axis=0, dtype=np.int64)
+        firsts = np.cumsum(self.axes) - self.axes
+        return np.multiply.reduceat(widths, firsts, axis=0, dtype=np.int64).sum(axis=0)
 
     def shapes(self, spans: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each batch's rows `(batches,)`, and their width on each side `(sides, batches)`."""
@@ -26,21 +88,49 @@ class Cost:
     def cells(self, spans: np.ndarray, widths: np.ndarray) -> np.ndarray:
         """The cost of each batch."""
         rows, sides = self.shapes(spans, widths)
-        return rows * sides.sum(axis=0, dtype=np.int64)
+        return rows * self.row_cells(sides)
 
     def cut(self, widths: np.ndarray) -> np.ndarray:
         """Batches that keep the order and `max_tokens`. An oversized sample is alone in its own."""
         assert self.max_tokens
-        return cut_by_budget(widths, self.max_tokens, self.max_rows)
+        budget, most, samples = self.max_tokens, self.max_rows, widths.shape[1]
+        starts: list[int] = []
+        start, rows, run = 0, 8, 1
+        while start < samples:
+            rows = self._rows_that_fit(widths[:, start : start + most], guess=rows)
+            # Neighbouring batches mostly hold as many samples, so check a run of them at once.
+            run = min(4 * run, (samples - start) // rows)
+            block = widths[:, start : start + run * rows]
+            cells = self.row_cells(np.maximum.reduceat(block, np.arange(0, run * rows, rows), 1))
+            too_wide = cells > (budget // rows if rows > 1 else np.inf)
+            ends_run = too_wide | (cells * RUN_SLACK <= budget // (rows + 1)) & (rows < most)
+            ends_run[0] = False
+            run = int(ends_run.argmax()) or run
+            starts.extend(range(start, start + run * rows, rows))
+            start += run * rows
+        return as_spans(np.array(starts), samples)
+
+    def _rows_that_fit(self, widths: np.ndarray, guess: int) -> int:
+        while True:
+            guess *= 2
+            rows = int(self.running_cells(widths[:, :guess]).searchsorted(self.max_tokens, "right"))
+            if rows < guess:
+                return max(rows, 1)  # an oversized sample goes alone
+
+    def running_cells(self, widths: np.ndarray) -> np.ndarray:
+        """The padded cells of a batch of the first sample, of the first two, and so on."""
+        widest = np.maximum.accumulate(widths, axis=1)
+        return self.row_cells(widest) * np.arange(1, widths.shape[1] + 1)
 
     def has_room(self, sides: np.ndarray, count: np.ndarray | int, added: np.ndarray) -> np.ndarray:
         """Which batches, of those widths and `count` samples, can take the `(sides, 1)` sample."""
-        cells = np.maximum(sides, added).sum(axis=0, dtype=np.int64) * (count + 1)
-        return (count < self.max_rows) & (cells <= (self.max_tokens or np.inf))
+        row = self.row_cells(np.maximum(sides, added))
+        fits = (count < self.max_rows) & (row * (count + 1) <= (self.max_tokens or np.inf))
+        return fits & ((row <= self.outliers_above) | (count == 1) & (row <= CHEAP_TO_PAIR))
 
     def oversized(self, widths: np.ndarray) -> np.ndarray:
         """Which samples exceed `limit` alone."""
-        return widths.sum(axis=0, dtype=np.int64) > (self.max_tokens or np.inf)
+        return self.row_cells(widths) > (self.max_tokens or np.inf)
 
     @property
     def limit(self) -> tuple[str, object]:
@@ -106,3 +196,19 @@ def _reduce(function: np.ufunc, spans: np.ndarray, widths: np.ndarray) -> np.nda
     edges = np.sort(spans[spans < widths.shape[1]])
     edges = edges[np.diff(edges, prepend=-1) > 0]
     return function.reduceat(widths, edges, axis=1)[:, np.searchsorted(edges, spans[:, 0])]
+
+
+def cut_by_rows(samples: int, batch_size: int) -> np.ndarray:
+    """Batches of `batch_size`. The short one is last, where grouping puts the longest samples."""
+    return as_spans(np.arange(0, samples, batch_size), samples)
+
+
+def without_lone_last(spans: np.ndarray) -> np.ndarray:
+    """If the last batch has one sample, move one more to it: BatchNorm needs two."""
+    starts, samples = spans[:, 0].copy(), spans[-1, 1]
+    starts[-1] -= len(spans) > 1 and samples - starts[-1] == 1
+    return as_spans(starts, samples)
+
+
+def as_spans(starts: np.ndarray, samples: int) -> np.ndarray:
+    return np.stack([starts, np.append(starts[1:], samples)], axis=1)

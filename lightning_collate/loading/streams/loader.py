@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 
-from lightning_collate.errors import InputError
-from lightning_collate.loading.batch_info import BatchInfo
+from lightning_collate.core.ranks import from_all_ranks
+from lightning_collate.errors import FillerBatchWarning, InputError, Setting
 from lightning_collate.loading.identity import refuse_changes
-from lightning_collate.loading.plan.batch_plan import Step
-from lightning_collate.loading.plan.position import Position
 from lightning_collate.loading.seeding import globals_restored
-from lightning_collate.loading.streams.feed import Feed, Workers
-from lightning_collate.loading.streams.place import Place
+from lightning_collate.loading.steps import BatchInfo, Position, Shard, Step
 from lightning_collate.loading.streams.plan import StreamPlan
-from lightning_collate.loading.streams.ranks import gathered, sources_split_already, warn_of_costs
+from lightning_collate.loading.streams.rank_feed import Feed, StreamProgress, WorkerOptions
+from lightning_collate.loading.streams.reading import FIRST_SAMPLES
+from lightning_collate.loading.streams.stream import OWN_PART, SHARD_ORDER, SHARDS, SHUFFLE_SEED
 
 State = dict[str, Any]
 
@@ -34,14 +34,14 @@ class StreamLoader:
         counts: What was left out or changed so far, on all ranks, by reason.
     """
 
-    def __init__(self, plan: StreamPlan, workers: Workers) -> None:
+    def __init__(self, plan: StreamPlan, workers: WorkerOptions) -> None:
         self.plan, self.workers = plan, workers
         self.accumulate_grad_batches = 1
         self.batch_info: BatchInfo | None = None
         self.counts: dict[str, int] = {}
         self._reported: dict[str, int] = {}
         self._data_of_ranks: dict[int, State] = {}
-        self._place: Place | None = None
+        self._place: StreamProgress | None = None
         self._feed: Feed | None = None
         self._epoch = self._taken = 0
         self._started = self._is_last = False
@@ -120,7 +120,7 @@ class StreamLoader:
         plan = self.plan
         self._agree()
         if self._place is None or (plan.steps_per_epoch is None and not number):
-            own = Place.at_start(plan, epoch if plan.steps_per_epoch is None else 0)
+            own = StreamProgress.at_start(plan, epoch if plan.steps_per_epoch is None else 0)
             ranks = gathered(plan.shard, own.ranks[plan.shard.index])
             self._move_to(own._replace(ranks=ranks))
         if hasattr(plan.collate_fn, "set_epoch"):
@@ -141,7 +141,7 @@ class StreamLoader:
     def _evaluation(self) -> Iterator[Any]:
         plan, shard = self.plan, self.plan.shard
         self._agree()
-        place = Place.at_start(plan)
+        place = StreamProgress.at_start(plan)
         self._feed = feed = Feed(plan, place.ranks[shard.index], self.workers)
         try:
             # An evaluation step may sync, so a rank that has run out goes on with fillers.
@@ -155,7 +155,7 @@ class StreamLoader:
         self.counts = place._replace(ranks=gathered(shard, place.ranks[shard.index])).counts()
         self._report()
 
-    def _with_endings(self, place: Place, feed: Feed) -> Place:
+    def _with_endings(self, place: StreamProgress, feed: Feed) -> StreamProgress:
         """Records may have been left out after a reader's last batch."""
         for ending in feed.endings:
             place = place.after({self.plan.shard.index: ending})
@@ -169,7 +169,7 @@ class StreamLoader:
     def _on_batch(self, batch: Any, info: BatchInfo) -> None:
         self.batch_info = info
 
-    def _move_to(self, place: Place | None) -> None:
+    def _move_to(self, place: StreamProgress | None) -> None:
         if self._feed is not None:
             self._feed.close()
         self._place, self._feed = place, None
@@ -182,7 +182,8 @@ class StreamLoader:
         if plan.shard.count > 1 and plan.training and plan.steps_per_epoch is None:
             raise InputError(
                 f"{plan.shard.count} ranks would run out of a stream at different steps: set "
-                "steps_per_epoch. The next epoch goes on where one ends, so nothing is lost"
+                f"{Setting('steps_per_epoch')}. The next epoch goes on where one ends, so nothing "
+                "is lost"
             )
         plan.split_already = sources_split_already(plan)
         warn_of_costs(plan)
@@ -190,11 +191,12 @@ class StreamLoader:
             warnings.warn(
                 "a rank whose part of an evaluation stream ends first gets filler batches. Leave "
                 "them out of your own metrics when `batch_info.is_filler` is set.",
+                FillerBatchWarning,
                 stacklevel=2,
             )
         self._data_of_ranks = gathered(plan.shard, plan.data_identity)
 
-    def _state_at(self, place: Place | None) -> State:
+    def _state_at(self, place: StreamProgress | None) -> State:
         if not self.plan.training:
             return {}
         return {
@@ -228,7 +230,7 @@ class StreamLoader:
         if rank not in saved["data"]:
             raise InputError(f"this state is of another rank than {rank}, with no process group")
         refuse_changes(saved["data"][rank], plan.data_identity)
-        self._move_to(Place.from_state(saved["place"]) if is_mid_pass else None)
+        self._move_to(StreamProgress.from_state(saved["place"]) if is_mid_pass else None)
         self._say_how_it_resumes()
 
     def _say_how_it_resumes(self) -> None:
@@ -258,3 +260,75 @@ def _loss_scale(scale: float, has_all_ranks: bool) -> float:
     if not has_all_ranks:
         raise InputError("a stream's loss_scale needs the other ranks: start torch.distributed")
     return scale
+
+
+def gathered(shard: Shard, value: Any) -> dict[int, Any]:
+    """Each rank's `value`. Without a process group, only this one's is known."""
+    if shard.count == 1 or not (dist.is_available() and dist.is_initialized()):
+        return {shard.index: value}
+    return dict(from_all_ranks([(shard.index, (shard.index, value))]))
+
+
+def sources_split_already(plan: StreamPlan) -> frozenset[int]:
+    """The sources of which each rank was given its own part. Any other difference is refused."""
+    own = plan.identity | {"num_workers": plan.readers}, [s.identity for s in plan.sources]
+    ranks = list(gathered(plan.shard, own).values())
+    if different := _differences([options for options, _ in ranks]):
+        raise InputError(f"ranks differ in {', '.join(different)}: give every rank the same")
+    split = set()
+    for number, source in enumerate(plan.sources):
+        identities = [sources[number] for _, sources in ranks]
+        if source.identity.get(OWN_PART):
+            split.add(number)
+        elif different := _differences(identities):
+            if not _are_parts(identities, different):
+                raise InputError(
+                    f"ranks differ in {', '.join(different)} of {source.name}, so their batches "
+                    "would overlap: give every rank the whole stream, with the same seed"
+                )
+            split.add(number)
+            warnings.warn(
+                f"{source.name} has other samples on each rank, so it is taken to be split among "
+                "the ranks already, and is not split again. If the ranks only shuffle it "
+                "differently, each sample comes once a rank: give them the same seed.",
+                stacklevel=2,
+            )
+    return frozenset(split)
+
+
+def warn_of_costs(plan: StreamPlan) -> None:
+    """Says before the first step what is slow or inexact about this stream."""
+    for number, source in enumerate(plan.sources):
+        readers = plan.reader_of(number, 0).count
+        shards = source.stream.shard_count(readers)
+        if shards < readers:
+            warnings.warn(
+                f"{source.name} has {shards} shard(s) for {readers} readers (ranks times workers). "
+                f"Each sample still comes once, but is read about {readers / shards:.2g} times and "
+                f"kept by one reader. To spare that, {source.stream.more_shards}.",
+                stacklevel=2,
+            )
+        if not source.is_repeatable:
+            source.stream.require_order(shards % readers > 0, plan.shard.count > 1)
+        if not source.is_repeatable and plan.training:
+            warnings.warn(
+                f"{source.name} gave other samples when its start was read twice, so a resumed run "
+                "will not get the same batches. Draw from the global generators of torch, NumPy or "
+                "Python, which are seeded for you.",
+                stacklevel=2,
+            )
+
+
+def _differences(identities: list[dict[str, Any]]) -> list[str]:
+    names = {name: None for identity in identities for name in identity}
+    return [name for name in names if len({repr(each.get(name)) for each in identities}) > 1]
+
+
+def _are_parts(identities: list[dict[str, Any]], different: list[str]) -> bool:
+    def is_distinct(name: str) -> bool:
+        values = [identity[name] for identity in identities if name in identity]
+        return name in different and len(set(values)) == len(values)
+
+    if SHUFFLE_SEED in different:
+        return False
+    return is_distinct(SHARDS) or (SHARD_ORDER not in different and is_distinct(FIRST_SAMPLES))

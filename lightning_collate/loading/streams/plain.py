@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from lightning_collate.errors import InputError
-from lightning_collate.loading.plan.order import shuffled
 from lightning_collate.loading.seeding import (
     derive_seed,
     globals_restored,
     keyed_random,
     seed_globals,
+    shuffled,
 )
-from lightning_collate.loading.streams.records import ShardReading
+from lightning_collate.loading.streams.reading import ShardReading
 from lightning_collate.loading.streams.stream import OWN_PART, OpenShard, Stream, Visit
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -73,7 +73,7 @@ class PlainStream(Stream):
             return
         heads = []
         for shard in (0, 0, 1):
-            posing = _Posing(self, info := _WorkerInfo(shard, 2, 1, self.dataset))
+            posing = _AsWorker(self, info := _WorkerInfo(shard, 2, 1, self.dataset))
             run = next(ShardReading(posing, Visit(0, 1), 16).runs(), None)
             heads.append(digest(run.records if run else []))
         differ = heads[0] == heads[1] != heads[2]
@@ -139,7 +139,7 @@ class PlainStream(Stream):
         return OpenShard(records, lambda: copy.deepcopy(dataset.state_dict()))
 
 
-class _Posing(Stream):
+class _AsWorker(Stream):
     def __init__(self, stream: PlainStream, info: _WorkerInfo) -> None:
         self.stream, self.info = stream, info
 

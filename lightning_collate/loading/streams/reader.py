@@ -1,19 +1,20 @@
-"""One reader's batches. They are a function of the plan and a mark, whichever process makes them.
+"""One reader's batches: a function of the plan and its state, whichever process makes them.
 
-A mark holds no samples. It says where in the stream a window starts, and where the one before it
-did if that left samples over. To go on from it, those windows are read again.
+A state holds no samples. It says where in the stream a window starts, and where the one before it
+did if that left samples over. To resume, those windows are read again.
 """
 
 import logging
-import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_collate.core.errors import CollateError, naming_samples
-from lightning_collate.errors import InputError
+from lightning_collate.core.errors import naming_samples
+from lightning_collate.errors import InputError, Setting
+from lightning_collate.files import hide_secrets
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.identity import digest
 from lightning_collate.loading.seeding import (
@@ -21,17 +22,25 @@ from lightning_collate.loading.seeding import (
     globals_restored,
     keyed_random,
     seed_globals,
+    shuffled,
 )
-from lightning_collate.loading.streams.cursor import Cursor, Mark, start_of_pass
-from lightning_collate.loading.streams.plan import StreamPlan
-from lightning_collate.loading.streams.samples import (
+from lightning_collate.loading.steps import PLAN_VERSION, Shard
+from lightning_collate.loading.streams.plan import (
     NO_SAMPLES,
     PIECE_BITS,
     POSITION_BITS,
-    Samples,
+    MeasuredSamples,
+    StreamPlan,
+    WindowPlan,
 )
+from lightning_collate.loading.streams.reading import RecordRun, ShardReading
 from lightning_collate.loading.streams.stream import Visit
-from lightning_collate.loading.streams.windows import WindowPlan
+
+RECORDS_A_RUN = 256
+# A reader with an empty share may get a sample in a later pass, as shares change.
+MOST_EMPTY_PASSES = 100
+
+ReaderState = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +48,162 @@ MOST_EMPTY = 20  # windows in a row of which every sample is dropped
 DRAWS_A_WINDOW = 512  # how often a mixture chooses the source that is furthest behind
 
 
-class Note(NamedTuple):
+class ShardPart(NamedTuple):
+    """A shard, or some of it: its records take turns among `slots`, and those in `own` are kept."""
+
+    visit: Visit
+    slots: int
+    own: range
+
+    def kept(self, position: int, count: int) -> list[int] | None:
+        """Which of the `count` records from `position` on are this part's; `None` for all."""
+        if len(self.own) == self.slots:
+            return None
+        # Staggered, or the first slot would get the odd record of every shard in every pass.
+        first = position + self.visit.shard + self.visit.pass_number
+        return [row for row in range(count) if (first + row) % self.slots in self.own]
+
+
+def parts_of(reader: Shard, shards: int, pass_number: int, seed: int | None) -> list[ShardPart]:
+    """An equal length of the row of shards for each reader. With `seed`, the row is shuffled.
+
+    So a reader has whole shards, and at most two that it shares with its neighbours.
+    """
+    order = list(range(shards))
+    if seed is not None:
+        seed = derive_seed(seed, "pass", pass_number)
+        order = shuffled(shards, keyed_random(seed)).tolist()
+    slots = reader.count
+    start, end = reader.index * shards, (reader.index + 1) * shards
+    return [
+        ShardPart(
+            Visit(order[place], shards, pass_number, seed),
+            slots,
+            range(max(start - place * slots, 0), min(end - place * slots, slots)),
+        )
+        for place in range(start // slots, -(-end // slots))
+    ]
+
+
+class _Block(NamedTuple):
+    """The samples of one run of records, where that run starts, and the counts after it."""
+
+    samples: MeasuredSamples
+    start: ReaderState
+    counts: dict[str, int]
+
+
+def start_of_pass(number: int, counts: dict[str, int] | None = None) -> ReaderState:
+    place = {"pass": number, "part": 0, "position": 0, "state": None, "taken": 0}
+    return place | {"counts": counts or {}}
+
+
+class Cursor:
+    """Gives samples from `mark` on. `counts` are of all that it has left out or changed so far."""
+
+    def __init__(
+        self, plan: StreamPlan, source: int, reader: int, window: int, mark: ReaderState
+    ) -> None:
+        self.source, self.number, self.measure = plan.sources[source], source, plan.measure
+        self.reader, self.seed = plan.reader_of(source, reader), plan.seed_of(source)
+        self.run_size = min(RECORDS_A_RUN, window)
+        self._begin(mark)
+
+    @property
+    def pass_number(self) -> int:
+        return self._start["pass"]
+
+    def mark(self) -> ReaderState:
+        """Plain values, from which a new cursor gives the samples that this one would."""
+        return self._start | {"taken": self._taken}
+
+    def take(self, count: int) -> MeasuredSamples:
+        """Fewer than `count` only at the end of the pass."""
+        parts = []
+        while count and self._has_more():
+            parts.append(self._samples[self._taken : self._taken + count])
+            self._taken += len(parts[-1])
+            count -= len(parts[-1])
+        return parts[0] if len(parts) == 1 else MeasuredSamples.joined(parts)
+
+    def take_from_any_pass(self, count: int) -> MeasuredSamples:
+        """At least one sample, and all from one pass: this one, or the next that has any."""
+        for _ in range(MOST_EMPTY_PASSES + 2 * self.reader.count):
+            if samples := self.take(count):
+                return samples
+            self._begin(start_of_pass(self.pass_number + 1, self.counts))
+        dropped = "".join(f"; {n} {reason}" for reason, n in self.counts.items())
+        raise InputError(
+            f"{self.source.name} has no samples for reader {self.reader.index} of "
+            f"{self.reader.count} (ranks times workers){dropped}"
+        )
+
+    def has_one_left(self) -> bool:
+        """Whether exactly one sample of this pass remains."""
+        left = len(self._samples) - self._taken + sum(len(each.samples) for each in self._ahead)
+        while left < 2 and (block := next(self._blocks, None)):
+            self._ahead.append(block)
+            left += len(block.samples)
+        return left == 1
+
+    def read_ahead(self, count: int) -> None:
+        """Have `count` more samples at hand, so that no step waits for a whole window."""
+        self._owed += count
+        while self._owed > 0 and (block := next(self._blocks, None)):
+            self._ahead.append(block)
+            self._owed -= len(block.samples)
+
+    def _begin(self, mark: ReaderState) -> None:
+        self._start, self._taken, self.counts = mark, mark["taken"], mark["counts"]
+        self._samples, self._is_open, self._owed = NO_SAMPLES, False, 0
+        self._blocks = self._read_pass(mark)
+        self._ahead: deque[_Block] = deque()
+
+    def _has_more(self) -> bool:
+        while self._taken >= len(self._samples):
+            block = self._ahead.popleft() if self._ahead else next(self._blocks, None)
+            if block is None:
+                return False
+            self._samples, self._start, self.counts = block
+            self._taken, self._is_open = 0 if self._is_open else self._taken, True
+        return True
+
+    def _read_pass(self, mark: ReaderState) -> Iterator[_Block]:
+        stream, counts = self.source.stream, Counter[str](mark["counts"])
+        parts = parts_of(
+            self.reader, stream.shard_count(self.reader.count), mark["pass"], self.seed
+        )
+        resumed = mark["position"], mark["state"]
+        for number in range(mark["part"], len(parts)):
+            part = parts[number]
+            reading = ShardReading(
+                stream, part.visit, self.run_size, self.source.uses_state, self.source.digest
+            )
+            for run in reading.runs(*resumed):
+                place = {"part": number, "position": run.position, "state": run.state}
+                start = start_of_pass(mark["pass"], dict(counts)) | place
+                yield _Block(self._samples_of(run, part, counts), start, dict(+counts))
+            resumed = 0, None
+
+    def _samples_of(self, run: RecordRun, part: ShardPart, counts: Counter[str]) -> MeasuredSamples:
+        stream, kept = self.source.stream, part.kept(run.position, len(run.records))
+        records = run.records if kept is None else [run.records[row] for row in kept]
+        values, rows = stream.encode(records, counts) if records else ([], None)
+        if not values:
+            return NO_SAMPLES
+        places = run.position + (np.arange(len(records)) if kept is None else np.array(kept))
+        places = places if rows is None else places[np.asarray(rows)]
+        if stream.splits_records:
+            places = (places << PIECE_BITS) + np.arange(len(places)) - places.searchsorted(places)
+        indices = places + ((part.visit.shard << POSITION_BITS) % 2**63)
+        try:
+            return MeasuredSamples.measured(values, indices, self.number, self.measure)
+        except InputError as error:
+            where = f"{stream.shard_name(part.visit)}, counting from record {run.position}"
+            raise InputError(f"{hide_secrets(where)}: {error}") from error
+
+
+class BatchMeta(NamedTuple):
     """What other ranks need to know of a batch.
 
     Attributes:
@@ -49,14 +213,14 @@ class Note(NamedTuple):
     """
 
     reader: int
-    mark: Mark | None
+    mark: ReaderState | None
     taken: int
     units: int = 0
     by_source: list[list[int]] | None = None
 
 
-class Delivery(NamedTuple):
-    note: Note
+class LoadedBatch(NamedTuple):
+    note: BatchMeta
     batch: Any = None
     indices: bytes = b""
 
@@ -65,16 +229,16 @@ class _DoubtfulStateError(Exception):
     """A state that passed the trial at the start of a stream may be wrong further on."""
 
 
-class Reader:
+class BatchReader:
     """Yields from the batch after the first `taken` of the window at `mark`."""
 
-    def __init__(self, plan: StreamPlan, number: int, mark: Mark, taken: int) -> None:
+    def __init__(self, plan: StreamPlan, number: int, mark: ReaderState, taken: int) -> None:
         self.plan, self.number, self._mark, self._skipped = plan, number, mark, taken
         self._key = plan.seed, plan.shard.index, number
         fn = plan.collate_fn
         self._collate = fn.collate if isinstance(fn, Staged) else fn
 
-    def __iter__(self) -> Iterator[Delivery]:
+    def __iter__(self) -> Iterator[LoadedBatch]:
         mark = self._mark
         try:
             yield from self._from(mark)
@@ -86,7 +250,7 @@ class Reader:
             cursors = [cursor | {"state": None} for cursor in mark["cursors"]]
             yield from self._from(mark | {"cursors": cursors})
 
-    def _from(self, mark: Mark) -> Iterator[Delivery]:
+    def _from(self, mark: ReaderState) -> Iterator[LoadedBatch]:
         plan, skipped = self.plan, self._skipped
         self._window, self._drawn = mark["window"], list(mark["drawn"])
         starts = enumerate(mark["cursors"])
@@ -95,12 +259,14 @@ class Reader:
         carried = self._carried(mark)
         while True:
             start = self._start_here()
-            samples = Samples.joined([carried, self._fill(is_after_leftovers=bool(carried))])
+            samples = MeasuredSamples.joined(
+                [carried, self._fill(is_after_leftovers=bool(carried))]
+            )
             checks = self._checked(samples, mark)
             window, oversized = self._plan_window(samples, len(carried), mark)
             mark = mark | checks | {"counts": self._counts(oversized)}
             if not samples:
-                yield Delivery(Note(self.number, mark, 0))
+                yield LoadedBatch(BatchMeta(self.number, mark, 0))
                 return
             batches = [samples[rows] for rows in window.batches]
             places, carried = window.leftovers - len(carried), samples[window.leftovers]
@@ -110,16 +276,16 @@ class Reader:
             following = {"number": mark["number"] + 1, "oversized": oversized, "check": None}
             mark, skipped = mark | start | following | {"carried": places.tolist()}, 0
 
-    def _carried(self, mark: Mark) -> Samples:
+    def _carried(self, mark: ReaderState) -> MeasuredSamples:
         if not mark["carried"]:
             return NO_SAMPLES
         before, places = self._fill(), np.array(mark["carried"])
         return before[places[places < len(before)]]  # if any is missing, the check fails
 
-    def _start_here(self) -> Mark:
+    def _start_here(self) -> ReaderState:
         return {"cursors": [cursor.mark() for cursor in self._cursors], "drawn": self._drawn.copy()}
 
-    def _fill(self, is_after_leftovers: bool = False) -> Samples:
+    def _fill(self, is_after_leftovers: bool = False) -> MeasuredSamples:
         """The next window's new samples. Of a single source, they are all from one pass."""
         if self.plan.mixture is not None:
             return self._draw_from_mixture()
@@ -127,10 +293,10 @@ class Reader:
         stays_in_pass = self.plan.steps_per_epoch is None or is_after_leftovers
         samples = (cursor.take if stays_in_pass else cursor.take_from_any_pass)(self._window)
         if self.plan.training and cursor.has_one_left():  # it would be a batch by itself
-            return Samples.joined([samples, cursor.take(1)])
+            return MeasuredSamples.joined([samples, cursor.take(1)])
         return samples
 
-    def _draw_from_mixture(self) -> Samples:
+    def _draw_from_mixture(self) -> MeasuredSamples:
         assert self.plan.mixture is not None
         shares, in_tokens = self.plan.mixture.shares(), self.plan.mixture.unit == "tokens"
         wanted = [(source, share) for source, share in enumerate(shares.tolist()) if share]
@@ -144,9 +310,11 @@ class Reader:
                 part = part[np.flatnonzero(~self.plan.rules.cost.oversized(part.widths))]
             if part:
                 self._drawn[source] += max(1, int(part.tokens.sum())) if in_tokens else len(part)
-        return Samples.joined(parts)
+        return MeasuredSamples.joined(parts)
 
-    def _plan_window(self, samples: Samples, carried: int, mark: Mark) -> tuple[WindowPlan, int]:
+    def _plan_window(
+        self, samples: MeasuredSamples, carried: int, mark: ReaderState
+    ) -> tuple[WindowPlan, int]:
         """Also gives the number of oversized samples so far."""
         plan, cost = self.plan, self.plan.rules.cost
         if not samples:
@@ -158,22 +326,23 @@ class Reader:
             first, (option, limit) = samples[too_large.nonzero()[0][:1]], cost.limit
             raise InputError(
                 f"{self._named(first, 0)} has the size {first.widths[:, 0].tolist()}, and exceeds "
-                f"{option}={limit}: raise {option}, shorten it, or set oversized=alone"
+                f"{option}={limit}: raise {Setting(option)}, shorten it, or set "
+                f"{Setting('oversized', 'alone')}"
             )
         oversized = mark["oversized"] + int(too_large[carried:].sum())
         if not plan.training:
             return plan.rules.evaluation(samples.widths), oversized
         places = np.arange(len(samples))
-        # A sample waits once at most, so a mark never reaches back further than one window.
+        # A leftover sample is carried over once, so resuming rereads at most one earlier window.
         may_wait = (places >= carried) & (len(samples) - carried == self._window)
         random = keyed_random(*self._key, mark["cursors"][0]["pass"], mark["number"])
-        kept, largest = (
-            places[~(too_large & is_dropping)],
-            plan.largest_first and not mark["number"],
-        )
-        return plan.rules.training(samples.widths, kept, may_wait, largest, random), oversized
+        kept = places[~(too_large & is_dropping)]
+        largest_first = plan.largest_first and not mark["number"]
+        version = mark.get("version", 2)  # a stream goes on under the plan that began it
+        window = plan.rules.training(samples.widths, kept, may_wait, largest_first, random, version)
+        return window, oversized
 
-    def _checked(self, samples: Samples, mark: Mark) -> Mark:
+    def _checked(self, samples: MeasuredSamples, mark: ReaderState) -> ReaderState:
         """Digests of all sizes and, as those may be equal, of each source's last sample."""
         sources = self.plan.sources
         lasts = (np.flatnonzero(samples.sources == n)[-1:] for n in range(len(sources)))
@@ -200,7 +369,9 @@ class Reader:
         counts[f"sample(s) that exceed {option}={limit}, {outcome}"] = oversized
         return dict(+counts)
 
-    def _deliver(self, batches: list[Samples], mark: Mark, skipped: int) -> Iterator[Delivery]:
+    def _deliver(
+        self, batches: list[MeasuredSamples], mark: ReaderState, skipped: int
+    ) -> Iterator[LoadedBatch]:
         key = *self._key, mark["cursors"][0]["pass"], mark["number"]
         for number in range(skipped, len(batches)):
             samples, batches[number] = batches[number], NO_SAMPLES
@@ -211,34 +382,30 @@ class Reader:
                 tokens = np.bincount(samples.sources, samples.tokens, len(counts))
                 by_source = [counts, tokens.astype(int).tolist()]
             news, units = mark if number == skipped else None, sum(samples.units.tolist())
-            note = Note(self.number, news, number + 1, units, by_source)
-            yield Delivery(note, batch, samples.indices.tobytes())
+            note = BatchMeta(self.number, news, number + 1, units, by_source)
+            yield LoadedBatch(note, batch, samples.indices.tobytes())
             for cursor, count in zip(self._cursors, counts, strict=True):
                 cursor.read_ahead(count)
 
-    def _collated(self, samples: Samples, key: tuple[int, ...]) -> Any:
-        try:
-            with naming_samples(range(len(samples))):
-                if not self.plan.collator_may_draw:
-                    return self._collate(samples.values)
-                with globals_restored():
-                    seed_globals(derive_seed(*key))
-                    return self._collate(samples.values)
-        except CollateError as error:
-            place = re.compile(r"sample (\d+) of the dataset")
-            message = place.sub(lambda found: self._named(samples, int(found[1])), str(error))
-            raise CollateError(message) from None
+    def _collated(self, samples: MeasuredSamples, key: tuple[int, ...]) -> Any:
+        with naming_samples(partial(self._named, samples)):
+            if not self.plan.collator_may_draw:
+                return self._collate(samples.values)
+            with globals_restored():
+                seed_globals(derive_seed(*key))
+                return self._collate(samples.values)
 
-    def _named(self, samples: Samples, row: int) -> str:
+    def _named(self, samples: MeasuredSamples, row: int) -> str:
         source = int(samples.sources[row])
         stream, readers = self.plan.sources[source].stream, self._cursors[source].reader.count
         shard, place = divmod(int(samples.indices[row]), 2**POSITION_BITS)
         name = stream.shard_name(Visit(shard, stream.shard_count(readers)))
-        return f"record {place >> PIECE_BITS * stream.splits_records} of {name}"
+        return f"record {place >> PIECE_BITS * stream.splits_records} of {hide_secrets(name)}"
 
 
-def first_mark(plan: StreamPlan, pass_number: int = 0) -> Mark:
+def first_state(plan: StreamPlan, pass_number: int = 0) -> ReaderState:
     return {
+        "version": PLAN_VERSION,
         "window": plan.window,
         "number": 0,
         "cursors": [start_of_pass(pass_number) for _ in plan.sources],

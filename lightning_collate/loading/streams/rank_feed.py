@@ -1,8 +1,8 @@
 """One rank's batches: its readers take turns, in worker processes or in this one."""
 
 import traceback
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
 from multiprocessing.util import Finalize
@@ -14,16 +14,71 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_collate.errors import InputError
 from lightning_collate.loading.batch_maker import Staged
-from lightning_collate.loading.plan.batch_plan import Step
-from lightning_collate.loading.streams.place import RankPlace
+from lightning_collate.loading.steps import Step
 from lightning_collate.loading.streams.plan import StreamPlan
-from lightning_collate.loading.streams.reader import Delivery, Note, Reader
+from lightning_collate.loading.streams.reader import (
+    BatchMeta,
+    BatchReader,
+    LoadedBatch,
+    ReaderState,
+    first_state,
+)
 from lightning_collate.loading.torch_internals import stop_workers
 from lightning_collate.loading.transport import Parcel, pinned
-from lightning_collate.loading.workers import start_worker, unchanged
+from lightning_collate.loading.workers import from_workers, set_up_worker, start_workers, unchanged
 
 
-class Workers(NamedTuple):
+class RankProgress(NamedTuple):
+    """Whose `turn` it is; each reader's window, and how many batches of it were `taken`."""
+
+    turn: int
+    marks: list[ReaderState]
+    taken: list[int]
+
+    def after(self, note: BatchMeta) -> "RankProgress":
+        marks, taken = self.marks.copy(), self.taken.copy()
+        marks[note.reader], taken[note.reader] = note.mark or marks[note.reader], note.taken
+        return RankProgress((note.reader + 1) % len(marks), marks, taken)
+
+
+class StreamProgress(NamedTuple):
+    """The ranks' places, and the samples and tokens that each source of a mixture has given."""
+
+    ranks: dict[int, RankProgress]
+    by_source: list[list[int]]
+
+    @staticmethod
+    def at_start(plan: StreamPlan, pass_number: int = 0) -> "StreamProgress":
+        """Other ranks are added when they are first heard of."""
+        own = RankProgress(0, [first_state(plan, pass_number)] * plan.readers, [0] * plan.readers)
+        return StreamProgress({plan.shard.index: own}, [[0] * len(plan.sources)] * 2)
+
+    def after(self, notes: Mapping[int, BatchMeta]) -> "StreamProgress":
+        """After a step, with each rank's note of its batch."""
+        ranks, by_source = self.ranks.copy(), self.by_source
+        for rank, note in notes.items():
+            ranks[rank] = ranks[rank].after(note)
+            if note.by_source:
+                rows = zip(by_source, note.by_source, strict=True)
+                by_source = [list(map(sum, zip(*row, strict=True))) for row in rows]
+        return StreamProgress(ranks, by_source)
+
+    def counts(self) -> dict[str, int]:
+        """What all readers have left out or changed, up to the end of their windows."""
+        marks = (mark for place in self.ranks.values() for mark in place.marks)
+        return dict(sum((Counter(mark["counts"]) for mark in marks), Counter[str]()))
+
+    def as_state(self) -> dict[str, Any]:
+        ranks = {str(rank): list(place) for rank, place in self.ranks.items()}
+        return {"ranks": ranks, "by_source": self.by_source}
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> "StreamProgress":
+        ranks = {int(rank): RankProgress(*place) for rank, place in state["ranks"].items()}
+        return StreamProgress(ranks, state["by_source"])
+
+
+class WorkerOptions(NamedTuple):
     """How the readers run. Without `processes`, they run in the caller's."""
 
     processes: bool = False
@@ -39,17 +94,19 @@ class Feed:
         endings: The last notes of the readers whose pass has ended.
     """
 
-    def __init__(self, plan: StreamPlan, place: RankPlace, workers: Workers) -> None:
-        readers = [Reader(plan, n, place.marks[n], place.taken[n]) for n in range(plan.readers)]
+    def __init__(self, plan: StreamPlan, place: RankProgress, workers: WorkerOptions) -> None:
+        readers = [
+            BatchReader(plan, n, place.marks[n], place.taken[n]) for n in range(plan.readers)
+        ]
         self._finish = plan.collate_fn.finish if isinstance(plan.collate_fn, Staged) else None
         self._pins = workers.pin_memory and torch.cuda.is_available()
-        self._waiting: deque[Delivery] = deque()
+        self._waiting: deque[LoadedBatch] = deque()
         self._stop: Finalize | None = None
-        self.endings: list[Note] = []
+        self.endings: list[BatchMeta] = []
         queues = self._start(readers, workers) if workers.processes else list(map(iter, readers))
         self._turns = deque(queues[place.turn :] + queues[: place.turn])
 
-    def peek(self, count: int) -> list[Note]:
+    def peek(self, count: int) -> list[BatchMeta]:
         """The notes of the next `count` batches, or of as many as there are."""
         while len(self._waiting) < count and self._turns:
             delivery = next(self._turns[0])
@@ -75,53 +132,56 @@ class Feed:
         if self._stop is not None:
             self._stop()
 
-    def _start(self, readers: list[Reader], workers: Workers) -> list[Iterator[Delivery]]:
+    def _start(
+        self, readers: list[BatchReader], workers: WorkerOptions
+    ) -> list[Iterator[LoadedBatch]]:
         loader: DataLoader[Any] = DataLoader(
-            _Trips(readers, self._finish, workers.batches_a_trip),
+            _Transfers(readers, self._finish, workers.batches_a_trip),
             batch_size=None,
             collate_fn=unchanged,
             num_workers=len(readers),
             pin_memory=self._pins,
-            worker_init_fn=partial(start_worker, None),
+            worker_init_fn=partial(set_up_worker, None),
             multiprocessing_context=workers.context,
             generator=torch.Generator(),  # or starting workers would advance the global one
         )
-        arrivals = iter(loader)
+        arrivals = start_workers(loader)
         self._stop = Finalize(self, stop_workers, [arrivals], exitpriority=100)
-        queues: list[deque[Delivery]] = [deque() for _ in readers]
-        return [_arriving(arrivals, queues, number) for number in range(len(readers))]
+        queues: list[deque[LoadedBatch]] = [deque() for _ in readers]
+        transfers = from_workers(arrivals)
+        return [_arriving(transfers, queues, number) for number in range(len(readers))]
 
 
-class _Trip:
+class _Transfer:
     """Some of one reader's deliveries, and the error that came after them."""
 
     def __init__(self, reader: int) -> None:
         self.reader = reader
         self.deliveries: list[Any] = []
 
-    def pin_memory(self) -> "_Trip":
+    def pin_memory(self) -> "_Transfer":
         """Called by torch's pinning thread."""
         for number, each in enumerate(self.deliveries):
-            if isinstance(each, Delivery) and each.note.taken:
+            if isinstance(each, LoadedBatch) and each.note.taken:
                 self.deliveries[number] = each._replace(batch=each.batch.pin_memory())
         return self
 
 
-class _Trips(IterableDataset[_Trip]):
-    def __init__(self, readers: list[Reader], finish: Any, size: int) -> None:
+class _Transfers(IterableDataset[_Transfer]):
+    def __init__(self, readers: list[BatchReader], finish: Any, size: int) -> None:
         self.readers, self.finish, self.size = readers, finish, size
 
-    def __iter__(self) -> Iterator[_Trip]:
+    def __iter__(self) -> Iterator[_Transfer]:
         info = get_worker_info()
         assert info is not None
-        trip = _Trip(info.id)
+        trip = _Transfer(info.id)
         try:
             for note, batch, indices in self.readers[info.id]:
                 parcel = Parcel(batch, self.finish) if note.taken else None
-                trip.deliveries.append(Delivery(note, parcel, indices))
+                trip.deliveries.append(LoadedBatch(note, parcel, indices))
                 if len(trip.deliveries) == self.size:
                     yield trip
-                    trip = _Trip(info.id)
+                    trip = _Transfer(info.id)
         except InputError as error:  # raised here, torch would bury the message in a traceback
             if error.__cause__ is not None:
                 error.add_note("".join(traceback.format_exception(error.__cause__)))
@@ -129,7 +189,9 @@ class _Trips(IterableDataset[_Trip]):
         yield trip
 
 
-def _arriving(arrivals: Iterator[_Trip], queues: list[deque[Any]], own: int) -> Iterator[Delivery]:
+def _arriving(
+    arrivals: Iterator[_Transfer], queues: list[deque[Any]], own: int
+) -> Iterator[LoadedBatch]:
     while True:
         while not queues[own]:
             trip = next(arrivals)

@@ -1,23 +1,90 @@
-"""Orders samples so that, laid into rows one after another, they leave almost no room.
+"""An epoch's batches when samples share rows: an order that leaves almost no room in them.
 
-It works on the count of each size, not on samples: a row is made up of sizes, and is then repeated
-for as long as there are plenty of those. Sizes are drawn at random, so that a row is as mixed as a
-random batch, and only the last one or two of a row are chosen to fit.
+Packing works on the count of each size, not on samples: a row is made up of sizes, and is then
+repeated for as long as there are plenty of those. Sizes are drawn at random, so that a row is as
+mixed as a random batch, and only the last one or two of a row are chosen to fit.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
 from numpy.random import Generator
 
-from lightning_collate.loading.plan.order import shuffled
+from lightning_collate.core.rows import row_starts
+from lightning_collate.loading.plan.cost import Batches, RowCost, as_spans, sample_counts
+from lightning_collate.loading.plan.epochs import Draw, EpochBatcher
+from lightning_collate.loading.seeding import keyed_random, shuffled
+
+# With this many samples, and so many of each size, shuffling equal sizes gives new row mates.
+MANY_SAMPLES, MANY_OF_A_SIZE = 200_000, 32
 
 TRIES_TO_FILL = 12  # random pairs to try for the end of a row
 TRIES_TO_BALANCE = 3  # draws to choose from, to fill several sides at one pace
 SIZES_TO_SCAN = 64  # how far to look for a size that fits on every side
+
+
+class RowBatcher(EpochBatcher):
+    """With `group`, rows are packed full. Without, they are filled in the order of the samples."""
+
+    cost: RowCost
+
+    def batch_count(self, version: int) -> int:
+        return self._count
+
+    def training(
+        self, count: int, random: Generator, version: int, draw: Draw | None = None
+    ) -> Batches:
+        batches = super().training(count, random, version, draw)
+        order, widths, spans, _ = batches
+        if sample_counts(spans).sum() < len(order):
+            return batches  # a choice of the batches of weighted draws
+        # The batches that must be short lack one row each, so that no step is much smaller.
+        starts = row_starts(widths, self.cost.row_length)
+        alone = self.cost.oversized(widths[:, starts])
+        rows = int((~alone).sum())
+        shared = min(rows, count - int(alone.sum()))
+        firsts = starts[np.arange(shared) * rows // max(shared, 1)]
+        return Batches(order, widths, as_spans(np.append(firsts, starts[alone]), len(order)))
+
+    @cached_property
+    def evaluation(self) -> Batches:
+        if not self.group:
+            return self._cut(self.kept)
+        return self.order_and_cut(self.kept, keyed_random("evaluation"))
+
+    @cached_property
+    def _count(self) -> int:
+        most = max(len(trial.spans) for trial in self._trials())
+        # Packed epochs differ by far less than those that are filled in a random order.
+        return min(most + most // (1000 if self.group else 200), len(self.kept))
+
+    @cached_property
+    def _reused_packing(self) -> "Packing | None":
+        """Rows of sizes that serve every epoch, where making them anew would only cost time."""
+        if len(self.kept) < MANY_SAMPLES or self.cumulative_weights is not None:
+            return None
+        widths = self.widths.take(self.kept, axis=1)
+        packing = Packing(widths[:, ~self.cost.oversized(widths)], self.cost.row_length)
+        if np.median(packing.counts[packing.ranks]) < MANY_OF_A_SIZE:
+            return None
+        packing.fix_rows(keyed_random("lasting rows"))
+        return packing
+
+    def order_and_cut(self, samples: np.ndarray, random: Generator) -> Batches:
+        """The oversized samples come last."""
+        widths = self.widths.take(samples, axis=1)
+        alone = self.cost.oversized(widths)
+        sharing = samples[~alone]
+        if self.group and len(sharing):
+            packing = self._reused_packing or Packing(widths[:, ~alone], self.cost.row_length)
+            order = packing.order(random)
+        else:
+            order = shuffled(len(sharing), random)
+        return self._cut(np.append(sharing[order], samples[alone]))
 
 
 class Packing:
@@ -32,7 +99,7 @@ class Packing:
         self.ranks = self._ranks(codes)
         self._rows: tuple[np.ndarray, np.ndarray] | None = None
 
-    def settle(self, random: Generator) -> None:
+    def fix_rows(self, random: Generator) -> None:
         """Fix the sizes that make up each row, which `order` otherwise chooses anew."""
         self._rows = self._make_rows(random)
 
