@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from benchmarks import photos
 from benchmarks.timing import compare
 from lightning_collate import MixUpDataModule
-from lightning_collate.storage.cache import TIMESTAMP_TICK_NS
+from lightning_collate.files import TIMESTAMP_TICK_NS
 
 COUNTS = (5_000, 50_000)
 SIZE = (320, 240)  # 50,000 such files take 1.5 GB

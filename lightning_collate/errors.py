@@ -56,6 +56,11 @@ def _as_keyword(setting: Setting) -> str:
 _spellings: list[Callable[[Setting], str]] = [_as_keyword]
 
 
+def spelt_together(settings: Iterable[Setting]) -> str:
+    """Options that are to be given at once, as keywords or as a command line."""
+    return (", " if _spellings[-1] is _as_keyword else " ").join(map(str, settings))
+
+
 @contextmanager
 def settings_spelt_by(spell: Callable[[Setting], str]) -> Iterator[None]:
     _spellings.append(spell)

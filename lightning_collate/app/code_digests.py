@@ -11,7 +11,7 @@ from hydra.utils import get_object
 from lightning_collate.app.data_digests import Digests, is_hashable_file
 from lightning_collate.app.identity import Identity
 from lightning_collate.datamodules.subclassing import users_classes
-from lightning_collate.storage.cache import file_digest
+from lightning_collate.files import file_digest
 
 log = logging.getLogger(__name__)
 

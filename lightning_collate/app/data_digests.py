@@ -15,7 +15,7 @@ from lightning_collate.loading.identity import UNSHOWN
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.streams.libraries import is_stream
 from lightning_collate.loading.streams.stream import Stream
-from lightning_collate.storage.cache import file_digest
+from lightning_collate.files import file_digest
 from lightning_collate.storage.fingerprint import fingerprint
 from lightning_collate.storage.flat import FlatDataset
 

@@ -15,7 +15,7 @@ from lightning_collate.migrations import CHECKPOINT_FORMAT
 from lightning_collate.datamodules.base import require_known_format
 from lightning_collate.errors import InputError
 from lightning_collate.models.base import ReferenceModel
-from lightning_collate.readers.fetch import needs_download
+from lightning_collate.readers.files.fetch import needs_download
 from lightning_collate.storage.cache import default_cache_dir
 from lightning_collate.training.checkpoint_files import Location, intact, located
 

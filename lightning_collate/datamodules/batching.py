@@ -16,7 +16,7 @@ from lightning_collate.datamodules.subclassing import SubclassableDataModule
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.loading.plan.batch_plan import DEFAULT_RANDOMNESS
 from lightning_collate.options import with_options
-from lightning_collate.storage.folds import Fold
+from lightning_collate.storage.splits import Fold
 
 DEFAULT_FOLDS = 5
 

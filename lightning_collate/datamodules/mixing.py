@@ -9,7 +9,7 @@ from torch.utils.data import Subset
 
 from lightning_collate.errors import InputError, did_you_mean
 from lightning_collate.loading.mixture import Mixture
-from lightning_collate.readers.locations import is_location
+from lightning_collate.readers.files.locate import is_location
 
 
 def as_mixture(path: Any) -> Mixture | None:

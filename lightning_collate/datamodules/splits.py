@@ -17,7 +17,8 @@ from lightning_collate.loading.loader import require_indexable
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.loading.streams.libraries import is_stream
 from lightning_collate.storage.fingerprint import input_keys
-from lightning_collate.storage.folds import Fold, hold_out
+from lightning_collate.storage.splits import Fold
+from lightning_collate.storage.splits import hold_out
 
 SPLITS = ("train", "val", "test", "predict")
 ATTRIBUTES = {f"{split}_dataset": split for split in SPLITS}

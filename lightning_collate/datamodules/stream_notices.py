@@ -4,8 +4,8 @@ import logging
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_collate.readers.remote import ListedFile
-from lightning_collate.readers.streamed.json_lines import is_packed
+from lightning_collate.readers.files.remote import ListedFile
+from lightning_collate.readers.tables.cursors import is_packed
 
 log = logging.getLogger(__name__)
 

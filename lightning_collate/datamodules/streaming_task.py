@@ -17,19 +17,18 @@ from lightning_collate.datamodules.subclassing import is_users
 from lightning_collate.datamodules.task import TaskDataModule
 from lightning_collate.datamodules.task_stream import TaskStream
 from lightning_collate.errors import InputError, require_count
+from lightning_collate.files import hide_secrets
 from lightning_collate.options import with_options
 from lightning_collate.readers import layout
-from lightning_collate.readers.faults import explained
-from lightning_collate.readers.joining import UNLABELLED, merged, open_alike, telling
-from lightning_collate.readers.locations import names_in
-from lightning_collate.readers.mirror import remember
-from lightning_collate.readers.records import Notes, Source
-from lightning_collate.readers.remote import ListedFile
-from lightning_collate.readers.streamed.files import FORMATS, list_shards
-from lightning_collate.readers.streamed.parts import Parts
-from lightning_collate.readers.streamed.table import ShardedTable
-from lightning_collate.storage.flat import Store
-from lightning_collate.storage.memory import MemoryWriter
+from lightning_collate.readers.files.fetch import remember
+from lightning_collate.readers.files.locate import names_in
+from lightning_collate.readers.files.remote import ListedFile
+from lightning_collate.readers.joining import merged, open_alike, with_notes
+from lightning_collate.readers.records import Finding, Notes, Source, Unused
+from lightning_collate.readers.refusals import explained
+from lightning_collate.readers.tables.sharded import STREAMED_FORMATS as FORMATS
+from lightning_collate.readers.tables.sharded import Parts, ShardedTable, list_shards
+from lightning_collate.storage.flat import MemoryWriter, Store
 from lightning_collate.storage.prepared import PreparedData
 
 log = logging.getLogger(__name__)
@@ -140,17 +139,18 @@ class StreamingTask(TaskDataModule):
             if name == split or (split == "train" and name not in taken):
                 part = open_alike(partial(self._open_shards, files, name), [*parts, None][0], name)
                 parts += [part] if part else []
-                reason = None if part else UNLABELLED
+                reason = None if part else Unused.UNLABELLED
             else:
                 reason = f"it is of the {name} split, which is not read from there"
             unused |= {file.url: reason for file in files if reason}
         if not parts or split not in parts[0].splits:
-            raise InputError(f"{location} holds {list(groups)}, and none of them is {split}")
-        doubts = listing.doubts + [
+            shown = hide_secrets(str(location))
+            raise InputError(f"{shown} holds {list(groups)}, and none of them is {split}")
+        doubts = listing.warnings + [
             f"not reading {layout.listing([url for url in unused if unused[url] == why])}: {why}"
             for why in dict.fromkeys(unused.values())
         ]
-        return telling(replace(merged(parts), version="streamed"), [], doubts)
+        return with_notes(replace(merged(parts), version="streamed"), [], doubts)
 
     def _open_shards(self, files: list[ListedFile], split: str) -> Source[Any]:
         reader = partial(self._detached().read_records, notes=Notes())
@@ -175,7 +175,7 @@ class StreamingTask(TaskDataModule):
     def _unused_paths(self, location: Any) -> list[Path]:
         if not self.streaming:
             return super()._unused_paths(location)
-        return [Path(name) for name in names_in(location)]
+        return [Path(name) for name in hide_secrets(names_in(location))]
 
     def _store(
         self, key: Callable[[], Any], build: Callable[..., dict[str, Any]]
@@ -190,7 +190,7 @@ class StreamingTask(TaskDataModule):
         # The head alone may share too few inputs with the evaluation data for the checks to stop.
         for url in (file.url for table, _ in self._tables for file in table.parts.files):
             if split := self._evaluation_files.get(url):
-                facts["findings"].append((f"{url} is both training and {split} data", True))
+                facts["findings"].append(Finding(f"{url} is both training and {split} data", True))
         return writer.written(), facts
 
     def _task_streams(self, data: PreparedData) -> list[TaskStream]:

@@ -15,12 +15,14 @@ from lightning_collate.datamodules.task_findings import (
 )
 from lightning_collate.datamodules.task_sources import TaskSources, code_of
 from lightning_collate.errors import InputError
+from lightning_collate.files import hide_secrets
 from lightning_collate.options import with_options
+from lightning_collate.readers.files.changes import again_if_changed
+from lightning_collate.readers.files.locate import is_location, names_in
 from lightning_collate.readers.joining import (
     merged,
-    telling,
+    with_notes,
 )
-from lightning_collate.readers.locations import is_location
 from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import settings_digest
 from lightning_collate.storage.flat import Store
@@ -107,6 +109,11 @@ class TaskCache(TaskSources):
         return ready, self._cached(encoder, {}, HELD_OUT_FRACTION)
 
     def _cached(self, encoder: Encoder, ready: dict[str, Any], share: float) -> PreparedData:
+        return again_if_changed(partial(self._open_or_prepare, encoder, ready, share))
+
+    def _open_or_prepare(
+        self, encoder: Encoder, ready: dict[str, Any], share: float
+    ) -> PreparedData:
         self._roots = []
         parts = self._sources(ready)
         source, schema = merged(parts), self._fixed_schema
@@ -114,19 +121,20 @@ class TaskCache(TaskSources):
         # A folder with only test files is unsplit data, unless a model of other data is tested.
         if lone not in (None, "train") and (schema is None or "lone_split" in schema):
             source = replace(source, splits={"train": source.splits[str(lone)]})
-            source = telling(
+            source = with_notes(
                 source, [f"the data has only a {lone} split, so it is read as unsplit"]
             )
         fractions = partial(self._fractions_to_make, default=share)
         splitting = Splitting(fractions, self.split_seed, self._fold, self.group_column)
 
         def key() -> list[Any]:
+            locations = self.path, self.val_path, self.test_path
             return [
                 next(kind.__name__ for kind in type(self).__mro__ if not users_classes(kind)),
                 settings_digest(self.cache_key()),
                 [schema, splitting[1:], self.val_fraction, self.test_fraction, share],
                 [[part.format, list(part.splits), part.classes] for part in parts],
-                [str(at) for at in (self.path, self.val_path, self.test_path) if is_location(at)],
+                [hide_secrets(names_in(at)) for at in locations if is_location(at)],
                 list(map(str, self._roots)),
                 [self._content_of(part) for part in parts if part.splits],
             ]

@@ -7,9 +7,14 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_collate.readers.accounting import HARMLESS, describe_unused, unused_files
-from lightning_collate.readers.choices import Ambiguous
+from lightning_collate.readers.layout import (
+    HARMLESS,
+    describe_unused,
+    unused_files,
+    unused_findings,
+)
 from lightning_collate.readers.records import Source
+from lightning_collate.readers.refusals import Ambiguous
 from lightning_collate.storage.prepared import PreparedData
 
 log = logging.getLogger(__name__)
@@ -18,10 +23,8 @@ log = logging.getLogger(__name__)
 def with_unused_files(data: PreparedData, source: Source[Any], roots: list[Path]) -> PreparedData:
     """Unused files are no part of the cache's key, so they are looked for at every start."""
     unused = unused_files(roots, source.files, source.unused)
-    doubts = [
-        (describe_unused(why, paths), False) for why, paths in unused.items() if why not in HARMLESS
-    ]
-    return replace(data, notes=data.notes | {"unused": unused}, findings=[*data.findings, *doubts])
+    findings = [*data.findings, *unused_findings(unused)]
+    return replace(data, notes=data.notes | {"unused": unused}, findings=findings)
 
 
 def refuse_meaningless(data: PreparedData) -> None:

@@ -17,20 +17,22 @@ from lightning_collate.datamodules.ready_records import records_in
 from lightning_collate.datamodules.splits import SPLITS
 from lightning_collate.datamodules.subclassing import users_classes
 from lightning_collate.errors import InputError
+from lightning_collate.files import hide_secrets
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.options import with_options
-from lightning_collate.readers.choices import PATH_OPTIONS, Choice
+from lightning_collate.readers.files.locate import is_location, locate
 from lightning_collate.readers.joining import (
-    UNLABELLED,
     amended,
-    leaving,
+    guard_against_changes,
     open_alike,
-    telling,
+    open_mixed,
+    open_paths,
+    with_notes,
+    with_unused_files,
 )
 from lightning_collate.readers.layout import walk
-from lightning_collate.readers.locations import is_location, locate, open_paths
-from lightning_collate.readers.mixed import open_mixed
-from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
+from lightning_collate.readers.records import Notes, ReadOptions, Record, Source, Unused
+from lightning_collate.readers.refusals import PATH_OPTIONS, Choice
 from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import records_digest, settings_digest
 
@@ -127,9 +129,9 @@ class TaskSources(CollateDataModule):
             part = open_alike(partial(self._as_split, split, data), first, split)
             if part is None:
                 paths = self._unused_paths(data) if is_location(data) else [Path(split)]
-                part = leaving(Source("unlabelled", [], {}), paths, UNLABELLED)
+                part = with_unused_files(Source("unlabelled", [], {}), paths, Unused.UNLABELLED)
             elif first and split in first.splits:
-                part = telling(
+                part = with_notes(
                     part, [f"the {split} split that path holds is replaced, and not read"]
                 )
             parts.append(part)
@@ -186,7 +188,7 @@ class TaskSources(CollateDataModule):
 
     def _as_split(self, split: str, data: Any) -> Source[Any]:
         if self._only and split == "predict":
-            return Source("inputs", [], {split: partial(self._inputs, data)})
+            return self._inputs(data)
         if isinstance(data, Mixture) and split == "train":
             return self._mixed(data, partial(self._as_split, split))
         if hasattr(data, "column_names"):
@@ -195,17 +197,23 @@ class TaskSources(CollateDataModule):
             source = self._open_location(data, split, SPLITS)
         else:
             return Source("Dataset", [], {split: lambda _: records_in(data, split)})
+        shown = hide_secrets(str(data))
         if split not in source.splits and len(source.splits) > 1:
-            raise InputError(f"{data} holds {list(source.splits)}, and none of them is {split}")
+            raise InputError(f"{shown} holds {list(source.splits)}, and none of them is {split}")
         read = source.splits.get(split) or next(iter(source.splits.values()))
-        others = [f"{data}: only its {split} split is read"] * (len(source.splits) > 1)
-        return telling(replace(source, splits={split: read}), others)
+        others = [f"{shown}: only its {split} split is read"] * (len(source.splits) > 1)
+        return with_notes(replace(source, splits={split: read}), others)
 
-    def _inputs(self, data: Any, notes: Notes) -> Iterator[Record]:
+    def _inputs(self, data: Any) -> Source[Any]:
         # A list of texts is inputs, whatever they spell. A list of `Path`s is files.
         is_files = not isinstance(data, list) or all(isinstance(item, Path) for item in data)
-        for given in locate(data, self._cache) if is_files and is_location(data) else [data]:
-            yield from self.read_inputs(given, notes)
+        paths = locate(data, self._cache) if is_files and is_location(data) else []
+
+        def read(notes: Notes) -> Iterator[Record]:
+            for given in paths or [data]:
+                yield from self.read_inputs(given, notes)
+
+        return Source("inputs", [], {"predict": read}, guards=[guard_against_changes(paths)])
 
     def _open(self, data: Any) -> Source[Any]:
         if isinstance(source := self.read_records(data, Notes()), Source):

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,11 @@ from lightning_collate.errors import InputError
 from lightning_collate.loading.identity import UNSHOWN
 from lightning_collate.loading.streams.stream import OpenShard, Stream, Visit
 from lightning_collate.readers.records import Notes, Record
-from lightning_collate.readers.streamed.table import ShardedTable
+from lightning_collate.readers.tables.sharded import ShardedTable
 from lightning_collate.storage.cache import json_digest
 from lightning_collate.storage.fingerprint import input_key
-from lightning_collate.storage.flat import FlatDataset
+from lightning_collate.storage.flat import FlatDataset, MemoryWriter
 from lightning_collate.storage.labels import LabelCollector
-from lightning_collate.storage.memory import MemoryWriter
 from lightning_collate.storage.prepared import PreparedData, record_numbers
 
 log = logging.getLogger(__name__)
@@ -63,13 +63,17 @@ class TaskStream(Stream):
     def encode(self, records: list[Any], counts: Counter[str]) -> tuple[list[Any], Sequence[int]]:
         if os.getpid() != self._maker:  # a fork has none of the tokenizer's threads, and would wait
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        return self.table.with_line_numbers(partial(self._encode, counts=counts), records)
+
+    def _encode(
+        self, records: Sequence[Any], counts: Counter[str]
+    ) -> tuple[list[Any], Sequence[int]]:
         notes = Notes()
         read = [Record(*item) for item in self.table.source(records).splits["train"](notes)]
         kept = self._trainable(read, counts)
         samples, numbers = [], []
         if kept:
-            with self.table.naming_lines():
-                dataset = self._dataset(kept, notes)
+            dataset = self._dataset(kept, notes)
             number_of = {where: number for number, (_, where) in enumerate(records)}
             samples = _samples_of(dataset)
             numbers = [number_of[kept[n].where] for n in record_numbers(dataset, len(kept))]
@@ -109,7 +113,7 @@ class TaskStream(Stream):
         return self.task.make_dataset(replace(self.head, store=writer.written()), "train")
 
     def _count(self, notes: Notes, counts: Counter[str]) -> None:
-        counts += notes.counts
+        counts += Counter({str(remark): count for remark, count in notes.counts.items()})
         for reason, count in notes.dropped.items():
             counts[f"row(s) dropped: {reason}"] += count
             if reason not in self._reported and reason not in self.head.notes["dropped"]:

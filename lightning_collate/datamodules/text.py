@@ -13,8 +13,8 @@ from lightning_collate import InputError, Notes, Record
 from lightning_collate.datamodules.streaming_task import StreamingTask
 from lightning_collate.loading.identity import digest
 from lightning_collate.options import with_options
-from lightning_collate.readers.choices import Ambiguous
-from lightning_collate.readers.unlabelled import read_texts
+from lightning_collate.readers.refusals import Ambiguous
+from lightning_collate.readers.text import read_texts
 from lightning_collate.storage.prepared import Schema
 from lightning_collate.storage.vocabulary import TextOptions, Vocabulary, load_vocabulary
 

@@ -1,13 +1,14 @@
-"""What the names in a folder say: which files are data, and which split each belongs to."""
+"""What the names in a folder say: which files are data, of which split, and why others are not."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from lightning_collate.errors import InputError
-from lightning_collate.readers.lines import plain, suffix_of
-from lightning_collate.readers.records import ReadOptions
+from lightning_collate.errors import InputError, Setting
+from lightning_collate.readers.files.lines import plain, suffix_of
+from lightning_collate.readers.records import Finding, Notes, ReadOptions, Remark, Unused
+from lightning_collate.readers.refusals import offer_prediction
 
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
@@ -22,6 +23,11 @@ DOCUMENT = re.compile(
     r"|dataset_(infos?|dict)\.json|.*\.(md|rst|pdf|html?|py|ipynb|sh|log|bak|cff|docx?)|.*~",
     re.IGNORECASE,
 )
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
+}
+HARMLESS = (Unused.DOCUMENT, Unused.HIDDEN)
 
 
 def is_hidden(name: str) -> bool:
@@ -88,7 +94,7 @@ def split_of(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def eval_twins(training: Iterable[Path], others: Iterable[Path]) -> list[Path]:
+def eval_counterparts(training: Iterable[Path], others: Iterable[Path]) -> list[Path]:
     """The paths that are named like training data, but with `eval` in place of `train`.
 
     The word alone is too common to state a split: `eval_results.json`, a class `evaluation`.
@@ -102,10 +108,10 @@ def eval_twins(training: Iterable[Path], others: Iterable[Path]) -> list[Path]:
     return [path for path in others if pattern(path, "eval(uation)?") in known]
 
 
-def with_eval_twins(splits: list[Path], folders: Sequence[Path]) -> list[Path]:
+def with_eval_folders(splits: list[Path], folders: Sequence[Path]) -> list[Path]:
     """Split folders, and the `eval` folder beside a `train` one."""
     training = [folder for folder in splits if split_of(folder.name) == "train"]
-    return splits + eval_twins(training, (f for f in folders if not split_of(f.name)))
+    return splits + eval_counterparts(training, (f for f in folders if not split_of(f.name)))
 
 
 def split_of_path(path: Path, root: Path) -> str | None:
@@ -123,9 +129,122 @@ def listing(items: Iterable[Path | str], most: int = 12) -> str:
 def stated_format(options: ReadOptions, known: Sequence[str]) -> str | None:
     name = options.format.lower() if options.format else None
     if name is not None and name not in known:
-        raise InputError(f"datamodule.format={options.format} is not one of {', '.join(known)}")
+        raise InputError(f"{Setting('format', options.format)} is not one of {', '.join(known)}")
     return name
 
 
 def class_name(file: Path) -> str:
     return plain(file).stem if suffix_of(file) == ".txt" else plain(file).name
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_plain_text(path: Path) -> bool:
+    suffix = suffix_of(path)
+    is_text = suffix in (".txt", ".text", ".eml") or not re.match(r"\.[a-z]\w{0,7}$", suffix)
+    return is_text and not is_document(path)
+
+
+def listed_splits(paths: Sequence[Path], taken: Sequence[str]) -> dict[str, list[Path]]:
+    """Listed paths by the split that their names state. All are used: the rest are training."""
+    root = Path(os.path.commonpath(paths))
+    groups: dict[str, list[Path]] = {split: [] for split in SPLITS}
+    named = {path: split_of_path(path, root) for path in paths}
+    if "val" not in named.values():
+        unnamed = (path for path, split in named.items() if split is None)
+        named |= dict.fromkeys(eval_counterparts(paths, unnamed), "val")
+    for path, split in named.items():
+        groups[split if split and split not in taken else "train"].append(path)
+    if not groups["train"]:
+        return {"train": list(paths)}
+    return {split: group for split, group in groups.items() if group}
+
+
+def warn_of_class_level(files: Iterable[Path], root: Path, notes: Notes) -> None:
+    """Warn of `fold1/cat/`, `cat/masks/`, `cat/test/`, and a second copy in `pets/cat/`."""
+    inner: dict[str, set[str]] = {}
+    for folder in sorted({file.parent for file in files}):
+        name, *below = folder.relative_to(root).parts
+        inner.setdefault(name, set()).update(below[:1])
+    if len(inner) < 2:
+        return
+    if len(shared := set.intersection(*inner.values())) > 1:
+        notes.warn(
+            Remark(
+                f"the classes are the folders {listing(inner, 4)} of {root}, and each pools its "
+                f"folders {listing(sorted(shared), 4)}. If those are the classes, list the outer "
+                "folders in ",
+                Setting("path"),
+                "; if they are splits or no samples, move them out",
+            )
+        )
+    elif copies := [name for name, below in inner.items() if len(below & inner.keys()) > 1]:
+        notes.warn(
+            f"{root / copies[0]} is read as a class, but holds folders named like the others"
+        )
+
+
+def unused_files(
+    roots: Iterable[Path], used: Iterable[Path], reasons: Mapping[Path, str]
+) -> dict[str, list[str]]:
+    """Reason -> the paths beneath `roots` that are not `used`. An unused folder is named whole."""
+    files = set(map(os.fspath, used))
+    known = {os.fspath(path): reason for path, reason in reasons.items()}
+    above: set[str] = set()
+    for folder in {os.path.dirname(path) for path in (*files, *known)}:
+        above |= {folder, *map(os.fspath, Path(folder).parents)}
+    unused: dict[str, list[str]] = {}
+    # A root that is itself `used` has all its unused paths among the `reasons`.
+    folders = [root for root in roots if root.is_dir() and os.fspath(root) not in files]
+    found = [path for root in folders for path in _not_among(root, files, above)]
+    for path in dict.fromkeys(found + [p for p in known if p not in files and p not in above]):
+        unused.setdefault(known.get(path) or _general_reason(Path(path)), []).append(path)
+    return unused
+
+
+def unused_findings(unused: Mapping[str, list[str]]) -> list[Finding]:
+    """One for each of `unused_files`' reasons under which data may have been left out."""
+    reasons = (reason for reason in unused if reason not in HARMLESS)
+    return [Finding(describe_unused(reason, unused[reason])) for reason in reasons]
+
+
+def describe_unused(reason: str, paths: list[str]) -> Remark:
+    """One line for the user, with the way to use data that has no labels."""
+    names = [paths[0], *(os.path.relpath(p, os.path.dirname(paths[0])) for p in paths[1:13])]
+    more = f" and {len(paths) - len(names)} more" if len(paths) > len(names) else ""
+    line = Remark(f"not reading {', '.join(names)}{more}: ", reason)
+    if reason == Unused.UNLABELLED and os.path.exists(paths[0]):
+        return Remark(line, ". ", offer_prediction(paths[0] if len(paths) == 1 else paths))
+    return line
+
+
+def _not_among(folder: Path | str, files: set[str], above: set[str]) -> Iterator[str]:
+    for name in sorted(os.listdir(folder)):
+        path = os.path.join(folder, name)
+        if path in above and path not in files:
+            yield from _not_among(path, files, above)
+        elif path not in files:
+            yield path
+
+
+def _general_reason(path: Path) -> str:
+    if is_hidden(path.name):
+        return Unused.HIDDEN
+    return Unused.DOCUMENT if is_document(path) else Unused.OUTSIDE_LAYOUT
+
+
+def input_files(
+    path: Path, is_input: Callable[[Path], bool], what: str, notes: Notes
+) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    every = sorted(walk(path))
+    if others := [str(file) for file in every if not is_input(file)]:
+        notes.tell(describe_unused(f"only {what} are inputs", others))
+    if not any(map(is_input, every)):
+        raise InputError(f"{path} holds no {what}")
+    return [file for file in every if is_input(file)]

@@ -14,10 +14,18 @@ import numpy as np
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import limits
-from lightning_collate.readers.choices import Ambiguous, override
-from lightning_collate.readers.faults import explained
 from lightning_collate.readers.layout import SPLIT_WORDS, SPLITS, listing
-from lightning_collate.readers.records import Item, Label, Notes, ReadOptions, Source, placed
+from lightning_collate.readers.records import (
+    Dropped,
+    Item,
+    Label,
+    Location,
+    Notes,
+    ReadOptions,
+    Remark,
+    Source,
+)
+from lightning_collate.readers.refusals import Ambiguous, explained, offer_prediction
 from lightning_collate.readers.tables.names import words
 
 ROLES = {
@@ -33,7 +41,15 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, ValueErro
 class Arrays(NamedTuple):
     x: np.ndarray
     lengths: np.ndarray | None
-    name: str  # of x, for messages
+    file: str
+    key: str  # The name of x in the file.
+
+    @property
+    def name(self) -> str:
+        return f"{self.file}:{self.key}"
+
+    def location(self, row: int) -> Location:
+        return Location(self.file, part=f":{self.key}[{row}]")
 
 
 # Turns a split's arrays into each kept row's position and values.
@@ -57,8 +73,8 @@ def open_npz(
         if unread:
             notes.tell(f"{path}: not using the arrays {listing(unread)}: their names state no role")
         if unlabelled:
-            predict = f"`mode=predict {override('input', path)}`"
-            notes.warn(f"{path}: {listing(unlabelled)} is unlabelled; {predict} answers it")
+            problem = f"{path}: {listing(unlabelled)} is unlabelled. "
+            notes.warn(Remark(problem, offer_prediction(path)))
         arrays, y = _arrays(path, roles), _load(path, roles["y"])
         labels = _labels(y, classes, f"{path}:{roles['y']}", bool(options.multi_label))
         groups = list(map(str, _load(path, roles["group"]).ravel())) if "group" in roles else []
@@ -66,12 +82,12 @@ def open_npz(
             if len(found) != len(arrays.x):
                 raise InputError(f"{arrays.name} has {len(arrays.x)} rows but {len(found)} {what}")
         for index, values in samples(arrays, notes):
-            where = f"{arrays.name}[{index}]"
+            where = arrays.location(index)
             if labels[index] == "":
-                notes.drop("blank label", where)
+                notes.drop(Dropped.BLANK_LABEL, where)
             else:
                 yield record(
-                    values, labels[index], placed(where, group=groups[index]) if groups else where
+                    values, labels[index], where.of_row(group=groups[index] if groups else None)
                 )
 
     if len(labelled) == 1:  # one split alone is unsplit data, whatever its name
@@ -86,7 +102,7 @@ def read_npz_inputs(path: Path, samples: Samples, notes: Notes) -> Iterator[tupl
     if len(keys) > 1:
         notes.tell(f"reading only {arrays.name}")
     for index, values in samples(arrays, notes):
-        yield values, f"{arrays.name}[{index}]"
+        yield values, arrays.location(index)
 
 
 def _keys(
@@ -119,7 +135,9 @@ def _arrays(path: Path, roles: dict[str, str]) -> Arrays:
     x, name = _load(path, roles["x"]), f"{path}:{roles['x']}"
     if x.dtype.kind not in "biuf" or x.ndim < 2:
         raise InputError(f"{name} is {x.dtype} {x.shape}; expected numbers, a row a sample")
-    return Arrays(x, _load(path, roles["lengths"]) if "lengths" in roles else None, name)
+    return Arrays(
+        x, _load(path, roles["lengths"]) if "lengths" in roles else None, str(path), roles["x"]
+    )
 
 
 def _labels(y: np.ndarray, classes: list[str], name: str, multi_label: bool) -> Sequence[Label]:

@@ -1,25 +1,40 @@
-"""Recognise sentence pairs."""
+"""Sentence pairs: a table, or line-aligned files such as `train.en` with `train.fr`."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers import layout
-from lightning_collate.readers.choices import Ambiguous
-from lightning_collate.readers.class_texts import is_plain_text
-from lightning_collate.readers.hugging_face import open_dataset
-from lightning_collate.readers.joining import UNLABELLED, leaving, open_by_split
-from lightning_collate.readers.lines import most_lines, plain, suffix_of
-from lightning_collate.readers.parallel import Corpora, choose_sides, find_corpora, open_parallel
-from lightning_collate.readers.records import Notes, Pair, ReadOptions, Source
-from lightning_collate.readers.tables import TABLE_FORMATS, TABLE_SUFFIXES, open_table
+from lightning_collate.readers.files.lines import most_lines, plain, read_lines, suffix_of
+from lightning_collate.readers.joining import (
+    open_by_split,
+    open_dataset,
+    with_unused_files,
+)
+from lightning_collate.readers.layout import is_plain_text
+from lightning_collate.readers.records import (
+    Columns,
+    Dropped,
+    Location,
+    Notes,
+    Pair,
+    ReadOptions,
+    Source,
+    Unused,
+)
+from lightning_collate.readers.refusals import Ambiguous
+from lightning_collate.readers.tables import names
 from lightning_collate.readers.tables.columns import source_and_target
+from lightning_collate.readers.tables.formats import TABLE_FORMATS, TABLE_SUFFIXES, open_table
 from lightning_collate.readers.tables.rows import chosen, read_rows
 from lightning_collate.readers.tables.table import Table
 
 FORMATS = (*TABLE_FORMATS, "parallel")
+Corpora = dict[Path, dict[str, Path]]  # the name that files share -> side -> file
 
 
 def open_pairs(data: Path | Any, options: ReadOptions) -> Source[Pair]:
@@ -36,7 +51,7 @@ def open_pairs(data: Path | Any, options: ReadOptions) -> Source[Pair]:
         [sides] = corpora.values()
         return open_parallel(sides[source], sides[target], options)
     if options.format == "parallel":
-        raise InputError(f"{data} has no partner; set datamodule.source= and datamodule.target=")
+        raise InputError(f"{data} has no partner; set {Setting('source')} and {Setting('target')}")
     return _open_table(open_table(data, options), [data], options)
 
 
@@ -49,7 +64,7 @@ def _open_table(table: Table, files: list[Path], options: ReadOptions) -> Source
             if left and right:
                 yield Pair(left, right, where)
             else:
-                notes.drop("blank side", where)
+                notes.drop(Dropped.BLANK_SIDE, where)
 
     return Source(table.format, files, {"train": read}, columns=chosen(table, source, target))
 
@@ -63,9 +78,11 @@ def _open_folder(folder: Path, options: ReadOptions) -> Source[Pair]:
             raise InputError(f"{folder} has no {source} file with a {target} file of the same name")
         opened = open_by_split(list(paired), lambda f: open_parallel(f, paired[f], options))
         lone = [f for f in files if f not in paired and source in plain(f).name.split(".")[-2:]]
-        return leaving(opened, [f for f in lone if f not in paired.values()], UNLABELLED)
+        return with_unused_files(
+            opened, [f for f in lone if f not in paired.values()], Unused.UNLABELLED
+        )
     if splits := [inner for inner in folders if layout.split_of(inner.name)]:
-        splits = layout.with_eval_twins(splits, folders)
+        splits = layout.with_eval_folders(splits, folders)
         return open_by_split(splits, lambda inner: _open_folder(inner, options))
     found = [f for f in files if suffix_of(f) in TABLE_SUFFIXES or is_plain_text(f)]
     found += [f for f in files if layout.split_of(suffix_of(f)) or suffix_of(f) == ".eval"]
@@ -74,7 +91,7 @@ def _open_folder(folder: Path, options: ReadOptions) -> Source[Pair]:
     if not found or options.format == "parallel":
         raise Ambiguous(
             f"{folder} holds no table and no parallel files such as train.en with train.fr; for "
-            "other suffixes set datamodule.source= and datamodule.target= "
+            f"other suffixes set {Setting('source')} and {Setting('target')} "
             f"(it has {layout.listing(files + folders) or 'nothing'})",
             [{"path": inner} for inner in folders if layout.walk(inner)],
         )
@@ -92,3 +109,90 @@ def _parallel_only(corpora: Corpora, options: ReadOptions) -> Corpora:
         return most_lines(file, options.encoding, lambda line: "\t" in line)
 
     return {key: sides for key, sides in corpora.items() if not any(map(is_table, sides.values()))}
+
+
+def find_corpora(files: Sequence[Path], options: ReadOptions) -> Corpora:
+    """Group the files whose names differ only in the word that tells the side."""
+    stated = {side for side in _stated_sides(options) if side}
+    texts = [file for file in files if suffix_of(file) not in TABLE_SUFFIXES]
+    return by_side(
+        texts, {*stated, *names.ROLES["source"], *names.ROLES["target"], *names.LANGUAGES}
+    )
+
+
+def by_side(files: Sequence[Path], known: set[str]) -> Corpora:
+    """Group the files whose names differ only in one of the `known` words, or in a language."""
+    corpora: Corpora = {}
+    for file in files:
+        name = plain(file).name
+        parts = [*re.finditer(r"[^.]+", name), *re.finditer(r"[^._-]+", name)]
+        sides = [part for part in parts if part[0].lower() in known]
+        sides += re.finditer(r"(?<=\.)[a-z]{2}([_-][A-Za-z]{2,4})?(?=(\.txt)?$)", name)
+        if sides:
+            side = max(sides, key=lambda part: (part.end(), len(part[0])))
+            shared = file.with_name(f"{name[: side.start()]}*{name[side.end() :]}")
+            corpora.setdefault(shared, {}).setdefault(side[0].lower(), file)
+    return {shared: sides for shared, sides in corpora.items() if len(sides) > 1}
+
+
+def choose_sides(corpora: Corpora, options: ReadOptions, given: Path | None) -> tuple[str, str]:
+    """The source and target sides. `given` is the one file that the user pointed at, if any."""
+    sides = sorted({side for corpus in corpora.values() for side in corpus})
+    first = next(iter(corpora))
+    source, target = _stated_sides(options)
+    pointed = [side for side, file in corpora[first].items() if file == given]
+    in_name = re.findall(r"[a-z]+", first.name.lower())
+
+    def precedence(side: str) -> tuple[int, bool, int, bool]:
+        role = -1 if side in names.ROLES["source"] else 1 if side in names.ROLES["target"] else 0
+        place = in_name.index(side) if side in in_name else len(in_name)
+        return role, side not in pointed, place, names.LANGUAGES.get(side) != "en"
+
+    free = sorted((side for side in sides if side not in (source, target)), key=precedence)
+    if len(free) == [source, target].count(None) and free:
+        source, target = source or free[0], target or free[-1]
+    if source not in sides or target not in sides or source == target:
+        pairs = [(a, b) for a in sides for b in sides if a != b]
+        likely = [(a, b) for a, b in pairs if a == source or b == target] or pairs
+        raise Ambiguous(
+            f"{first.parent}: {Setting('source')} and {Setting('target')} must be two of the "
+            f"parallel files' sides: {layout.listing(sides)}",
+            [{"source": a, "target": b} for a, b in likely],
+        )
+    return str(source), str(target)
+
+
+def _stated_sides(options: ReadOptions) -> list[str | None]:
+    stated = (options.source, options.target)
+    return [None if side is None else str(side).lower().lstrip(".") for side in stated]
+
+
+def open_parallel(source: Path, target: Path, options: ReadOptions) -> Source[Pair]:
+    def read(notes: Notes) -> Iterator[Pair]:
+        notes.tell(f"source from {source}, target from {target}")
+        for pair in aligned_lines(source, target, options.encoding):
+            if pair.source and pair.target:
+                yield pair
+            else:
+                notes.drop(Dropped.BLANK_SIDE, pair.where)
+
+    # The words in which the names differ, so that all splits get one direction.
+    ours, theirs = (names.words(plain(file).name) for file in (source, target))
+    sides = next((p for p in zip(ours, theirs, strict=False) if p[0] != p[1]), ("", ""))
+    return Source(
+        "parallel", [source, target], {"train": read}, columns=Columns(list(sides), *sides)
+    )
+
+
+def aligned_lines(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
+    lines = zip_longest(read_lines(source, encoding), read_lines(target, encoding))
+    file = str(source)
+    for number, (left, right) in enumerate(lines, 1):
+        if left is None or right is None:
+            shorter, longer = number - 1, number + sum(1 for _ in lines)
+            counts = (shorter, longer) if left is None else (longer, shorter)
+            raise InputError(
+                f"{source} has {counts[0]} lines but {target} has {counts[1]}; "
+                "parallel files must have the same number"
+            )
+        yield Pair(left.strip(), right.strip(), Location(file, number))

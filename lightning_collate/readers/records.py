@@ -1,14 +1,18 @@
-"""What readers take and give. `where` is always a place a user can open, such as `a.csv:12`."""
+"""What readers take and give: options, records, their locations, and notes about the data."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting, spelt_together
+from lightning_collate.files import hide_secrets
 
 Item = TypeVar("Item")
 Column = str | int | Sequence[str | int] | None  # a name, a position, or a list of them
@@ -16,18 +20,141 @@ Label = str | tuple[str, ...]  # a tuple only under `multi_label`
 PLACES_KEPT_A_REASON = 1000
 
 
-class Place(str):
-    """A `where` that also holds its row's id, as (column, value), and its group."""
+class Location(str):
+    """A place that a user can open, such as `a.csv:12`, which also holds its parts as data.
 
+    Any text serves as a `where`. Our readers give these.
+
+    Attributes:
+        file: The file or URL.
+        line: Its line, from 1, if it has lines and that is known.
+        byte: Where the line starts, if its number is not known.
+        id: The name and value of the row's id column.
+        group: The value of the row's group column.
+        source: The number of the row's source in a mixture, or -1.
+
+    >>> where = Location("a.csv", 12)
+    >>> where, where.file, Location("b.json", part="[3]")
+    ('a.csv:12', 'a.csv', 'b.json[3]')
+    """
+
+    file: str
+    line: int | None
+    byte: int | None = None
     id: tuple[str, str] | None = None
     group: str | None = None
-    source: int = -1  # in a mixture
+    source: int = -1
+
+    def __new__(cls, file: str, line: int | None = None, part: str = "") -> "Location":
+        self = str.__new__(cls, file + part if line is None else f"{file}:{line}")
+        self.file, self.line = file, line
+        return self
+
+    @staticmethod
+    def of(where: str) -> "Location":
+        """`where` itself if it is a `Location`. Any other text is taken to name a whole file."""
+        return where if isinstance(where, Location) else Location(str(where))
+
+    def of_row(self, id: tuple[str, str] | None = None, group: str | None = None) -> "Location":
+        """Gives this location its row's id and group, and returns it."""
+        self.id, self.group = id, group
+        return self
 
 
-def placed(where: str, *, id: tuple[str, str] | None = None, group: str | None = None) -> Place:
-    place = Place(where)
-    place.id, place.group = id, group
-    return place
+class Remark(str):
+    """A text that keeps the options it names as data, so that a later run can spell them anew.
+
+    >>> remark = Remark("set ", Setting("masks", True), " to read them")
+    >>> remark, Remark.from_json(remark.as_json()) == remark
+    ('set masks=True to read them', True)
+    """
+
+    parts: list[str | list[Setting]]  # A list is options that are to be given together.
+
+    def __new__(cls, *given: str | Setting | list[Setting]) -> "Remark":
+        parts: list[str | list[Setting]] = []
+        for part in given:
+            if isinstance(part, Remark):
+                parts += part.parts
+            else:
+                parts.append([part] if isinstance(part, Setting) else part)
+        texts = (part if isinstance(part, str) else spelt_together(part) for part in parts)
+        self = str.__new__(cls, "".join(texts))
+        self.parts = parts
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remark, tuple(self.parts)
+
+    def with_total(self, total: int) -> "Remark":
+        """With the number in place of `{}`."""
+        parts = (p.replace("{}", str(total)) if isinstance(p, str) else p for p in self.parts)
+        return Remark(*parts)
+
+    def as_json(self) -> list[Any]:
+        def stored(setting: Setting) -> dict[str, Any]:
+            fields = {key: value for key, value in setting._asdict().items() if value is not ...}
+            return json.loads(json.dumps(fields, default=str))
+
+        return [str(p) if isinstance(p, str) else list(map(stored, p)) for p in self.parts]
+
+    @staticmethod
+    def from_json(parts: list[Any]) -> "Remark":
+        return Remark(*(p if isinstance(p, str) else [Setting(**s) for s in p] for p in parts))
+
+
+class Finding(NamedTuple):
+    """Something about the data that a user should know before trusting a score."""
+
+    text: str
+    stops: bool = False  # The scores would mean nothing.
+
+
+class Dropped(StrEnum):
+    """Why our readers leave a sample out. A user's own reason, as any text, counts alike."""
+
+    BLANK_TEXT = "blank text"
+    BLANK_IMAGE = "blank image"
+    BLANK_LABEL = "blank label"
+    BLANK_SIDE = "blank side"
+    BLANK_PROMPT_OR_COMPLETION = "blank prompt or completion"
+    NO_ANSWER = "no answer by the assistant"
+    WITHHELD_LABEL = "withheld label"
+    EMPTY_SERIES = "empty series"
+    CORRUPT_FILE = "corrupt or missing file"
+    IMAGE_OUTSIDE_CLASSES = "image outside the class folders"
+    IMAGE_IN_NO_SPLIT = "image in no split"
+    ANNOTATION_IN_NO_SPLIT = "annotation in no split"
+    LABELS_WITHOUT_IMAGE = "label file without an image in any split"
+
+
+class Skipped(StrEnum):
+    """Why our readers pass over something that was never a sample, so that no sample is lost."""
+
+    EMPTY_ROW = "empty row"
+    TITLE = "line above the table"
+    REPEATED_HEADER = "repeated header"
+    NOT_TEXT = "not a text file"
+    NOT_AN_IMAGE = "not an image"
+    DEGENERATE_BOX = "degenerate box"
+    BOX_OF_UNLISTED_IMAGE = "box of an image that is not listed"
+    ANNOTATION_WITHOUT_BOX = "annotation without a box"
+
+
+class Unused(StrEnum):
+    """Why a file is not read. A reason that names other files, or gives advice, is a `Remark`."""
+
+    DOCUMENT = "it is a document, not data"
+    HIDDEN = "it is hidden"
+    OUTSIDE_LAYOUT = "it is no part of the layout that was recognised"
+    UNLABELLED = "it has no labels"
+    NO_SPLIT = "its name states no split"
+    SURPLUS_SPLIT = "only one split each is read as train, validation and test"
+    NO_CLASS = "it names no class"
+    OTHER_TASK = "it is for another task"
+    NOT_LISTED = "no annotation file that was read lists it"
+    NOT_STREAMABLE = "it is not JSON Lines or Parquet"
+    NOT_A_SHARD = "it is no shard of a split"
 
 
 class Record(NamedTuple):
@@ -100,6 +227,15 @@ class ReadOptions:
     keypoints: bool = False
 
 
+@dataclass(frozen=True)
+class LmOptions(ReadOptions):
+    """`source` and `target` are the columns of the prompt and of the completion."""
+
+    messages_column: str | None = None
+    documents: str = "file"  # what one text is in a text file: the file, a paragraph or a line
+    part_characters: int = 32_768  # a longer file is read in parts of about this size
+
+
 @dataclass
 class Notes:
     """What reading chose, changed and dropped. The user is told, and `mode=inspect` lists it.
@@ -116,6 +252,7 @@ class Notes:
     places: dict[str, list[str]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
+    lost: Counter[str] = field(default_factory=Counter)  # The part of `dropped` that was samples.
 
     def count(self, remark: str, times: int) -> None:
         """Add to a total that is told at the end, in place of the `{}` in `remark`."""
@@ -123,23 +260,28 @@ class Notes:
 
     def as_json(self) -> dict[str, Any]:
         """`choices`, with the totals among them; `dropped`; and `places`."""
-        totals = [remark.replace("{}", str(n)) for remark, n in self.counts.items() if n]
-        choices = self.choices + totals
-        return {"choices": choices, "dropped": dict(self.dropped), "places": self.places}
+        totals = [Remark(remark).with_total(n) for remark, n in self.counts.items() if n]
+        return {
+            "choices": self.choices + totals,
+            "dropped": {str(reason): count for reason, count in self.dropped.items()},
+            "places": {str(reason): list(map(str, at)) for reason, at in self.places.items()},
+        }
 
     def tell(self, choice: str) -> None:
         """Say once how the data was read."""
         if choice not in self.choices:
             self.choices.append(choice)
 
-    def warn(self, doubt: str) -> None:
+    def warn(self, warning: str) -> None:
         """Add to the one warning about the data, which `metrics.json` repeats."""
-        if doubt not in self.warnings:
-            self.warnings.append(doubt)
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def drop(self, reason: str, where: str) -> None:
         """Count a record that is left out."""
         self.dropped[reason] += 1
+        if not isinstance(reason, Skipped):
+            self.lost[reason] += 1
         if self.dropped[reason] <= PLACES_KEPT_A_REASON:
             self.places.setdefault(reason, []).append(where)
 
@@ -167,6 +309,7 @@ class Source(Generic[Item]):
         unused: Why a file or folder is not read. Others that `files` lacks get a general reason.
         columns: For a table, what was chosen, so that all its splits are read alike.
         version: Keys the cache in place of `files`: the name of a published data set, say.
+        guards: Called before the records are cached. Each raises if a file has changed.
 
     >>> source = Source("list", [], {"train": lambda notes: iter([("hello", "greeting", "row 1")])})
     >>> [(split, record.target) for split, record in source.records(Notes())]
@@ -181,18 +324,33 @@ class Source(Generic[Item]):
     unused: dict[Path, str] = field(default_factory=dict)
     columns: Columns | None = None
     version: str = ""
+    guards: list[Callable[[], None]] = field(default_factory=list)
 
     def records(self, notes: Notes) -> Iterator[tuple[str, Record]]:
         """Each record with its split. One read as `train` may name a split that has no reader."""
         for name, read in self.splits.items():
-            for item in read(notes):
-                record = Record(*item)  # type: ignore[misc]
-                split = name if record.split is None or name == "predict" else record.split
-                if split != name and split not in ("train", "val", "test"):
-                    raise InputError(
-                        f"{record.where}: the split {split!r} is not train, val or test"
-                    )
-                if split == name or (name == "train" and split not in self.splits):
-                    yield split, record
-                else:
-                    notes.drop(f"in the {name} data, but of the {split} split", record.where)
+            with blamed_on(f"reading the {name} data"):
+                for item in read(notes):
+                    record = Record(*item)  # type: ignore[misc]
+                    if record.split is None or record.split == name or name == "predict":
+                        yield name, record
+                    elif record.split not in ("train", "val", "test"):
+                        raise InputError(
+                            f"{record.where}: the split {record.split!r} is not train, val or test"
+                        )
+                    elif name == "train" and record.split not in self.splits:
+                        yield record.split, record
+                    else:
+                        reason = f"in the {name} data, but of the {record.split} split"
+                        notes.drop(reason, record.where)
+
+
+@contextmanager
+def blamed_on(step: str) -> Iterator[None]:
+    """An `OSError` in a task's own code is one line that names the step, and is not the cache's."""
+    try:
+        yield
+    except OSError as error:
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        shown = hide_secrets(reason)
+        raise InputError(f"{step} failed: {shown}") from (error if shown == reason else None)

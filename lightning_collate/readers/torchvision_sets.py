@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.faults import explained
+from lightning_collate.files import locked
 from lightning_collate.readers.images import to_pixels
 from lightning_collate.readers.records import LabelledImage, Notes, Source
+from lightning_collate.readers.refusals import explained
 
 # `split=` accepts other words in each data set; these are the ones that have labels.
 SPLIT_NAMES = {
@@ -50,10 +50,9 @@ def open_torchvision(name: str, root: Path, arguments: dict[str, Any]) -> Source
 
     def read(split: str, notes: Notes) -> Iterator[LabelledImage]:
         failure = f"torchvision could not download or open {kind.__name__} in {root}"
-        with explained(failure, Exception):  # each data set fails in its own way
-            root.mkdir(parents=True, exist_ok=True)
-            with FileLock(root / f"{kind.__name__}.lock"):
-                return _records(kind(**shared, **splits[split]), f"{kind.__name__}/{split}")
+        # Each data set fails in its own way.
+        with explained(failure, Exception), locked(root / f"{kind.__name__}.lock"):
+            return _records(kind(**shared, **splits[split]), f"{kind.__name__}/{split}")
 
     return Source("torchvision", [], {split: partial(read, split) for split in splits})
 

@@ -1,32 +1,47 @@
-"""The data cache: one folder of flat arrays for each data set and settings."""
+"""The data cache: one folder of flat arrays for each data set and settings.
+
+It also remembers how a folder was recognised, so that a later start only looks for changes.
+Listing, sorting and naming 50,000 files takes many times as long as asking for their timestamps.
+"""
 
 import functools
 import hashlib
 import json
-import logging
 import os
 import shutil
-import time
+import stat
+from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from lightning_collate.errors import InputError
-from lightning_collate.readers.threads import in_threads
+from lightning_collate.files import Stamp, file_digest, has_settled, stamp_of
+from lightning_collate.readers.files.cache_folder import (
+    entry_draft,
+    entry_lock,
+    read_memo,
+    write_memo,
+)
+from lightning_collate.readers.files.changes import changed
+from lightning_collate.readers.files.threads import in_threads
+from lightning_collate.readers.joining import open_guarded
+from lightning_collate.readers.layout import is_hidden, unused_files
+from lightning_collate.readers.records import Notes, Remark, Source, Unused
+from lightning_collate.readers.refusals import explained
 from lightning_collate.storage.flat import Store, StoreWriter
 
-log = logging.getLogger(__name__)
-
 # Raise this when the arrays, or the records that a reader gives, change: it is part of the key.
-CACHE_FORMAT = 5
+CACHE_FORMAT = 6
 # Up to this size a file is hashed at every start; past it, only once its timestamps have moved.
 ALWAYS_HASHED_BYTES = 16 * 2**20
-TIMESTAMP_TICK_NS = 2 * 10**9  # the coarsest of common file systems
-SILENT_WAIT_SECONDS = 5
+STAMP = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size")  # Quicker than `stamp_of`.
+REMARK = "<remark>"
 
 
 def default_cache_dir() -> Path:
@@ -40,121 +55,191 @@ def open_or_build(
     folder = cache_dir / kind / json_digest([CACHE_FORMAT, key])
     manifest = _sound_manifest(folder)
     if manifest is None:
-        with building(folder) as draft:
-            manifest = _sound_manifest(folder)  # another job may have built it while we waited
-            if manifest is None:
-                shutil.rmtree(folder, ignore_errors=True)
-                manifest = _write(draft, build)
-                draft.rename(folder)
+        with entry_lock(folder):
+            # Another job may have built it while this one waited.
+            manifest = _sound_manifest(folder) or _build(folder, build)
     return Store(folder, manifest["layouts"]), manifest["facts"]
 
 
 def written_once(folder: Path, write: Callable[[Path], Path]) -> Path:
     """The path that `write(empty folder)` returned, now or on an earlier call."""
-    if not folder.exists():
-        with building(folder) as draft:
-            if not folder.exists():  # another job may have written it while we waited
-                (draft / "data").mkdir()
-                (draft / "entry").write_text(str(write(draft / "data").relative_to(draft)))
-                draft.rename(folder)
+    if not os.path.exists(folder):
+        with entry_lock(folder):
+            if not folder.exists():  # Another job may have written it while this one waited.
+                with entry_draft(folder, folder=True, sync=False) as draft:
+                    (draft / "data").mkdir()
+                    (draft / "entry").write_text(str(write(draft / "data").relative_to(draft)))
     return folder / (folder / "entry").read_text()
-
-
-@contextmanager
-def building(folder: Path) -> Iterator[Path]:
-    """Hold the lock on `folder`, and give an empty sibling to fill and rename."""
-    draft = folder.with_name(f"{folder.name}.draft")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            try:
-                yield draft
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-    except OSError as error:
-        raise InputError(
-            f"cannot build the data cache in {folder.parent}: {error}; "
-            "datamodule.cache_dir= moves it"
-        ) from error
 
 
 def content_digest(files: Iterable[Path], cache_dir: Path) -> str:
     """A digest of the files' names and bytes, remembered for as long as their timestamps stand."""
-    stamps = {name: _stamp(name) for name in _resolved(files)}
-    memo = cache_dir / "digests" / json_digest(stamps)
-    large = sum(size for size, _, _ in stamps.values()) > ALWAYS_HASHED_BYTES
-    if large and memo.is_file():
-        return memo.read_bytes().hex()  # were it damaged, the key would only be a new one
-    # A write within the same tick as the last would leave the timestamps as they are.
-    settled = all(time.time_ns() - changed > TIMESTAMP_TICK_NS for _, _, changed in stamps.values())
-    each = (future.result() for future in in_threads(file_digest, stamps))
-    digest = json_digest(dict(zip(stamps, each, strict=True)))
-    if large and settled:
-        with building(memo) as draft:
-            (draft / "digest").write_bytes(bytes.fromhex(digest))
-            (draft / "digest").replace(memo)
+    with explained("the data cannot be read", OSError):
+        stamps = dict(_resolved_stamps(files))
+        memo = cache_dir / "digests" / f".{json_digest(stamps)}"
+        is_large = sum(stamp.size for stamp in stamps.values()) > ALWAYS_HASHED_BYTES
+        if is_large and (known := read_memo(memo)):
+            return known  # Were it damaged, the key would only be a new one.
+        is_settled = has_settled(max((stamp.changed_ns for stamp in stamps.values()), default=0))
+        each = (future.result() for future in in_threads(file_digest, stamps))
+        digest = json_digest(dict(zip(stamps, each, strict=True)))
+    # A write meanwhile has moved the stamps for good, so no later start will find this memo.
+    if is_large and is_settled:
+        write_memo(memo, digest)
     return digest
-
-
-def file_digest(file: Path | str) -> str:
-    with open(file, "rb") as stream:
-        return hashlib.file_digest(stream, "blake2b").hexdigest()[:32]
 
 
 def json_digest(value: Any) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _locked(folder: Path) -> AbstractContextManager[Any]:
-    lock = FileLock(folder.with_name(f"{folder.name}.lock"))
-    try:
-        return lock.acquire(SILENT_WAIT_SECONDS)
-    except Timeout:
-        log.info("Data: waiting for another process, which is building %s", folder)
-        return lock.acquire()
+def open_remembered(
+    path: Path, open_source: Callable[[], Source[Any]], settings: str, cache_dir: Path
+) -> Source[Any]:
+    """`open_source()`, with a `version`. It is put off for class folders that have not changed."""
+    stamp = _tree_stamp(path) if path.is_dir() else None
+    key = [CACHE_FORMAT, str(path), os.path.abspath(path), settings]
+    memo = cache_dir / "folders" / json_digest(key)
+    if stamp and (known := _from_json(read_memo(memo))) and known["stamp"] == stamp:
+        return _deferred(path, functools.cache(open_source), known)
+    source = open_guarded(lambda _: open_source(), path)
+    source = replace(source, version=content_digest(source.files, cache_dir))
+    # A table may name files outside the folder, whose changes would go unseen.
+    is_within = source.format == "class_folders" and _lie_beneath(source.files, path)
+    # Any other reason quotes an error, whose options are spelt for this run.
+    is_storable = all(isinstance(reason, Unused | Remark) for reason in source.unused.values())
+    if stamp and is_within and is_storable:
+        known = {
+            "stamp": stamp,
+            "splits": list(source.splits),
+            "classes": source.classes,
+            "unused": list(unused_files([path], source.files, source.unused).items()),
+            "version": source.version,
+        }
+        write_memo(memo, _as_json(known))
+    return source
 
 
-def _write(draft: Path, build: Callable[[StoreWriter], dict[str, Any]]) -> dict[str, Any]:
-    writer = StoreWriter(draft)
-    facts = build(writer)
-    files = {}
-    for file in draft.iterdir():
-        with open(file, "rb+") as stream:
-            os.fsync(stream.fileno())
-        files[file.name] = [_stamp(file), file_digest(file)]
-    # Read back, so that a first start sees the same types as a second.
-    manifest = json.loads(json.dumps({"layouts": writer.layouts, "files": files, "facts": facts}))
-    (draft / "manifest.json").write_text(json.dumps([json_digest(manifest), manifest]))
-    return manifest
+def _build(folder: Path, build: Callable[[StoreWriter], dict[str, Any]]) -> dict[str, Any]:
+    shutil.rmtree(folder, ignore_errors=True)
+    with entry_draft(folder, folder=True) as draft:
+        facts = build(writer := StoreWriter(draft))
+    # Setting the files' modes has moved their stamps, so the manifest comes last.
+    files = {file.name: [stamp_of(file), file_digest(file)] for file in folder.iterdir()}
+    text = _as_json({"layouts": writer.layouts, "files": files, "facts": facts})
+    with entry_draft(folder, "manifest.json") as draft:
+        draft.write_text(text)
+    return _from_json(text)  # So a first start sees the same types as a second.
 
 
 def _sound_manifest(folder: Path) -> dict[str, Any] | None:
-    try:
-        digest, manifest = json.loads((folder / "manifest.json").read_text())
-        sound = digest == json_digest(manifest) and all(
-            _is_sound(folder / name, *record) for name, record in manifest["files"].items()
-        )
-    except (OSError, ValueError, TypeError):
-        return None
-    return manifest if sound else None
+    manifest = _from_json(read_memo(folder / "manifest.json"))
+    with suppress(OSError):
+        if manifest and all(
+            _is_sound(folder / n, *known) for n, known in manifest["files"].items()
+        ):
+            return manifest
+    return None
+
+
+def _as_json(value: Any) -> str:
+    """A line with a digest, and then the value. A `Remark` keeps its options as data."""
+
+    def stored(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: stored(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(stored, item))
+        return {REMARK: item.as_json()} if isinstance(item, Remark) else item
+
+    text = json.dumps(stored(value))
+    return f"{json_digest(text)}\n{text}"
+
+
+def _from_json(stored: str | None) -> Any:
+    """`None` if it is missing or damaged."""
+
+    def restored(item: dict[str, Any]) -> Any:
+        return Remark.from_json(item[REMARK]) if REMARK in item else item
+
+    digest, _, text = (stored or "").partition("\n")
+    return json.loads(text, object_hook=restored) if digest == json_digest(text) else None
+
+
+def _resolved_stamps(files: Iterable[Path]) -> Iterator[tuple[str, Stamp]]:
+    """`Path.resolve` of each, with each folder resolved only once, and its stamp."""
+    real_folder = functools.cache(os.path.realpath)
+    for file in map(os.fspath, files):
+        status = os.lstat(file)
+        if stat.S_ISLNK(status.st_mode):
+            yield os.path.realpath(file), stamp_of(file)
+        else:
+            folder, name = os.path.split(file)
+            yield os.path.join(real_folder(folder), name), stamp_of(status)
 
 
 def _is_sound(file: Path, stamp: list[int], digest: str) -> bool:
-    untouched = stamp[0] > ALWAYS_HASHED_BYTES and _stamp(file) == stamp
+    untouched = stamp[0] > ALWAYS_HASHED_BYTES and list(stamp_of(file)) == stamp
     return untouched or file_digest(file) == digest
 
 
-def _resolved(files: Iterable[Path]) -> Iterator[str]:
-    """`Path.resolve` of each, with each folder resolved only once."""
-    real_folder = functools.cache(os.path.realpath)
-    for file in map(os.fspath, files):
-        folder, name = os.path.split(file)
-        is_link = os.path.islink(file)
-        yield os.path.realpath(file) if is_link else os.path.join(real_folder(folder), name)
+def _deferred(path: Path, opened: Callable[[], Source[Any]], known: dict[str, Any]) -> Source[Any]:
+    def read(split: str, notes: Notes) -> Iterator[Any]:
+        return opened().splits[split](notes)
+
+    def require_same_tree() -> None:
+        if _tree_stamp(path) != known["stamp"]:
+            raise changed(path)
+
+    return Source(
+        "class_folders",
+        [path],
+        {split: partial(read, split) for split in known["splits"]},
+        known["classes"],
+        unused={Path(name): reason for reason, names in known["unused"] for name in names},
+        version=known["version"],
+        guards=[require_same_tree],
+    )
 
 
-def _stamp(file: Path | str) -> list[int]:
-    status = os.stat(file)
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+def _lie_beneath(files: list[Path], folder: Path) -> bool:
+    return all(file.parts[: len(folder.parts)] == folder.parts for file in files)
+
+
+def _tree_stamp(root: Path) -> str | None:
+    """Changes with any visible file beneath `root`. `None` if timestamps cannot vouch for that."""
+    digest, newest = hashlib.blake2b(digest_size=16), 0
+    waiting, seen = [os.fspath(root)], set()
+    try:
+        while waiting:
+            status = os.stat(folder := waiting.pop())
+            if (status.st_dev, status.st_ino) in seen:  # a link, which may lead round a loop
+                return None
+            seen.add((status.st_dev, status.st_ino))
+            names, stamps, inner = _stamps_in(folder)
+            waiting += [os.path.join(folder, name) for name in inner if not is_hidden(name)]
+            stamps += STAMP(status)  # it moves when a link in the folder is pointed elsewhere
+            newest = max(newest, max(stamps[::3]))
+            digest.update(os.fsencode("/".join(names) + "\0") + array("q", stamps).tobytes())
+    except (OSError, OverflowError):  # a time after the year 2262 overflows
+        return None
+    return digest.hexdigest() if has_settled(newest) else None
+
+
+def _stamps_in(folder: str) -> tuple[list[str], list[int], list[str]]:
+    """The names, their stamps end to end, and the names of the folders."""
+    names, inner = [], []
+    stamps: list[int] = []
+    # By descriptor, the system need not look up the whole path for each file.
+    descriptor = os.open(folder, os.O_RDONLY) if os.scandir in os.supports_fd else None
+    try:
+        with os.scandir(folder if descriptor is None else descriptor) as entries:
+            for entry in entries:
+                names.append(entry.name)
+                stamps += STAMP(entry.stat())
+                if entry.is_dir():
+                    inner.append(entry.name)
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+    return names, stamps, inner

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
+from lightning_collate.errors import Setting
 from lightning_collate.readers.layout import listing
-from lightning_collate.readers.records import Notes, Record
+from lightning_collate.readers.records import Finding, Notes, Record, Remark
 from lightning_collate.readers.tables.names import is_fraction
 from lightning_collate.storage.flat import Store
 from lightning_collate.storage.labels import PLACEHOLDERS
@@ -16,17 +16,11 @@ from lightning_collate.storage.labels import PLACEHOLDERS
 FEWEST_ROWS = 20  # below this, a share says little
 MOST_SHARED = 0.5  # of an evaluation split's inputs that training has too; past it, a run stops
 MOST_UNSEEN = 0.5  # of an evaluation split's labels that training lacks; likewise
+MOST_UNSEEN_OF_SEVERAL = 0.9  # A small detection set has classes too rare to be in every split.
 MOST_REPEATED = 0.4
 MOST_DROPPED = 0.1
 MOST_CONTRADICTED = 0.25  # of the training rows, whose input has another label too
 MISSING_VALUES = ("#n/a", "n/a", "nan", "<na>", "null", "\\n")  # as spreadsheets and SQL write them
-# What these reasons count was never a sample.
-NOT_SAMPLES = re.compile("empty row|line above|repeated header|not an? |box|annotation without")
-
-
-class Finding(NamedTuple):
-    text: str
-    stops: bool = False  # the scores would mean nothing
 
 
 @dataclass
@@ -79,11 +73,10 @@ class Checks:
                 yield Finding(f"{repeats} of the {len(rows)} {split} rows repeat an earlier input")
 
     def _dropped(self, notes: Notes) -> Iterator[Finding]:
-        lost = {why: n for why, n in notes.dropped.items() if not NOT_SAMPLES.search(why)}
-        count = sum(lost.values())
+        count = notes.lost.total()
         total = count + len(self.store.array("keys"))
         if count >= MOST_DROPPED * total:
-            reasons = ", ".join(f"{n} for {why}" for why, n in lost.items())
+            reasons = ", ".join(f"{n} for {why}" for why, n in notes.lost.items())
             yield Finding(f"{count / total:.0%} of the {total} rows were dropped: {reasons}")
 
     def _class_count(self) -> Iterator[Finding]:
@@ -100,13 +93,14 @@ class Checks:
             stops = len(names) >= 0.8 * rows and len(self.given) == 1
             yield Finding(f"{count}: the labels look like ids or free text", stops)
         known = set(names)
-        if twins := [name for name in names if f"{name}.0" in known]:
-            yield Finding(f"{count}: {twins[0]!r} and '{twins[0]}.0' are two classes")
+        if doubled := [name for name in names if f"{name}.0" in known]:
+            yield Finding(f"{count}: {doubled[0]!r} and '{doubled[0]}.0' are two classes")
         if gaps := [name for name in names if name.lower() in MISSING_VALUES]:
             yield Finding(f"the class {gaps[0]!r} looks like a missing label; a blank is dropped")
         parts = ([part.strip() for part in re.split("[,;|]| (?=\\w)", name)] for name in names)
         if sum(len(each) > 1 and known.issuperset(each) for each in parts) >= 3:
-            yield Finding(f"{count}: some look like several labels; see datamodule.multi_label")
+            problem = f"{count}: some look like several labels; see "
+            yield Finding(Remark(problem, Setting("multi_label")))
 
     def _contradictions(self) -> Iterator[Finding]:
         if self.store.is_ragged("labels") or len(self.given.get("train", ())) < FEWEST_ROWS:
@@ -128,6 +122,7 @@ class Checks:
         if "train" not in self.rows:
             return
         trained = np.bincount(self._labels(self.rows["train"]), minlength=len(self.classes))
+        most = MOST_UNSEEN_OF_SEVERAL if self.store.is_ragged("labels") else MOST_UNSEEN
         for split in ("val", "test"):
             labels = self._labels(self.rows[split]) if split in self.rows else np.zeros(0, int)
             present = np.unique(labels)
@@ -136,9 +131,7 @@ class Checks:
                 yield Finding(
                     f"{share:.0%} of the {split} labels are of classes that training lacks: "
                     f"{listing(unseen)}",
-                    # A small detection set has classes that are too rare to be in every split.
-                    bool(share >= MOST_UNSEEN + 0.4 * self.store.is_ragged("labels"))
-                    and len(labels) >= FEWEST_ROWS / 2,
+                    bool(share >= most) and len(labels) >= FEWEST_ROWS / 2,
                 )
             elif len(present) == 1 and (trained[present[0]] / trained.sum()) ** len(labels) < 1e-3:
                 name = self.classes[present[0]]

@@ -14,9 +14,9 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_collate.core.recipes import Wrapped
+from lightning_collate.files import file_digest
 from lightning_collate.loading.identity import EXTENDED
 from lightning_collate.readers.records import Notes, Source
-from lightning_collate.storage.cache import file_digest
 
 
 def fingerprint(dataset: Any) -> str | None:
@@ -33,10 +33,9 @@ def fingerprint(dataset: Any) -> str | None:
 
     for part in _parts(content, add_object):
         digest.update(part)
-    # Older checkpoints hold the first digest alone, which leaves out paths, images and objects.
-    return digest.hexdigest() + (
-        f"{EXTENDED}{objects.hexdigest()}" * (objects.digest() != untouched)
-    )
+    if objects.digest() == untouched:
+        return digest.hexdigest()
+    return f"{digest.hexdigest()}{EXTENDED}{objects.hexdigest()}"  # Paths, images and objects.
 
 
 def input_keys(dataset: Any) -> np.ndarray:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
 
 from lightning_collate.errors import InputError
+from lightning_collate.loading.datasets import by_sample, leaves
+from lightning_collate.readers.records import Finding
 from lightning_collate.storage.flat import FlatDataset, Store
 
 Schema = dict[str, Any]  # what training fixes about the data: JSON values, kept in checkpoints
@@ -25,7 +26,7 @@ class PreparedData:
         format: How the files were read.
         notes: `choices` that reading made, `dropped` counts by reason, their `places`, and the
             `unused` files by reason.
-        findings: What the checks found: a text, and whether it makes the scores meaningless.
+        findings: What the checks found: each a `text`, and whether it `stops` a run.
         stored_classes: The classes as the files hold them: numbers, if only metadata names them.
         training_digest: Changes when the training samples do.
         held_out_digest: Changes when the validation or test samples that the files state do.
@@ -44,14 +45,18 @@ class PreparedData:
     format: str
     notes: dict[str, Any]
     training_digest: str
-    findings: Sequence[tuple[str, bool]] = ()
+    findings: Sequence[Finding] = ()
     stored_classes: Sequence[str] = ()
     held_out_digest: str = ""
+
+    def __post_init__(self) -> None:
+        # The cache holds each finding as a list.
+        object.__setattr__(self, "findings", [Finding(*finding) for finding in self.findings])
 
     @property
     def warnings(self) -> list[str]:
         """The findings' texts, as the run's one warning and `metrics.json` give them."""
-        return [text for text, _ in self.findings]
+        return [str(finding.text) for finding in self.findings]
 
     def rows(self, split: str) -> np.ndarray:
         """The store's row for each sample of a split."""
@@ -77,13 +82,20 @@ class PreparedData:
 
 def record_numbers(dataset: Any, records: int) -> np.ndarray:
     """For each sample of a split with so many records, the place of the one that it came from."""
-    if isinstance(dataset, Subset):
-        return record_numbers(dataset.dataset, records)[np.asarray(dataset.indices, int)]
-    if hasattr(dataset, "record_numbers"):
-        return dataset.record_numbers
-    if len(dataset) != records:
+
+    def own_numbers(leaf: Any) -> np.ndarray | None:
+        if hasattr(leaf, "record_numbers"):
+            return leaf.record_numbers
+        return np.arange(records) if len(leaf) == records else None
+
+    numbers = getattr(dataset, "record_numbers", None)
+    if numbers is None:
+        numbers = by_sample(leaves(dataset), own_numbers)
+    if numbers is None:  # Parts that each hold some of the records, in order.
+        numbers = own_numbers(dataset)
+    if numbers is None:
         raise InputError(
             f"a stream or a mixture must know each sample's record, and {type(dataset).__name__} "
             f"has {len(dataset)} samples for {records}: give it an array `record_numbers`"
         )
-    return np.arange(records)
+    return numbers

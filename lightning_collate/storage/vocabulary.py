@@ -1,10 +1,11 @@
 """Text to token ids and back, on the `tokenizers` library."""
 
+import hashlib
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from lightning_collate.core.kernels import Chained
-from lightning_collate.errors import InputError, require_count
-from lightning_collate.storage.cache import file_digest
+from lightning_collate.errors import InputError, Setting, require_count
+from lightning_collate.storage.flat import Ragged
 
 PAD, SOS, EOS, UNK = "<pad>", "<s>", "</s>", "<unk>"
 TRAINED_KINDS = ("chars", "words", "bpe")
@@ -66,16 +67,23 @@ class Vocabulary:
         also finds those that a text spells out, such as `<mask>`, except for PAD, SOS and EOS.
         """
         before, after = self.own_special_tokens if own else ([], [])
-        before = [self.sos_id] * sos + before
-        after = after + [self.eos_id] * (eos and self.eos_id not in after)
+        if sos:
+            before = [self.sos_id, *before]
+        if eos and self.eos_id not in after:
+            after = [*after, self.eos_id]
         room = max_length and max(1, max_length - len(before) - len(after))
-        ids = self._text_ids(texts, self._finding_special_tokens if own else self.tokenizer)
-        # A normaliser can leave nothing of a text, and an empty row cannot be packed.
-        rows = [before + row[:room] + after or [self.unk_id] for row in ids]
-        cut = sum(len(row) > room for row in ids) if room else 0
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        values = np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum())
-        return Chained(values, lengths), cut
+        # A sentence often comes with each of its translations, and is tokenised only once.
+        numbers: dict[str, int] = {}
+        rows = np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.int64)
+        tokenizer = self._finding_special_tokens if own else self.tokenizer
+        values, offsets, is_cut = array("i"), [0], []
+        for ids in self._text_ids(list(numbers), tokenizer):
+            # A normaliser can leave nothing of a text, and an empty row cannot be packed.
+            values.fromlist(before + ids[:room] + after or [self.unk_id])
+            offsets.append(len(values))
+            is_cut.append(bool(room and len(ids) > room))
+        distinct = Ragged(np.asarray(values), np.array(offsets))
+        return distinct.gather(rows), int(np.take(is_cut, rows).sum())
 
     @cached_property
     def own_special_tokens(self) -> tuple[list[int], list[int]]:
@@ -84,14 +92,16 @@ class Vocabulary:
         text = [place for place, number in enumerate(encoding.sequence_ids) if number is not None]
         return (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else ([], [])
 
-    def _text_ids(self, texts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-        """Unigram and word models have their markers as pieces, and would find them in a text."""
+    def _text_ids(self, texts: Sequence[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+        """One at a time: a list of all would outlive collections, and so cause full ones."""
+        # Unigram and word models have their markers as pieces, and would find them in a text.
         markers = {self.pad_id, self.sos_id, self.eos_id}
-        rows = [e.ids for e in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-        for number, row in enumerate(rows):
-            if not markers.isdisjoint(row):
-                rows[number] = self._splitting.encode(texts[number], add_special_tokens=False).ids
-        return rows
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        for text, encoding in zip(texts, encodings, strict=True):
+            if markers.isdisjoint(ids := encoding.ids):
+                yield ids
+            else:
+                yield self._splitting.encode(text, add_special_tokens=False).ids
 
     @cached_property
     def _finding_special_tokens(self) -> Tokenizer:
@@ -134,28 +144,29 @@ class TextOptions:
         require_count(min_frequency=self.min_frequency)
 
     def cache_key(self) -> list[Any]:
-        file = self._file()
-        return [vars(self), file and file_digest(file)]
+        content = self._content
+        return [asdict(self), content and hashlib.blake2b(content).hexdigest()[:32]]
 
     def fit(self, training_texts: Iterable[str]) -> str:
         """The tokenizer's JSON."""
         if self.tokenizer in TRAINED_KINDS:
             return self._train(training_texts).to_str()
-        file = self._file()
         try:
-            if file:
-                return Tokenizer.from_file(str(file)).to_str()
+            if self._content is not None:
+                return Tokenizer.from_buffer(self._content).to_str()
             return Tokenizer.from_pretrained(self.tokenizer).to_str()
         except Exception as error:  # the library raises plain Exception
             raise InputError(
-                f"datamodule.tokenizer={self.tokenizer!r} is not chars, words or bpe, and could "
+                f"{Setting('tokenizer', self.tokenizer)} is not chars, words or bpe, and could "
                 f"not be loaded as a file or hub name: {str(error).strip().splitlines()[0]}"
             ) from error
 
-    def _file(self) -> Path | None:
+    @cached_property
+    def _content(self) -> bytes | None:
+        """The tokenizer's file, read once, so that the cache's key and its data agree."""
         path = Path(self.tokenizer).expanduser()
         files = [file for file in (path, path / "tokenizer.json") if file.is_file()]
-        return files[0] if files and self.tokenizer not in TRAINED_KINDS else None
+        return files[0].read_bytes() if files and self.tokenizer not in TRAINED_KINDS else None
 
     def _train(self, texts: Iterable[str]) -> Tokenizer:
         settings: dict[str, Any] = {
@@ -182,7 +193,9 @@ class TextOptions:
             else:
                 tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
                 tokenizer.decoder = decoders.Fuse()
-        steps = [normalizers.NFC(), *[normalizers.Lowercase()] * self.lowercase]
+        steps: list[Any] = [normalizers.NFC()]
+        if self.lowercase:
+            steps.append(normalizers.Lowercase())
         tokenizer.normalizer = normalizers.Sequence(steps)
         tokenizer.train_from_iterator(texts, trainer)
         return tokenizer

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lightning_collate import InputError, MixUpDataModule, RNNDataModule
+from lightning_collate import InputError, MixUpDataModule, RNNDataModule, files
 from lightning_collate.storage import cache
 
 
@@ -51,7 +51,7 @@ def test_a_damaged_cache_is_rebuilt(table, monkeypatch, always_hashed, name, dam
 
 def test_a_remembered_digest_gives_way_to_an_edit(table, monkeypatch):
     monkeypatch.setattr(cache, "ALWAYS_HASHED_BYTES", 0)
-    monkeypatch.setattr(cache, "TIMESTAMP_TICK_NS", -(10**9))
+    monkeypatch.setattr(files, "TIMESTAMP_TICK_NS", -(10**9))
     first = cache.content_digest([table], table.parents[1])
     with monkeypatch.context() as unreadable:
         unreadable.delattr(cache, "file_digest")
@@ -83,7 +83,7 @@ def test_jobs_that_start_together_build_once_and_a_failure_leaves_nothing(tmp_pa
 def test_an_unchanged_image_folder_is_not_listed_again_and_every_change_is_seen(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cache, "TIMESTAMP_TICK_NS", -(10**9))
+    monkeypatch.setattr(files, "TIMESTAMP_TICK_NS", -(10**9))
     for n in range(12):
         (folder := tmp_path / "xy"[n // 6] / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("L", (4, 4), n).save(folder / f"{n}.bmp")

@@ -100,7 +100,7 @@ def test_an_unlabelled_test_path_is_not_scored(tmp_path):
     write(tmp_path, {"a.csv": TRAIN, "b.csv": labelled(range(100, 130), lambda n: -1)})
     data = RNNDataModule(tmp_path / "a.csv", test_path=tmp_path / "b.csv")
     assert "unlabelled" in warned(data) and sum(sizes(data).values()) == 100
-    with pytest.raises(InputError, match="unlabelled.*mode=predict"):
+    with pytest.raises(InputError, match="unlabelled.*mode='predict'"):
         data.use_schema(data.data_schema)
 
 
@@ -149,5 +149,5 @@ def test_a_huge_text_is_refused_at_its_line_or_cut(tmp_path, monkeypatch):
 
 def test_the_generated_sample_opens_in_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     expected = sizes(RNNDataModule(cache_dir=tmp_path))
-    monkeypatch.setattr("lightning_collate.storage.cache.building", None)  # every write uses it
+    monkeypatch.setattr("lightning_collate.readers.files.cache_folder._make_folder_of", None)
     assert sizes(RNNDataModule(cache_dir=tmp_path)) == expected

@@ -10,7 +10,7 @@ from readers.reading import one_file, write
 
 from lightning_collate import DetectionDataModule, Record, RNNDataModule
 from lightning_collate.errors import InputError
-from lightning_collate.storage.folds import Fold, hold_out
+from lightning_collate.storage.splits import Fold, hold_out
 
 
 def patients(numbers):
@@ -100,7 +100,7 @@ def test_folds_of_ready_tensors():
 @pytest.mark.parametrize(
     ("options", "extra", "message"),
     [
-        ({"group_column": "ward"}, "", "ward is not in the data: .*text, label, patient"),
+        ({"group_column": "ward"}, "", "'ward' is not in the data: .*text, label, patient"),
         ({"group_column": "patient"}, "odd,0,\n", "a.csv:12 has no group"),
         ({"group_column": "patient"}, "", r"2 group\(s\) are too few"),
         ({"group_column": "patient", "fold": 0, "test_fraction": 0}, "", "needs as many groups"),

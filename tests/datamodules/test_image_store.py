@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 import lightning_collate as lc
 from lightning_collate.datamodules.images import decoded_store
 from lightning_collate.datamodules.images.buffers import recycled
-from lightning_collate.readers.reduced_images import load_shrunk
+from lightning_collate.readers.images import load_shrunk
 
 
 def smooth_image(seed, size):
@@ -154,7 +154,7 @@ def test_damage_that_only_decoding_shows_is_named_and_can_be_skipped(
     file.write_bytes(content)
     options = {"store_size": store_size, "val_fraction": 0, "test_fraction": 0}
     (datamodule := stored(folder, **options)).prepare_data()
-    with pytest.raises(lc.InputError, match="7.jpg is not a readable.*skip_corrupt=true"):
+    with pytest.raises(lc.InputError, match="7.jpg is not a readable.*skip_corrupt=True"):
         list(datamodule.train_dataloader())
     [(images, _)] = stored(folder, **options, skip_corrupt=True).train_dataloader()
     assert len(images) == 11

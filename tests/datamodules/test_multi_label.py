@@ -8,7 +8,7 @@ from readers.cases import ways_out
 from readers.reading import one_file, read, rows
 
 from lightning_collate import MixUpDataModule, RNNClassifier, RNNDataModule
-from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.text import open_sequences
 
 
 def as_json(*labels):

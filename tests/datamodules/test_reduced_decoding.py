@@ -7,8 +7,8 @@ from torchvision.transforms import v2
 import lightning_collate as lc
 from lightning_collate.datamodules.images import statistics
 from lightning_collate.datamodules.images.first_resize import draw_crop
-from lightning_collate.readers import reduced_images
-from lightning_collate.readers.reduced_images import Region, load_region
+from lightning_collate.readers.images import Region
+from lightning_collate.readers.images import load_region
 
 FLIPS = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
 BICUBIC = v2.InterpolationMode.BICUBIC
@@ -114,7 +114,7 @@ def test_passing_over_the_rows_below_a_crop_changes_no_pixel(tmp_path, monkeypat
     regions = [Region(top, 3, 64, 99, (side, side)) for top in (0, 7, 33) for side in (64, 32, 8)]
 
     def crops(fewest):
-        monkeypatch.setattr(reduced_images, "FEWEST_SKIPPED_PIXELS", fewest)
+        monkeypatch.setattr("lightning_collate.readers.images.FEWEST_SKIPPED_PIXELS", fewest)
         return [load_region(file, 3, lambda _, r=region: r)[0].tolist() for region in regions]
 
     assert crops(0) == crops(10**9)

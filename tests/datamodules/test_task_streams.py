@@ -14,8 +14,7 @@ from stores import flaky_server
 
 import lightning_collate as lc
 from lightning_collate.loading.streams.stream import Visit
-from lightning_collate.readers import remote
-from lightning_collate.readers.streamed import parts
+from lightning_collate.readers.tables import sharded
 
 ROWS = [
     {
@@ -37,7 +36,7 @@ NO_SPLITS = {"val_fraction": 0, "test_fraction": 0}
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(parts, "FEWEST_PART_BYTES", 700)
+    monkeypatch.setattr(sharded, "FEWEST_PART_BYTES", 700)
 
 
 def write(file, rows):
@@ -170,7 +169,7 @@ def test_an_empty_shard_is_named(tmp_path, caplog):
 
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "parquet"])
 def test_a_failing_server_loses_no_row(tmp_path, suffix, monkeypatch, caplog):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", [0] * 4)
+    monkeypatch.setattr("lightning_collate.files.RETRY_SECONDS", [0] * 4)
     file = write(tmp_path / f"a.{suffix}", ROWS[:80])
     with flaky_server(tmp_path) as (url, faults), caplog.at_level(logging.WARNING):
         faults += [None, "drop", 503] * 100
@@ -194,7 +193,7 @@ def test_a_temperature_over_streams_follows_their_estimated_sizes(tmp_path):
         ("balance_classes needs", {"balance_classes": True}),
         ("a.jsonl is both training and val data", {"val_path": "a.jsonl", "head_rows": 4}),
         ("utf-16 text", {"encoding": "utf-16"}),
-        ("format=csv is not one of jsonl, parquet", {"format": "csv"}),
+        ("format='csv' is not one of jsonl, parquet", {"format": "csv"}),
         ("reads JSON Lines and Parquet, .*a.csv", {"path": "a.csv"}),
         ("JSON array cannot be streamed", {"path": "b.json"}),
         ("lone CR cannot be streamed", {"path": "c.json"}),

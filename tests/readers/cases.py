@@ -7,6 +7,7 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
+from lightning_collate.app.overrides import hydra_spelling
 from lightning_collate.errors import InputError
 
 THINGS = ("kettle", "lamp", "ladder", "bucket", "fence", "wagon", "basket")
@@ -44,9 +45,10 @@ def advice(message):
 
 def ways_out(kind, match, **options):
     """Require a refusal, and give the DataModule that each piece of its advice leads to."""
-    with pytest.raises(InputError, match=match) as refusal:
-        kind(**options).prepare_data()
-    found = [kind(**options | choice) for choice in advice(str(refusal.value))]
+    with hydra_spelling():
+        with pytest.raises(InputError, match=match) as refusal:
+            kind(**options).prepare_data()
+        found = [kind(**options | choice) for choice in advice(str(refusal.value))]
     assert found
     for datamodule in found:
         datamodule.prepare_data()

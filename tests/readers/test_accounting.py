@@ -13,16 +13,22 @@ from readers.cases import advice, sizes, table, text, total, warned, ways_out
 from readers.reading import one_file, read, rows, write
 
 from lightning_collate import DetectionDataModule, RNNDataModule, Seq2SeqDataModule
+from lightning_collate.app.overrides import hydra_spelling
 from lightning_collate.errors import InputError
-from lightning_collate.readers.choices import offer
-from lightning_collate.readers.classified_images import open_images
+from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.readers.pairs import open_pairs
 from lightning_collate.readers.records import Notes, ReadOptions
-from lightning_collate.readers.sequences import open_sequences
-from lightning_collate.readers.unlabelled import read_texts
+from lightning_collate.readers.refusals import offer
+from lightning_collate.readers.text import open_sequences, read_texts
 
 FOLDS = {f"train_fold_{k}.csv": table(n for n in range(60) if n % 3 != k - 1) for k in (1, 2, 3)}
 FOLDS |= {f"test_fold_{k}.csv": table(range(k - 1, 60, 3)) for k in (1, 2, 3)}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def on_the_command_line():
+    with hydra_spelling():
+        yield
 
 
 def parquet(path, numbers, label=lambda n: n % 2, metadata=None, **columns):

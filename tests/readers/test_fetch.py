@@ -12,8 +12,8 @@ import pytest
 from readers.reading import one_file
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.fetch import fetch
-from lightning_collate.readers.lines import read_lines
+from lightning_collate.readers.files.lines import read_lines
+from lightning_collate.readers.files.locate import fetch
 
 
 def make_archive(path, files):
@@ -70,7 +70,7 @@ def test_a_damaged_copy_is_unpacked_again(tmp_path, damage):
 
 
 def test_a_changed_archive_is_unpacked_anew(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_collate.readers.archives.SETTLED_SECONDS", -1)
+    monkeypatch.setattr("lightning_collate.files.TIMESTAMP_TICK_NS", -(10**9))
     for content in (b"one", b"one", b"other"):
         archive = make_archive(tmp_path / "a.zip", {"a.txt": content})
         for _ in range(2):
@@ -100,9 +100,9 @@ def test_a_link_out_of_a_tar_is_refused(tmp_path):
     [
         ("gone.csv", {}, "gone.csv does not exist"),
         ("junk.zip", {}, "junk.zip cannot be unpacked"),
-        ("a.zip", {"member": "b.txt"}, "member=b.txt is not in .* which has a.txt"),
+        ("a.zip", {"member": "b.txt"}, "member='b.txt' is not in .* which has a.txt"),
         ("a.zip", {"member": ".."}, "is not in"),
-        ("a.zip", {"checksum": "0" * 64}, "does not match datamodule.checksum"),
+        ("a.zip", {"checksum": "0" * 64}, "does not match checksum"),
         ("a.zip", {"checksum": "abc"}, "is not an MD5"),
     ],
 )
@@ -125,9 +125,9 @@ def test_a_url_is_downloaded_once(tmp_path, server, capsys):
 def test_a_failed_download_is_explained_and_not_kept(tmp_path, server):
     url, _ = server
     one_file(tmp_path, "site/a.csv", "text,label")
-    with pytest.raises(InputError, match="could not be downloaded .*404"):
+    with pytest.raises(InputError, match="could not be read: .*404"):
         fetch(f"{url}/gone.csv", tmp_path / "c")
-    with pytest.raises(InputError, match="does not match datamodule.checksum"):
+    with pytest.raises(InputError, match="does not match checksum"):
         fetch(f"{url}/a.csv", tmp_path / "c", checksum="0" * 32)
     assert not list((tmp_path / "c").rglob("*.csv"))
 

@@ -4,10 +4,10 @@ from PIL import Image
 from readers.reading import read, rows
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.classified_images import open_images
+from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.readers.pairs import open_pairs
 from lightning_collate.readers.records import ReadOptions
-from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.text import open_sequences
 
 datasets = pytest.importorskip("datasets")
 LABEL = datasets.ClassLabel(names=["neg", "pos"])

@@ -10,10 +10,8 @@ from readers.reading import read, rows, write
 
 from lightning_collate import MixUpDataModule
 from lightning_collate.errors import InputError
-from lightning_collate.readers.classified_images import open_images
-from lightning_collate.readers.joining import UNLABELLED
-from lightning_collate.readers.records import Notes, ReadOptions
-from lightning_collate.readers.unlabelled import read_images
+from lightning_collate.readers.labelled_images import open_images, read_images
+from lightning_collate.readers.records import Notes, ReadOptions, Unused
 
 KINDS = ("cat", "dog")
 
@@ -53,7 +51,7 @@ def test_images_listed_in_a_table(tmp_path, files):
     [(split, records)] = found(write(tmp_path, files)).items()
     assert (split, sorted(records)) == ("train", EXPECTED)
     if "test/0.jpg" in files:
-        assert open_images(tmp_path, ReadOptions()).unused[tmp_path / "test"] == UNLABELLED
+        assert open_images(tmp_path, ReadOptions()).unused[tmp_path / "test"] == Unused.UNLABELLED
         assert {image.parent.name for image, _ in rows(open_images, tmp_path)} == {"train"}
 
 
@@ -85,7 +83,7 @@ def test_folders_of_folds_are_not_taken_for_classes(tmp_path):
 
 def test_a_missing_image_is_named_with_its_row_or_skipped(tmp_path):
     write(tmp_path, images("{}.png", range(3)) | {"a.csv": listed("file,label", "{}.png,{}")})
-    with pytest.raises(InputError, match="a.csv:5: .*3.png.*skip_corrupt=true"):
+    with pytest.raises(InputError, match="a.csv:5: .*3.png.*skip_corrupt=True"):
         found(tmp_path)
     assert found(tmp_path / "a.csv", skip_corrupt=True) == {"train": EXPECTED[:3]}
 
@@ -109,5 +107,5 @@ def test_a_table_that_loses_to_folders_says_how_to_read_it(tmp_path):
     files = images("part_1/i{}.png", [0, 1]) | images("part_2/i{}.png", [2, 3])
     write(tmp_path, files | {"meta.csv": content})
     [reason] = open_images(tmp_path, ReadOptions()).unused.values()
-    assert "folders part_1, part_2" in reason and "datamodule.label_column" in reason
+    assert "folders part_1, part_2" in reason and "label_column" in reason
     assert [y for _, y in rows(open_images, tmp_path, label_column="dx")] == [*KINDS] * 2

@@ -4,8 +4,8 @@ from PIL import Image, ImageOps
 from readers.reading import read, rows, write
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.images import check_images, load_image, read_frame
+from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.readers.records import Notes
 from lightning_collate.readers.torchvision_sets import open_torchvision
 
@@ -50,7 +50,7 @@ def test_a_truncated_file_is_named_or_skipped(tmp_path, suffix):
     write(tmp_path, {f"a/good.{suffix}": (64, 64), f"b/cut.{suffix}": (64, 64)})
     cut = tmp_path / f"b/cut.{suffix}"
     cut.write_bytes(cut.read_bytes()[:-400])
-    with pytest.raises(InputError, match=f"cut.{suffix}.*skip_corrupt=true"):
+    with pytest.raises(InputError, match=f"cut.{suffix}.*skip_corrupt=True"):
         read(open_images, tmp_path)
     splits, notes = read(open_images, tmp_path, skip_corrupt=True)
     assert [record.label for record in splits["train"]] == ["a"]

@@ -22,17 +22,18 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from lightning_collate.errors import InputError
-from lightning_collate.readers import classified_images, detection, fetch, records, sequences
+from lightning_collate.readers import detection, labelled_images, records, text
+from lightning_collate.readers.files.locate import fetch
 
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 200 * 2**20,) * 2)
 assert "torch" not in sys.modules
 folder = Path(sys.argv[1])
-openers = {"image": classified_images.open_images, "boxes": detection.open_detection}
+openers = {"image": labelled_images.open_images, "boxes": detection.open_detection}
 for path in sorted(folder.iterdir()):
     try:
-        opener = openers.get(path.name.split("_")[0], sequences.open_sequences)
-        source = opener(fetch.fetch(path, folder.parent / "cache"), records.ReadOptions())
+        opener = openers.get(path.name.split("_")[0], text.open_sequences)
+        source = opener(fetch(path, folder.parent / "cache"), records.ReadOptions())
         list(source.splits["train"](records.Notes()))
     except InputError as error:
         print(path.name, error)

@@ -1,16 +1,14 @@
 """A language model's data, as people save it."""
 
 import json
-import shlex
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.lm import open_lm_data, read_prompts
-from lightning_collate.readers.lm.options import LmOptions
-from lightning_collate.readers.records import Notes
+from lightning_collate.readers.lm_data import open_lm_data, read_prompts
+from lightning_collate.readers.records import LmOptions, Notes
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
@@ -114,11 +112,11 @@ def test_a_wrong_message_is_named(tmp_path, message, fault):
 )
 def test_every_choice_that_a_refusal_offers_reads_the_file(tmp_path, row):
     path = jsonl(tmp_path / "a.jsonl", row)
-    with pytest.raises(InputError, match="Set `datamodule") as refusal:
+    with pytest.raises(InputError, match="Set `") as refusal:
         read(path)
     names = {"prompt_column": "source", "completion_column": "target"}
-    for offer in str(refusal.value).split("`")[1::2]:
-        pairs = (each.removeprefix("datamodule.").split("=") for each in shlex.split(offer))
+    for choice in refusal.value.choices:
+        pairs = choice.items()
         assert len(read(path, **{names.get(key, key): value for key, value in pairs})[0]) == 1
 
 

@@ -8,7 +8,7 @@ from readers.reading import read, write
 from lightning_collate import rle
 from lightning_collate.errors import InputError
 from lightning_collate.readers.detection import open_detection
-from lightning_collate.readers.detection.shapes import counterparts
+from lightning_collate.readers.detection.boxes import counterparts
 from lightning_collate.readers.images import load_image
 
 SIZE = (40, 20)
@@ -53,7 +53,7 @@ def test_an_outline_is_read_on_request_and_else_reported(tmp_path, files):
     image, _ = only_image(tmp_path, files, masks=True)
     assert np.array_equal(rle.decode(image.masks, (20, 40)), [MASK])
     image, notes = only_image(tmp_path, files)
-    assert not image.masks and "datamodule.masks=true" in notes.as_json()["choices"][-1]
+    assert not image.masks and "masks=True" in notes.as_json()["choices"][-1]
 
 
 def test_an_object_without_an_outline_fills_its_box_with_a_warning(tmp_path):

@@ -41,7 +41,7 @@ def test_a_nested_translation_column(tmp_path):
     records = [{"id": 1, "translation": {"de": "Ja", "en": "Yes", "fr": "Oui"}}]
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     assert rows(open_pairs, tmp_path, source="fr", target="en") == [("Oui", "Yes")]
-    with pytest.raises(InputError, match="'translation.de'.*datamodule.source="):
+    with pytest.raises(InputError, match="'translation.de'.*source="):
         read(open_pairs, tmp_path)
 
 
@@ -73,7 +73,7 @@ def test_stated_sides_choose_among_several(tmp_path):
     write(tmp_path, {"a.en": "one", "a.fr": "un", "a.simple": "1"})
     assert rows(open_pairs, tmp_path, source="simple", target="fr") == [("1", "un")]
     write(tmp_path, {"a.de": "eins"})
-    with pytest.raises(InputError, match="datamodule.source=.*de, en, fr"):
+    with pytest.raises(InputError, match="source and target.*de, en, fr"):
         read(open_pairs, tmp_path)
 
 

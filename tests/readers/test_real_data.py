@@ -1,11 +1,11 @@
 import pytest
 from readers.reading import read
 
-from lightning_collate.readers.classified_images import open_images
 from lightning_collate.readers.detection import open_detection
-from lightning_collate.readers.fetch import fetch
+from lightning_collate.readers.files.locate import fetch
+from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.readers.pairs import open_pairs
-from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.text import open_sequences
 
 
 def both_ways(opener, real_data, cache, path):

@@ -11,10 +11,11 @@ from stores import flaky_server, s3_bucket
 from upath import UPath
 
 import lightning_collate as lc
-from lightning_collate.readers import remote
-from lightning_collate.readers.fetch import needs_download
-from lightning_collate.readers.lines import read_lines
-from lightning_collate.readers.locations import locate
+from lightning_collate import files
+from lightning_collate.readers.files import remote
+from lightning_collate.readers.files.fetch import needs_download
+from lightning_collate.readers.files.lines import read_lines
+from lightning_collate.readers.files.locate import locate
 
 
 def table(word, rows):
@@ -75,7 +76,7 @@ def test_a_url_that_cannot_be_used_is_named(tmp_path):
 def test_a_503_and_a_dropped_connection_are_retried_and_a_lasting_fault_is_named(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", [0] * 3)
+    monkeypatch.setattr(files, "RETRY_SECONDS", [0] * 3)
     (tmp_path / "a").write_bytes(content := bytes(range(200)))
     with flaky_server(tmp_path) as (url, faults):
         faults += [503] * 4
@@ -84,7 +85,7 @@ def test_a_503_and_a_dropped_connection_are_retried_and_a_lasting_fault_is_named
         reader = remote.RangeReader(file)
         assert reader.read(50) + reader.read(500) == content and not faults
         faults += [503] * 4
-        with pytest.raises(lc.InputError, match=f"{url}/a cannot be read: .*503"):
+        with pytest.raises(lc.InputError, match=f"{url}/a could not be read in 4 tries: .*503"):
             remote.RangeReader(file).read(50)
         with pytest.raises(lc.InputError, match=f"{url}/b does not exist"):
             remote.find(f"{url}/b")

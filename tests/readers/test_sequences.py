@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from readers.reading import counts, one_file, read, rows, write
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.text import open_sequences
 
 TABLE = "text,label\na,x\nb,y\n"
 HEADER = "# about\n@problemName p\n@classLabel true a B\n@data\n"

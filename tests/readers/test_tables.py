@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from readers.reading import one_file, read, rows
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.lines import read_lines
+from lightning_collate.readers.files.lines import read_lines
 from lightning_collate.readers.pairs import open_pairs
-from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.text import open_sequences
 
 EXPECTED = [("Good, très good", "NA"), ("Bad film", "007"), ("So so", "NA")]
 CLEAN = 'text,label\n"Good, très good",NA\nBad film,007\nSo so,NA\n'
@@ -103,9 +103,9 @@ def test_tsv_from_a_spreadsheet_is_unquoted(tmp_path, text):
         ("a.csv", "id,text\n1,a\n2,b\n", r"cannot tell the text and the label"),
         ("a.csv", "name,language\nLi,Chinese\nAbe,Japanese\n", "cannot tell the text"),
         ("a.csv", "", "holds no rows"),
-        ("a.csv", CLEAN.encode("cp1252"), r"a.csv is not utf-8.*datamodule.encoding="),
-        ("a.csv", "text,label\na,b\n".encode("utf-16-le"), r"datamodule.encoding="),
-        ("a.txt", "pos good film\nneg bad film\n", "format=label_first"),
+        ("a.csv", CLEAN.encode("cp1252"), r"a.csv is not utf-8.*encoding="),
+        ("a.csv", "text,label\na,b\n".encode("utf-16-le"), r"encoding="),
+        ("a.txt", "pos good film\nneg bad film\n", "format='label_first'"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text"\n', r"a.jsonl:2: not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', r"a.jsonl:1: 'label' holds list"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', r"a.jsonl:1: .*half of a character"),
@@ -120,10 +120,13 @@ def test_bad_tables_name_the_cause(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"text_column": "body"}, "text_column=body matches none of the columns: 'text', 'label'"),
-        ({"encoding": "utf-9"}, "encoding=utf-9 is not a known"),
-        ({"delimiter": "::"}, "delimiter= to one character"),
-        ({"format": "xlsx"}, "format=xlsx is not one of csv"),
+        (
+            {"text_column": "body"},
+            "text_column='body' matches none of the columns: 'text', 'label'",
+        ),
+        ({"encoding": "utf-9"}, "encoding='utf-9' is not a known"),
+        ({"delimiter": "::"}, "delimiter to one character"),
+        ({"format": "xlsx"}, "format='xlsx' is not one of csv"),
     ],
 )
 def test_bad_options_name_themselves(tmp_path, options, message):
@@ -168,7 +171,7 @@ def test_only_a_real_line_end_ends_a_line(tmp_path_factory, lines):
 
 
 def test_lines_survive_the_joins_between_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_collate.readers.lines.CHUNK_CHARACTERS", 3)
+    monkeypatch.setattr("lightning_collate.readers.files.lines.CHUNK_CHARACTERS", 3)
     lines = ["ab", "", "long line", "c", "de"]
     assert list(read_lines(one_file(tmp_path, "a", "\r\n".join(lines)), "utf-8")) == lines
 

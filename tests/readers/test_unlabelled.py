@@ -3,8 +3,10 @@ import pytest
 from readers.reading import one_file, write
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.labelled_images import read_images
 from lightning_collate.readers.records import Notes, ReadOptions
-from lightning_collate.readers.unlabelled import read_images, read_series, read_texts
+from lightning_collate.readers.series import read_series
+from lightning_collate.readers.text import read_texts
 
 
 def inputs(reader, path, **options):

@@ -109,7 +109,7 @@ class Matcher:
     @cached_property
     def _file_digest(self) -> Callable[[Path], str]:
         """The jobs of a sweep mostly name the same weights, which are then read once."""
-        from lightning_collate.storage.cache import file_digest
+        from lightning_collate.files import file_digest
 
         return cache(file_digest)
 

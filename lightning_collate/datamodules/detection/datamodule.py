@@ -34,8 +34,8 @@ from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.options import with_options
 from lightning_collate.readers.detection import open_detection
 from lightning_collate.readers.detection.coco import categories_in, listed_images
-from lightning_collate.readers.detection.shapes import is_flip
-from lightning_collate.readers.lines import suffix_of
+from lightning_collate.readers.detection.boxes import is_flip
+from lightning_collate.readers.files.lines import suffix_of
 from lightning_collate.storage.prepared import Schema
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import torch
 from lightning_collate.coco_records import Objects, numbered, records_of
 from lightning_collate.datamodules.detection.stored import StoredAnnotatedImages
 from lightning_collate.readers.detection import shapes
-from lightning_collate.readers.detection.coco_listing import find_listing
+from lightning_collate.readers.detection.coco import find_listing
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.errors import require_count
 from lightning_collate.options import with_options
 from lightning_collate.readers.images import to_pixels
-from lightning_collate.readers.unlabelled import read_images
+from lightning_collate.readers.labelled_images import read_images
 from lightning_collate.training.loader import DataModuleLoader
 
 Transforms = Callable[..., Any] | Sequence[Callable[..., Any]] | None

@@ -13,9 +13,9 @@ from lightning_collate.datamodules.images.statistics import fit_statistics, rele
 from lightning_collate.datamodules.images.stored import StoredImages
 from lightning_collate.datamodules.subclassing import is_users
 from lightning_collate.options import with_options
-from lightning_collate.readers.classified_images import open_images
+from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.storage.prepared import Schema
-from lightning_collate.storage.remembered import open_remembered
+from lightning_collate.storage.cache import open_remembered
 
 RULES = {"image_rules": 2}  # in the schema and in the state; those of the first release lack it
 

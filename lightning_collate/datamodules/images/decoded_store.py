@@ -14,8 +14,8 @@ from lightning_collate import InputError
 from lightning_collate.datamodules.images.stored import as_pixels, naming_skip_corrupt, source_of
 from lightning_collate.loading.identity import digest
 from lightning_collate.readers.images import read_frame
-from lightning_collate.readers.reduced_images import shrunk_shape
-from lightning_collate.readers.threads import in_threads
+from lightning_collate.readers.images import shrunk_shape
+from lightning_collate.readers.files.threads import in_threads
 from lightning_collate.storage import cache
 from lightning_collate.storage.fingerprint import input_key
 from lightning_collate.storage.flat import Store, StoreWriter

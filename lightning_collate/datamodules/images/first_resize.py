@@ -17,7 +17,8 @@ from torch.nn.functional import interpolate
 from torchvision.transforms import v2
 
 from lightning_collate.datamodules.images.stored import StoredImages
-from lightning_collate.readers.reduced_images import Region, Shape
+from lightning_collate.readers.images import Region
+from lightning_collate.readers.images import Shape
 
 # Exact types: a subclass may do anything.
 RESIZES = (v2.RandomResizedCrop, v2.Resize)

@@ -9,8 +9,10 @@ import numpy as np
 from lightning_collate import Record
 from lightning_collate.datamodules.images import stored
 from lightning_collate.loading.seeding import keyed_random
-from lightning_collate.readers.reduced_images import Region, Shape, load_region
-from lightning_collate.readers.threads import in_threads
+from lightning_collate.readers.images import Region
+from lightning_collate.readers.images import Shape
+from lightning_collate.readers.images import load_region
+from lightning_collate.readers.files.threads import in_threads
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import Schema
 

@@ -11,10 +11,14 @@ import torch
 from torch import Tensor
 
 from lightning_collate import InputError, Notes, Record
-from lightning_collate.readers.faults import skippable
+from lightning_collate.readers.refusals import skippable
 from lightning_collate.readers.images import load_image
 from lightning_collate.readers.records import ReadOptions
-from lightning_collate.readers.reduced_images import Region, Shape, load_region, load_shrunk, shrunk
+from lightning_collate.readers.images import Region
+from lightning_collate.readers.images import Shape
+from lightning_collate.readers.images import load_region
+from lightning_collate.readers.images import load_shrunk
+from lightning_collate.readers.images import shrunk
 from lightning_collate.storage.flat import Store, StoredSplit
 from lightning_collate.storage.prepared import Schema
 

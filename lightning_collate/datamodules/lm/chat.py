@@ -7,7 +7,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.lm.messages import Message, is_learnt
+from lightning_collate.readers.chats import Message
+from lightning_collate.readers.chats import is_learnt
 
 Span = tuple[int, int]  # of characters
 MARK = "@@the answer is here@@"

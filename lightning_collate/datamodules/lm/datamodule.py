@@ -37,9 +37,10 @@ from lightning_collate.errors import InputError, require_count
 from lightning_collate.extras import import_transformers
 from lightning_collate.loading.identity import UNSHOWN
 from lightning_collate.options import with_options
-from lightning_collate.readers.lm import open_lm_data, read_prompts
-from lightning_collate.readers.lm.documents import UNITS
-from lightning_collate.readers.lm.options import LmOptions
+from lightning_collate.readers.lm_data import open_lm_data
+from lightning_collate.readers.lm_data import read_prompts
+from lightning_collate.readers.lm_data import UNITS
+from lightning_collate.readers.records import LmOptions
 from lightning_collate.readers.records import Notes, Record, Source
 from lightning_collate.storage.cache import json_digest
 from lightning_collate.storage.prepare import spread

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from lightning_collate.errors import InputError
 from lightning_collate.extras import import_transformers
-from lightning_collate.storage.cache import file_digest
+from lightning_collate.files import file_digest
 
 BOS, EOS = "<s>", "</s>"
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")

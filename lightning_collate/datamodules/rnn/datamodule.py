@@ -16,9 +16,9 @@ from lightning_collate.datamodules.sizes import read_each
 from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
 from lightning_collate.options import with_options
 from lightning_collate.readers.records import Column
-from lightning_collate.readers.sequences import open_sequences
+from lightning_collate.readers.text import open_sequences
 from lightning_collate.readers.tables.table import cell_text
-from lightning_collate.readers.unlabelled import read_series
+from lightning_collate.readers.series import read_series
 from lightning_collate.storage.flat import FlaggedDataset, FlatDataset
 from lightning_collate.storage.labels import RecordLabels
 from lightning_collate.storage.prepare import spread

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers import layout
 from lightning_collate.readers.detection.boxes import AnnotatedImage
 from lightning_collate.readers.detection.coco import open_coco
-from lightning_collate.readers.detection.image_index import ImageIndex
 from lightning_collate.readers.detection.voc import open_voc
 from lightning_collate.readers.detection.yolo import open_yolo
-from lightning_collate.readers.joining import telling
-from lightning_collate.readers.lines import suffix_of
-from lightning_collate.readers.records import ReadOptions, Source
+from lightning_collate.readers.files.lines import suffix_of
+from lightning_collate.readers.image_index import ImageIndex
+from lightning_collate.readers.joining import with_notes
+from lightning_collate.readers.records import ReadOptions, Remark, Source
 
 READERS = {"coco": open_coco, "voc": open_voc, "yolo": open_yolo}
 SUFFIXES = {".json": "coco", ".yaml": "yolo", ".yml": "yolo"}
@@ -31,8 +31,10 @@ def open_detection(data: Path, options: ReadOptions) -> Source[AnnotatedImage]:
     index = ImageIndex(data)
     for name in [kind] if kind else READERS:
         if source := READERS[name](data, index, options):
-            remark = f"{data} is read as {name.upper()}; datamodule.format= chooses another format"
-            return telling(source, [remark])
+            remark = Remark(
+                f"{data} is read as {name.upper()}; ", Setting("format"), " chooses another format"
+            )
+            return with_notes(source, [remark])
     raise InputError(
         f"{data} holds no {kind.upper() if kind else 'COCO, Pascal VOC or YOLO'} annotations: "
         "expected a .json with images and categories, or an .xml or .txt file for each image"

@@ -1,6 +1,7 @@
-"""Parsed annotations of any detection format -> checked images with clean boxes."""
+"""Parsed annotations of any format -> checked, upright images with boxes, masks and keypoints."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import compress, tee
@@ -10,13 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_collate import rle
-from lightning_collate.errors import InputError
-from lightning_collate.readers.detection import shapes
-from lightning_collate.readers.faults import skippable
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers.images import Frame, check_images
-from lightning_collate.readers.records import Notes, ReadOptions
+from lightning_collate.readers.records import Dropped, Notes, ReadOptions, Remark, Skipped
+from lightning_collate.readers.refusals import explained, skippable
 
-NO_OUTLINE = "some objects have no outline"
+NO_OUTLINE = "{} object(s) have no outline"
+FARTHEST_POINT = 10  # in image sizes: filling a polygon takes memory for the length of its edges
+SIDES = [  # how names such as left_eye, LeftEye, eye_l and lwrist state their side
+    (re.compile("left|right"), {"left": "right", "right": "left"}),
+    (re.compile(r"(?<![a-z])[lr](?![a-z])"), {"l": "r", "r": "l"}),
+    (re.compile(r"^[lr]|[lr]$"), {"l": "r", "r": "l"}),
+]
 
 
 class Box(NamedTuple):
@@ -85,13 +91,14 @@ def box_splits(
     groups: Mapping[str, Sequence[Path]],
     annotations: Callable[[Sequence[Path], Notes], Iterator[Annotation]],
     options: ReadOptions,
-    unused: Sequence[tuple[str, Path]] = (),
+    unused: Sequence[tuple[Dropped, Path]] = (),
 ) -> dict[str, Callable[[Notes], Iterator[AnnotatedImage]]]:
     """A reader for each split's files. `unused` files are counted, by reason, with the first."""
 
     def read(split: str, notes: Notes) -> Iterator[AnnotatedImage]:
-        for reason, file in unused if split == next(iter(groups)) else ():
-            notes.drop(reason, str(file))
+        if split == next(iter(groups)):
+            for reason, file in unused:
+                notes.drop(reason, str(file))
         ours, ahead = tee(annotations(groups[split], notes))
         objects = outlined = pointed = 0
         frames = check_images((each.image for each in ahead), decode=options.skip_corrupt)
@@ -106,15 +113,11 @@ def box_splits(
             ("keypoints", "keypoints", pointed),
         ):
             if not getattr(options, option):
-                notes.count(
-                    f"the {what} of {{}} object(s) are not read without datamodule.{option}=true",
-                    count,
-                )
+                unread = f"the {what} of {{}} object(s) are not read without "
+                notes.count(Remark(unread, Setting(option, True)), count)
             elif objects and not count:
                 first = groups[split][0]
-                raise InputError(
-                    f"datamodule.{option}=true, but the split of {first} has no {what}"
-                )
+                raise InputError(f"{Setting(option, True)}, but the split of {first} has no {what}")
 
     return {split: partial(read, split) for split in groups}
 
@@ -127,7 +130,7 @@ def _annotated_image(
     corners: np.ndarray = np.array([box.corners for box in annotation.boxes], np.float64)
     corners = corners.reshape(-1, 2, 2) * scale
     if turned != 1:
-        corners = shapes.upright_points(corners, turned, size)
+        corners = upright_points(corners, turned, size)
         corners = np.where([turned in (6, 7), turned in (7, 8)], corners[:, ::-1], corners)
     corners = corners.reshape(-1, 4)
     inside = corners.clip(0, frame.displayed * 2).astype(np.float32)
@@ -135,7 +138,7 @@ def _annotated_image(
     if (abs(inside - corners)[sound] > 1).any():
         notes.tell("boxes that pass the edge of their image are cut at it")
     for box in compress(annotation.boxes, ~sound):
-        notes.drop("degenerate box", box.where)
+        notes.drop(Skipped.DEGENERATE_BOX, box.where)
     kept, boxes = list(compress(annotation.boxes, sound)), inside[sound]
     box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
     return AnnotatedImage(
@@ -177,14 +180,17 @@ def _mask(
     box: Box, size: tuple[int, int], scale: Sequence[float], turned: int, notes: Notes
 ) -> rle.Rle:
     size = size if turned == 1 else size[::-1]
-    mask = shapes.mask_of(box.outline, size, scale, box.where)
+    mask = mask_of(box.outline, size, scale, box.where)
     if mask is None:
-        notes.count("{} object(s) have no outline", 1)
-        if not any(doubt.startswith(NO_OUTLINE) for doubt in notes.warnings):
-            notes.warn(f"{NO_OUTLINE}, such as {box.where}, and their masks fill their boxes")
+        notes.count(NO_OUTLINE, 1)
+        if notes.counts[NO_OUTLINE] == 1:
+            notes.warn(
+                f"some objects have no outline, such as {box.where}, "
+                "and their masks fill their boxes"
+            )
         left, top, right, bottom = np.clip(np.multiply(box.corners, [*scale] * 2), 0, max(size))
         mask = rle.of_polygons([[left, top, right, top, right, bottom, left, bottom]], size)
-    return mask if turned == 1 else shapes.upright_mask(mask, turned)
+    return mask if turned == 1 else upright_mask(mask, turned)
 
 
 def _keypoints(
@@ -196,6 +202,87 @@ def _keypoints(
         for own, values in zip(points, listed, strict=True):
             own.flat[: len(values)] = values
         places = points[..., :2] * scale
-        places = places if turned == 1 else shapes.upright_points(places, turned, size)
+        places = places if turned == 1 else upright_points(places, turned, size)
         points[..., :2] = places * (points[..., 2:] > 0)
     return points
+
+
+def mask_of(
+    outline: Any, size: tuple[int, int], scale: Sequence[float], where: str
+) -> rle.Rle | None:
+    """COCO's polygons or RLE as a mask of `size`, height first; `None` if it outlines nothing."""
+    with explained(f"{where}: the outline is neither polygons nor RLE", TypeError, ValueError):
+        if isinstance(outline, dict):
+            return _checked_rle(outline, size, where) if outline.get("counts") else None
+        parts = outline or []
+        parts = parts if all(isinstance(part, list) for part in parts) else [parts]
+        polygons = [np.array(part, np.float64).reshape(-1, 2) * scale for part in parts]
+    if not all((abs(polygon) <= FARTHEST_POINT * max(size)).all() for polygon in polygons):
+        raise InputError(f"{where}: the outline has a point far outside its image, or no number")
+    polygons = [polygon for polygon in polygons if len(polygon) >= 3]
+    return rle.of_polygons([p.ravel().tolist() for p in polygons], size) if polygons else None
+
+
+def upright_mask(mask: rle.Rle, orientation: int) -> rle.Rle:
+    """Turn a mask as EXIF orientations 5 to 8 turn its image: a transposition, then flips."""
+    pixels = rle.decode([mask], mask["size"]).transpose(0, 2, 1)
+    return rle.encode(np.flip(pixels, _flipped_axes(orientation)))[0]
+
+
+def stored_mask(mask: rle.Rle, orientation: int) -> rle.Rle:
+    """The inverse of `upright_mask`."""
+    pixels = np.flip(rle.decode([mask], mask["size"]), _flipped_axes(orientation))
+    return rle.encode(pixels.transpose(0, 2, 1))[0]
+
+
+def upright_points(points: np.ndarray, orientation: int, upright: Sequence[int]) -> np.ndarray:
+    """The same for points `(*, 2)`. `upright` is the height and width after the turn."""
+    return _flipped(points[..., ::-1], orientation, upright)
+
+
+def stored_points(points: np.ndarray, orientation: int, upright: Sequence[int]) -> np.ndarray:
+    """The inverse of `upright_points`."""
+    return _flipped(points, orientation, upright)[..., ::-1]
+
+
+def counterparts(names: Sequence[str]) -> list[int] | None:
+    """The place of each keypoint's mirror image, by its name; `None` if no name has a side."""
+    known = [str(name).lower() for name in names]
+
+    def counterpart(place: int) -> int:
+        for pattern, other in SIDES:
+            for side in pattern.finditer(name := known[place]):
+                if (swapped := name[: side.start()] + other[side[0]] + name[side.end() :]) in known:
+                    return known.index(swapped)
+        return place
+
+    order = list(map(counterpart, range(len(known))))
+    return order if order != sorted(order) and is_flip(order) else None
+
+
+def is_flip(order: Any) -> bool:
+    """Whether this lists each keypoint's counterpart, so that mirroring twice changes nothing."""
+    if not isinstance(order, Sequence) or not all(type(place) is int for place in order):
+        return False
+    return all(0 <= other < len(order) and order[other] == n for n, other in enumerate(order))
+
+
+def _checked_rle(outline: dict[str, Any], size: tuple[int, int], where: str) -> rle.Rle:
+    counts = outline["counts"]
+    runs = rle.runs_of(counts) if isinstance(counts, str) else [int(run) for run in counts]
+    stated = tuple(outline.get("size", size))
+    if stated != size or sum(runs) != size[0] * size[1] or min(runs) < 0:
+        raise InputError(
+            f"{where}: the RLE has the size {list(stated)} and covers {sum(runs)} pixels, but its "
+            f"image has the height and width {list(size)}"
+        )
+    return rle.of_runs(runs, size)
+
+
+def _flipped_axes(orientation: int) -> tuple[int, ...]:
+    return {6: (-1,), 7: (-1, -2), 8: (-2,)}.get(orientation, ())
+
+
+def _flipped(points: np.ndarray, orientation: int, size: Sequence[int]) -> np.ndarray:
+    is_flipped = [orientation in (6, 7), orientation in (7, 8)]
+    return np.where(is_flipped, np.array([size[1], size[0]]) - points, points)

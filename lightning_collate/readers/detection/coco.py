@@ -5,27 +5,28 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from os.path import commonpath
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
-from lightning_collate.readers.accounting import describe_unused
 from lightning_collate.readers.detection.boxes import (
     AnnotatedImage,
     Annotation,
     Box,
     Legend,
     box_splits,
+    counterparts,
     is_true,
     numbers,
 )
-from lightning_collate.readers.detection.image_index import ImageIndex
-from lightning_collate.readers.detection.shapes import counterparts
-from lightning_collate.readers.joining import leaving, open_by_split, telling
-from lightning_collate.readers.json_text import parse_json, read_json
-from lightning_collate.readers.lines import read_whole, suffix_of
-from lightning_collate.readers.records import Notes, ReadOptions, Source, placed
+from lightning_collate.readers.files.lines import parse_json, read_json, read_whole, suffix_of
+from lightning_collate.readers.image_index import ImageIndex
+from lightning_collate.readers.images import check_images
+from lightning_collate.readers.joining import open_by_split, with_notes, with_unused_files
+from lightning_collate.readers.layout import describe_unused
+from lightning_collate.readers.records import Location, Notes, ReadOptions, Skipped, Source, Unused
 
 KEYPOINT_FILES = "person_keypoints_"
 OTHER_TASKS = ("captions_", KEYPOINT_FILES, "stuff_", "panoptic_", "image_info_", "labels_")
@@ -71,10 +72,10 @@ def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
         for number, name in _classes(categories[file] or {}).items()
         if source.category_ids[name] != number
     ]
-    source = leaving(source, [f for f in every if f not in wanted], "it is for another task")
+    source = with_unused_files(source, [f for f in every if f not in wanted], Unused.OTHER_TASK)
     # Which images are listed is known only once the files are parsed, so all key the cache.
     source = replace(source, files=source.files + index.images)
-    return telling(_counting_unlisted(source, index) if data.is_dir() else source, remarks)
+    return with_notes(_counting_unlisted(source, index) if data.is_dir() else source, remarks)
 
 
 def listed_images(path: Path, options: ReadOptions, notes: Notes) -> Iterator[AnnotatedImage]:
@@ -94,7 +95,7 @@ def _counting_unlisted(source: Source[AnnotatedImage], index: ImageIndex) -> Sou
         yield from source.splits[split](notes)
         unlisted = [str(image) for image in index.images if image not in index.found]
         if unlisted and split == list(source.splits)[-1]:
-            notes.warn(describe_unused("no annotation file that was read lists it", unlisted))
+            notes.warn(describe_unused(Unused.NOT_LISTED, unlisted))
 
     return replace(source, splits={split: partial(read, split) for split in source.splits})
 
@@ -166,9 +167,9 @@ def _annotations(
         if label is None:
             raise InputError(f"{where}: category_id {record['category_id']} is not in 'categories'")
         if _key(record["image_id"]) not in boxes:
-            notes.drop("box of an image that is not listed", where)
+            notes.drop(Skipped.BOX_OF_UNLISTED_IMAGE, where)
         elif not bbox:
-            notes.drop("annotation without a box", where)
+            notes.drop(Skipped.ANNOTATION_WITHOUT_BOX, where)
         elif not isinstance(bbox, list) or len(bbox) != 4:
             raise InputError(f"{where}: 'bbox' must be [x, y, width, height]")
         else:
@@ -185,7 +186,7 @@ def _annotations(
         file = index.find(name, path) or path.parent / name
         index.found.add(file)
         if (group := image.get(str(options.group_column))) is not None:
-            where = placed(where, group=_key(group))
+            where = Location.of(where).of_row(group=_key(group))
         own = boxes[_key(image["id"])]
         yield Annotation(file, own, where, (width, height), image_id=image["id"], legend=legend)
 
@@ -220,9 +221,71 @@ def _records(
     records = document.get(key) if isinstance(document, dict) else None
     if not isinstance(records, list):
         raise InputError(f"{path} has no list of {key!r} at its top level")
+    file = str(path)
     for position, record in enumerate(records):
-        where = f"{path}:{key}[{position}]"
+        where = Location(file, part=f":{key}[{position}]")
         for field in fields:
             if not isinstance(record, dict) or field not in record:
                 raise InputError(f"{where} has no {field!r}")
         yield record, where
+
+
+class ListedImage(NamedTuple):
+    id: Any
+    turned: int  # the EXIF orientation, if the file states the size before it; or else 1
+
+
+class CocoListing(NamedTuple):
+    path: Path
+    images: list[ListedImage]
+    category_ids: dict[str, int]
+
+
+def find_listing(images: Sequence[Path]) -> CocoListing | None:
+    """The nearest COCO file that lists all these images, each once and at its size."""
+    for path in _files_near(Path(commonpath([image.parent for image in images]))):
+        try:
+            listed, categories = _listed(path, images), categories_in(path, "utf-8")
+        except (InputError, OSError, ValueError, KeyError, TypeError, RecursionError):
+            continue  # nobody asked for this file to be read
+        if listed and categories is not None:
+            return CocoListing(path, listed, ids_by_name(categories))
+    return None
+
+
+def _files_near(folder: Path) -> Iterator[Path]:
+    """In the folder, the two above it, and their `annotations`; but not of another split."""
+    places = [folder, *folder.parents[:2]]
+    split = next(filter(None, (layout.split_of(place.name) for place in places[:2])), None)
+    for place in places:
+        files = [*place.glob("*.json"), *place.glob("[aA]nnotations/*.json")]
+        for file in sorted(files, key=lambda f: (f.name.startswith(OTHER_TASKS), f)):
+            if split is None or layout.split_of(file.name) in (split, None):
+                yield file
+
+
+def _listed(path: Path, images: Sequence[Path]) -> list[ListedImage] | None:
+    text = read_whole(path, "utf-8", limits.MAX_DOCUMENT_CHARACTERS)
+    start = re.search(r'"images"\s*:\s*(?=\[)', text)
+    by_name: dict[str, list[tuple[str, Any]]] = {}
+    for record in json.JSONDecoder().raw_decode(text, start.end())[0] if start else ():
+        stated = PurePosixPath(str(record["file_name"]).replace("\\", "/"))
+        by_name.setdefault(stated.name, []).append((f"/{stated}", record))
+    records = []
+    for image in images:
+        named = by_name.get(image.name, [])
+        named = [(n, r) for n, r in named if len(named) == 1 or image.as_posix().endswith(n)]
+        if len(named) != 1:
+            return None
+        records.append(named[0][1])
+    listed = []
+    for record, checked in zip(records, check_images(images), strict=True):
+        frame, size = (
+            checked.result(),
+            tuple(float(record.get(s) or 0) for s in ("width", "height")),
+        )
+        is_upright = 0 in size or size == frame.displayed
+        if not (is_upright or size == frame[:2]):
+            return None
+        listed.append(ListedImage(record["id"], 1 if is_upright else frame.orientation))
+    return listed

@@ -16,11 +16,11 @@ from lightning_collate.readers.detection.boxes import (
     is_true,
     numbers,
 )
-from lightning_collate.readers.detection.image_index import ImageIndex
-from lightning_collate.readers.faults import skippable
-from lightning_collate.readers.images import is_image
-from lightning_collate.readers.lines import read_lines, read_whole
-from lightning_collate.readers.records import Notes, ReadOptions, Source
+from lightning_collate.readers.files.lines import read_lines, read_whole
+from lightning_collate.readers.image_index import ImageIndex
+from lightning_collate.readers.layout import is_image
+from lightning_collate.readers.records import Dropped, Notes, ReadOptions, Source
+from lightning_collate.readers.refusals import skippable
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -53,7 +53,7 @@ def open_voc(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Anno
             with skippable(member, options, notes):
                 yield _annotation(member, index, options)
 
-    unused = [("annotation in no split", file) for file in documents if file not in used]
+    unused = [(Dropped.ANNOTATION_IN_NO_SPLIT, file) for file in documents if file not in used]
     splits = box_splits(groups, annotations, options, unused)
     return Source("voc", documents + lists + index.images, splits)
 

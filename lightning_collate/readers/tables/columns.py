@@ -1,14 +1,15 @@
 """Which columns hold what: as stated, else by name, else by content, else an error."""
 
 from collections.abc import Collection, Sequence
-from itertools import islice, product
+from itertools import islice, permutations, product
 from statistics import fmean
+from typing import NamedTuple
 
-from lightning_collate.errors import InputError
-from lightning_collate.readers.choices import Ambiguous, Choice, UnknownColumns
-from lightning_collate.readers.images import IMAGE_SUFFIXES
-from lightning_collate.readers.layout import listing
-from lightning_collate.readers.records import Column, ReadOptions
+from lightning_collate.errors import InputError, Setting
+from lightning_collate.readers.chats import ROLE_KEYS
+from lightning_collate.readers.layout import IMAGE_SUFFIXES, listing
+from lightning_collate.readers.records import Column, LmOptions, ReadOptions
+from lightning_collate.readers.refusals import Ambiguous, Choice, UnknownColumns
 from lightning_collate.readers.tables import names
 from lightning_collate.readers.tables.table import Table
 
@@ -23,13 +24,13 @@ def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
     text = stated_column(table, options.text_column, "text_column")
     label = stated_column(table, options.label_column, "label_column")
     if label is None:
-        label = _named(table, names.LABEL, "label", [text])
-    twins: list[int] = []
+        label = _named(table, "label", [text])
+    label_names: list[int] = []
     if text is None:
-        twins = _label_names(table, label)
-        text = _named(table, names.TEXT, "text", [label, *twins])
+        label_names = _label_names(table, label)
+        text = _named(table, "text", [label, *label_names])
     is_guess = text is None or label is None
-    free = _with_content(table, [text, label, group_column(table, options), *twins])
+    free = _with_content(table, [text, label, group_column(table, options), *label_names])
     if text is None and label is None and len(free) == 2:
         label = _more_like_label(table, *free)
     if text is None and label is not None:
@@ -51,8 +52,8 @@ def source_and_target(table: Table, options: ReadOptions) -> tuple[int, int]:
     source = stated_column(table, options.source, "source")
     target = stated_column(table, options.target, "target")
     named = (
-        _named(table, names.SOURCE, "source", [target]) if source is None else source,
-        _named(table, names.TARGET, "target", [source]) if target is None else target,
+        _named(table, "source", [target]) if source is None else source,
+        _named(table, "target", [source]) if target is None else target,
     )
     languages = [i for i, name in enumerate(table.columns) if _is_language(name)]
     if len(languages) == 2 and {source, target} <= {None, *languages}:
@@ -82,18 +83,18 @@ def text_alone(table: Table, options: ReadOptions) -> int:
         if (column := stated_column(table, getattr(options, option), option)) is not None:
             return column
     label = named_label(table, [])
-    twins = _label_names(table, label)
-    for known, plainest in ((names.TEXT, "text"), (names.SOURCE, "source")):
-        if (column := _named(table, known, plainest, twins)) is not None:
+    label_names = _label_names(table, label)
+    for role in ("text", "source"):
+        if (column := _named(table, role, label_names)) is not None:
             return column
-    free = _wordy(table, _with_content(table, [label, *twins]))
+    free = _wordy(table, _with_content(table, [label, *label_names]))
     has_classes = any(
         len(set(table.values(c))) * 3 <= len(table.head) for c in range(len(table.columns))
     )
     if table.format == "csv" and not any(table.columns) and not has_classes:
         raise InputError(
             f"{table.name} has no header, so its commas may be text or may separate cells; "
-            "set datamodule.text_column=, or name it .txt to take each line whole"
+            f"set {Setting('text_column')}, or name it .txt to take each line whole"
         )
     if len(free) == 2:  # text and label, or else source and target
         return free[1] if _more_like_label(table, *free) == free[0] else free[0]
@@ -124,7 +125,7 @@ def group_column(table: Table, options: ReadOptions) -> int | None:
 
 def named_label(table: Table, taken: Sequence[int]) -> int | None:
     """The column whose name says that it holds labels."""
-    return _named(table, names.LABEL, "label", taken)
+    return _named(table, "label", taken)
 
 
 def id_column(table: Table, options: ReadOptions) -> int | None:
@@ -154,7 +155,7 @@ def stated_columns(table: Table, stated: Column, option: str) -> list[int]:
             or [i for i, _ in columns if str(i) == name]
         )
         if len(found) != 1:
-            problem = f"datamodule.{option}={name} matches {len(found) or 'none'} of the columns"
+            problem = f"{Setting(option, name)} matches {len(found) or 'none'} of the columns"
             raise UnknownColumns(f"{table.name}: {problem}: {_columns(table)}", (), table.columns)
         chosen += found
     return chosen
@@ -168,16 +169,16 @@ def _only(columns: Sequence[int]) -> int | None:
     return columns[0] if len(columns) == 1 else None
 
 
-def _named(
-    table: Table, known: Collection[str], plainest: str, taken: Collection[int | None]
-) -> int | None:
+def _named(table: Table, role: str, taken: Collection[int | None]) -> int | None:
+    """The one free column that has a name of the role, or whose name ends in one."""
+    known = names.ROLES[role]
     words = {
         i: names.words(name)
         for i, name in enumerate(table.columns)
         if i not in taken and not (i in table.lists and "." in name)
     }
     for found in (
-        [i for i, parts in words.items() if parts == [plainest]],
+        [i for i, parts in words.items() if parts == [known[0]]],
         [i for i, parts in words.items() if len(parts) == 1 and parts[0] in known],
         [i for i, parts in words.items() if parts and parts[-1] in known],
     ):
@@ -208,9 +209,13 @@ def _label_names(table: Table, label: int | None) -> list[int]:
         return []
     others = _wordy(table, _with_content(table, [label]))
     count = len({row[label] for row in table.head})
-    twins = [c for c in others if len({(row[label], row[c]) for row in table.head}) == count]
-    is_beside_text = len(twins) < len(others)
-    return [c for c in twins if is_beside_text and table.columns[c].casefold() not in names.TEXT]
+    label_names = [c for c in others if len({(row[label], row[c]) for row in table.head}) == count]
+    is_beside_text = len(label_names) < len(others)
+    return [
+        c
+        for c in label_names
+        if is_beside_text and table.columns[c].casefold() not in names.ROLES["text"]
+    ]
 
 
 def _guessed_label(table: Table, columns: Sequence[int]) -> int | None:
@@ -243,13 +248,17 @@ def _label_like(table: Table, columns: Sequence[int]) -> list[int]:
 
 def _refuse_media(table: Table, first: Column, second: Column, *guessed: int | None) -> None:
     """A list of audio or image files is not read as texts on a guess."""
-    for column in range(len(table.columns)) if first is None or second is None else ():
+    if first is not None and second is not None:
+        return
+    for column in range(len(table.columns)):
         values = [value.lower() for value in table.values(column)]
         for kind, suffixes in MEDIA.items():
             is_media = values and all(value.endswith(suffixes) for value in values)
             # An image's name beside texts and their classes does no harm.
             if is_media and (column in guessed or (kind == "audio" and second is None)):
-                way = "datamodule=mixup reads it" if kind == "image" else "see docs/own-task.md"
+                way = "see docs/own-task.md"
+                if kind == "image":
+                    way = f"{Setting('datamodule', 'mixup', of='')} reads it"
                 raise UnknownColumns(
                     f"{table.name} looks like a manifest of {kind} files, listed in "
                     f"{table.describe(column)} ({way}). To read it as text, name both columns "
@@ -305,7 +314,7 @@ def _unknown(table: Table, what: str, **candidates: Sequence[int]) -> InputError
     if len(table.columns) == 1:
         return UnknownColumns(
             f"{table.name} has one column, but {what} are needed; if it has more, "
-            "set datamodule.delimiter=, or state its format with datamodule.format=",
+            f"set {Setting('delimiter')}, or state its format with {Setting('format')}",
             header=table.columns,
         )
     problem = f"{table.name}: cannot tell {what} among the columns {_columns(table)}"
@@ -325,7 +334,7 @@ def _unknown(table: Table, what: str, **candidates: Sequence[int]) -> InputError
         beside = [c for c in choices if c.get("text_column") not in flags["label_column"]]
         choices[:0] = [{**choice, **flags} for choice in beside[:1]]
     if not choices:
-        problem += "; set " + " and ".join(f"datamodule.{option}=" for option in candidates)
+        problem += "; set " + " and ".join(str(Setting(option)) for option in candidates)
     return UnknownColumns(problem, choices, table.columns)
 
 
@@ -344,3 +353,112 @@ def _varies(table: Table, column: int) -> bool:
     """False for a list column that cannot be a label: a constant, or one value a row."""
     rows = table.lists.get(column, [])
     return len(rows) < 20 or 1 < len(set(map(tuple, rows))) < len(rows)
+
+
+class LmColumns(NamedTuple):
+    """The columns for each use. A list of messages is spread over several, one a key."""
+
+    text: list[int] = []
+    prompt: list[int] = []
+    completion: list[int] = []
+    system: list[int] = []
+    history: list[int] = []  # messages that are context only
+    messages: list[int] = []
+    tools: list[int] = []
+
+
+def lm_columns(table: Table, options: LmOptions, *, predicting: bool = False) -> LmColumns:
+    """As stated, else by name. To predict on, a table needs no completion."""
+    system = _named_exactly(table, "system")[:1]
+    if options.text_column is not None:
+        return LmColumns(text=stated_columns(table, options.text_column, "text_column"))
+    is_pair = options.source is not None or options.target is not None
+    if not is_pair and (chat := _chat_roles(table, options, predicting)):
+        return chat._replace(system=system, tools=_spread(table, "tools"))
+    prompt = stated_columns(table, options.source, "prompt_column") or _prompt(table)
+    if predicting and prompt:
+        return LmColumns(prompt=prompt, system=[c for c in system if c not in prompt])
+    completion = [] if predicting else stated_columns(table, options.target, "completion_column")
+    if len(named := [c for c in _named_exactly(table, "completion") if c not in prompt]) == 1:
+        completion = completion or named
+    prompt = [column for column in prompt if column not in completion]
+    if prompt and completion:
+        return LmColumns([], prompt, completion, [c for c in system if c not in prompt])
+    text = _named_exactly(table, "document")
+    if len(table.columns) == 1 and not prompt:
+        text = [0]
+    if len(text) == 1 and (predicting or not (is_pair or named)):
+        return LmColumns(text=text)
+    raise _unknown_roles(table, named, predicting)
+
+
+def _chat_roles(table: Table, options: LmOptions, predicting: bool) -> LmColumns | None:
+    if options.messages_column is not None:
+        stated = _spread(table, options.messages_column)
+        return LmColumns(
+            messages=stated or stated_columns(table, options.messages_column, "messages_column")
+        )
+    parts = [column.rpartition(".") for column in table.columns]
+    lists = [
+        name
+        for column, (name, _, key) in enumerate(parts)
+        if key.strip().lower() in ROLE_KEYS and column in table.lists
+    ]
+    lists = list(
+        dict.fromkeys(lists + [table.columns[c] for c in _named_exactly(table, "messages")])
+    )
+    prompt, completion = _spread(table, "prompt"), _spread(table, "completion")
+    if sorted(name.lower() for name in lists) == ["completion", "prompt"]:
+        return (
+            LmColumns(messages=prompt)
+            if predicting
+            else LmColumns(history=prompt, messages=completion)
+        )
+    lists = [name for name in lists if name.lower() in names.ROLES["messages"]] or lists
+    if len(lists) > 1:
+        problem = f"{table.name}: {listing(lists)} all hold conversations"
+        raise UnknownColumns(problem, [{"messages_column": name} for name in lists], table.columns)
+    return LmColumns(messages=_spread(table, lists[0])) if lists else None
+
+
+def _prompt(table: Table) -> list[int]:
+    main, beside = _named_exactly(table, "prompt"), _named_exactly(table, "context")
+    if len(main) > 1:
+        return []
+    return main + beside or [
+        c for c, name in enumerate(table.columns) if names.same_name(name, "source")
+    ]
+
+
+def _named_exactly(table: Table, *roles: str) -> list[int]:
+    """The columns that have a name of these roles, in the order of the names."""
+    known = [name for role in roles for name in names.ROLES[role]]
+    columns = list(enumerate(table.columns))
+    return [column for name in known for column, found in columns if names.same_name(found, name)]
+
+
+def _spread(table: Table, name: str) -> list[int]:
+    columns = enumerate(table.columns)
+    return [column for column, found in columns if names.same_name(found.partition(".")[0], name)]
+
+
+def _unknown_roles(table: Table, answers: list[int], predicting: bool) -> InputError:
+    filled = [column for column in range(len(table.columns)) if table.values(column)]
+    prompts = _named_exactly(table, "prompt", "context") or filled
+    pairs = [
+        (p, c) for p, c in permutations(filled, 2) if p in prompts and c in (answers or filled)
+    ]
+    choices: list[Choice] = [
+        {"prompt_column": table.option(p), "completion_column": table.option(c)}
+        for p, c in pairs[:4]
+    ]
+    choices += [{"text_column": table.option(column)} for column in filled[:3]]
+    if predicting:
+        choices = [{"prompt_column": table.option(column)} for column in filled]
+    columns = listing(map(table.describe, range(len(table.columns))), 40)
+    return UnknownColumns(
+        f"{table.name}: cannot tell a text, a prompt with its completion, or messages among the "
+        f"columns {columns}",
+        choices,
+        table.columns,
+    )

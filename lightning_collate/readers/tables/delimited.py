@@ -1,19 +1,19 @@
-"""CSV, TSV and Anki's text export."""
+"""CSV, TSV and Anki's text export: the dialect, where the data starts, and the header."""
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, repeat, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers import limits
-from lightning_collate.readers.lines import read_lines, suffix_of
-from lightning_collate.readers.records import Notes, ReadOptions
+from lightning_collate.readers.files.lines import read_lines, suffix_of
+from lightning_collate.readers.records import Column, Location, Notes, ReadOptions, Skipped
 from lightning_collate.readers.tables import names
-from lightning_collate.readers.tables.header import find_start, usual_width
 from lightning_collate.readers.tables.table import HEAD_ROWS, Rows, Table
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|"}
@@ -23,6 +23,8 @@ DIRECTIVE = re.compile(
 )
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 SAMPLE_CHARACTERS = 2_000_000
+TITLE_ROWS = 10
+Cells = Sequence[str]
 
 
 class Dialect(NamedTuple):
@@ -59,22 +61,22 @@ def open_delimited(path: Path, options: ReadOptions) -> Table:
         )
         if directives.get("html") == "true":
             notes.tell(f"{path}: Anki's HTML markup is kept as text")
+        file = str(path)
         for number, _ in numbered[:titles]:
-            notes.drop("line above the table", f"{path}:{len(matches) + number}")
+            notes.drop(Skipped.TITLE, Location(file, len(matches) + number))
         lines = islice(read_lines(path, options.encoding), start - 1, None)
         parsed = _parse(lines, dialect, path, start - 1)
         heading = [header[i] for i in wanted if i < len(header)]
-        prefix = f"{path}:"
         for number, row in islice(parsed, int(has_header), None):
-            where = f"{prefix}{number}"
+            where = Location(file, number)
             if not "".join(row).strip():
-                notes.drop("empty row", where)
+                notes.drop(Skipped.EMPTY_ROW, where)
                 continue
             if len(row) != width:
                 row = _fit(row, width, wanted, where, dialect)
             cells = [row[i].strip() for i in wanted]
             if cells == heading and [cell.strip() for cell in row] == header:
-                notes.drop("repeated header", where)
+                notes.drop(Skipped.REPEATED_HEADER, where)
             else:
                 yield cells, where
 
@@ -114,7 +116,7 @@ def _parse(
     except csv.Error as error:
         raise InputError(
             f"{path}:{number}: broken quoting ({error}); if quotes are plain text here, "
-            "set datamodule.format=tsv, with datamodule.delimiter= unless it is a tab"
+            f"set {Setting('format', 'tsv')}, with {Setting('delimiter')} unless it is a tab"
         ) from None
 
 
@@ -143,7 +145,7 @@ def _dialect(
         delimiter = {**DELIMITERS, "\\t": "\t"}.get((stated or "tab").lower(), stated or "")
         if len(delimiter) != 1 or delimiter in '"\r\n':
             raise InputError(
-                f"{path}: {stated!r} cannot separate cells; set datamodule.delimiter= "
+                f"{path}: {stated!r} cannot separate cells; set {Setting('delimiter')} "
                 f"to one character, or to one of {', '.join(DELIMITERS)}"
             )
         return with_quoting(delimiter)
@@ -198,5 +200,102 @@ def _fit(
         return row + [""] * (width - len(row))
     raise InputError(
         f"{where}: {len(row)} cells where the table has {width}, split at {dialect.delimiter!r}; "
-        "mend the row, quote cells that hold that character, or set datamodule.delimiter="
+        f"mend the row, quote cells that hold that character, or set {Setting('delimiter')}"
     )
+
+
+class Start(NamedTuple):
+    titles: int  # rows above the table
+    has_header: bool
+    width: int
+
+
+def usual_width(rows: Sequence[Cells]) -> int:
+    """The commonest number of cells, not counting a few titles."""
+    counts = Counter(len(row) for row in rows)
+    wide = {width: count for width, count in counts.items() if width > 1}
+    if not wide or counts[1] > max(3, sum(wide.values())):
+        return 1
+    return max(wide, key=lambda width: wide[width])
+
+
+def find_start(rows: Sequence[Cells], options: ReadOptions) -> Start:
+    """`rows` are the first rows that are not blank, with their cells stripped."""
+    width, top = usual_width(rows), rows[:TITLE_ROWS]
+    first = next((i for i, row in enumerate(top) if len(row) > 1 or width == 1), 0)
+    if options.header is False:
+        return Start(first, False, width)
+    given: tuple[Column, ...] = (
+        options.text_column,
+        options.label_column,
+        options.source,
+        options.target,
+    )
+    given += (options.image_column, options.group_column, options.id_column)
+    stated = [
+        c for each in given for c in names.as_list(each) if isinstance(c, str) and not c.isdecimal()
+    ]
+    if width == len(rows[0]) == 2 and not rows[0][0] and _names_in(rows[0], stated, rows[1:]):
+        return Start(0, True, 2)  # pandas leaves its row numbers' column without a name
+    full = next((i for i, row in enumerate(top) if len(row) >= width and _filled(row) > 1), first)
+    for index, row in enumerate(top[: full + 1]):
+        if _filled(row) > 1 and _names_in(row, stated, rows[index + 1 :]) > 1:
+            return Start(index, True, len(row))
+    if _is_header(rows[full], stated, rows[full + 1 :]):
+        return Start(full, True, len(rows[full]))
+    for index, row in enumerate(top):  # a title may be as wide as the table
+        if _names_in(row, stated, rows[index + 1 :]) > 1:
+            return Start(index, True, len(row))
+    if len(rows[0]) == 1 and _names_in(rows[0], stated, []):
+        return Start(0, True, 1)
+    return Start(full, True, len(rows[full])) if options.header else Start(first, False, width)
+
+
+def _filled(row: Cells) -> int:
+    return sum(map(bool, row))
+
+
+def _column(index: int, header: Cells, below: Sequence[Cells]) -> list[str]:
+    return [row[index] for row in below if index < len(row) and row[index] and row != header]
+
+
+def _names_in(row: Cells, stated: Sequence[str], below: Sequence[Cells]) -> int:
+    """How many different cells are column names, and do not come back as values."""
+    found = {
+        cell.casefold()
+        for index, cell in enumerate(row)
+        if cell.casefold() in names.KNOWN or any(names.same_name(cell, name) for name in stated)
+        if cell not in _column(index, row, below)
+    }
+    return len(found)
+
+
+def _is_header(row: Cells, stated: Sequence[str], below: Sequence[Cells]) -> bool:
+    cells = {index: cell for index, cell in enumerate(row) if cell}
+    if any(names.same_name(cell, name) for cell in row for name in stated):
+        return True
+    columns = {index: _column(index, row, below) for index in cells}
+    if not all(_could_be_name(cell) and cell not in columns[i] for i, cell in cells.items()):
+        return False
+    if any(cell.casefold() in names.KNOWN - set(names.LANGUAGES) for cell in cells.values()):
+        return True
+    return sum(map(_has_known_word, row)) > 1 or any(map(_is_uniform, columns.values()))
+
+
+def _could_be_name(cell: str) -> bool:
+    is_sentence = len(cell.split()) > 4 or cell.endswith(tuple(".!?。！？"))
+    return not is_sentence and not names.is_number(cell)
+
+
+def _has_known_word(cell: str) -> bool:
+    """Whether a cell holds a common column name. Short ones (`it`, `de`) only outside phrases."""
+    shortest = 4 if re.search(r"\w\s+\w", cell) else 1
+    return any(word in names.KNOWN and len(word) >= shortest for word in names.words(cell))
+
+
+def _is_uniform(values: Sequence[str]) -> bool:
+    """Whether the values are all numbers or a few recurring classes, so a header stands out."""
+    counts = Counter(values)
+    lone = sum(count == 1 for count in counts.values())
+    numbers = len(values) > 1 and all(map(names.is_number, counts))
+    return numbers or (len(values) >= 4 * len(counts) > 0 and lone * 20 <= len(values))

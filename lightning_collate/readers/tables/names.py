@@ -1,18 +1,30 @@
-"""Column names that people commonly use."""
+"""The names that people commonly give to columns, by the role that a column plays."""
 
 import re
 from collections.abc import Sequence
 
-TEXT = {
-    *("text", "texts", "sentence", "review", "message", "content", "body", "tweet", "comment"),
-    *("question", "document", "utterance", "sms", "sequence", "input", "headline", "phrase"),
+# Each role's names, with the plainest first.
+ROLES: dict[str, tuple[str, ...]] = {
+    # Texts with a class each
+    "text": (
+        *("text", "texts", "sentence", "review", "message", "content", "body", "tweet", "comment"),
+        *("question", "document", "utterance", "sms", "sequence", "input", "headline", "phrase"),
+    ),
+    "label": (
+        *("label", "labels", "class", "category", "target", "sentiment", "intent", "topic"),
+        *("polarity", "emotion", "y"),
+    ),
+    # Sentence pairs
+    "source": ("source", "src", "input", "original", "instruction"),
+    "target": ("target", "tgt", "trg", "output", "translation", "reference"),
+    # A language model's data
+    "document": ("text", "content", "document", "body", "story", "code"),
+    "prompt": ("prompt", "instruction", "question", "problem", "query"),
+    "context": ("input", "context"),  # It follows the prompt, as in Alpaca's and Dolly's data.
+    "completion": ("completion", "response", "output", "answer", "solution", "target"),
+    "system": ("system", "system_prompt"),
+    "messages": ("messages", "conversations", "conversation"),
 }
-LABEL = {
-    *("label", "labels", "class", "category", "target", "sentiment", "intent", "topic"),
-    *("polarity", "emotion", "y"),
-}
-SOURCE = {"source", "src", "input", "original", "instruction"}
-TARGET = {"target", "tgt", "trg", "output", "translation", "reference"}
 BOOKKEEPING = {"id", "idx", "index", "guid", "unnamed", "attribution", "license", "licence"}
 # Each language's ISO 639 codes and English name.
 _LANGUAGES = (
@@ -26,7 +38,9 @@ LANGUAGES = {name: group[:2] for group in _LANGUAGES.split(";") for name in grou
 OTHER = {"name", "surname", "word", "title", "language", "answer", "front", "back"}
 OTHER |= {"image", "file", "filename", "file_name", "image_id", "path"}
 OTHER |= {"prompt", "completion", "response", "context", "solution", "messages", "conversations"}
-KNOWN = TEXT | LABEL | SOURCE | TARGET | BOOKKEEPING | OTHER | set(LANGUAGES)
+# A first row that holds these is a header.
+KNOWN = {name for role in ("text", "label", "source", "target") for name in ROLES[role]}
+KNOWN |= BOOKKEEPING | OTHER | set(LANGUAGES)
 FLAGS = dict.fromkeys(("1", "1.", "1.0", "true"), True)
 FLAGS |= dict.fromkeys(("0", "0.", "0.0", "false"), False)
 

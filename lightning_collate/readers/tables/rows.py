@@ -1,20 +1,29 @@
 """Read a table's chosen columns: inputs, labels, and each row's group and id."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.choices import Ambiguous
 from lightning_collate.readers.layout import SPLIT_WORDS, split_of
-from lightning_collate.readers.records import Columns, Label, Notes, ReadOptions, placed
+from lightning_collate.readers.records import (
+    Columns,
+    Dropped,
+    Label,
+    LabelledText,
+    Location,
+    Notes,
+    ReadOptions,
+)
+from lightning_collate.readers.refusals import Ambiguous
 from lightning_collate.readers.tables.columns import group_column, id_column, stated_columns
 from lightning_collate.readers.tables.names import FLAGS
 from lightning_collate.readers.tables.table import HEAD_ROWS, Rows, Table, cell_text
 
-ROLES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
+ROLE_NAMES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
 PART_SEPARATOR = "\n\n"  # between the cells of an input that has several columns
 FEWEST_ROWS = 20  # with fewer, it may be chance that none has two labels
 PRINTED_LIST = re.compile(r"""\[.*\]|[({](['"\d].*)?[)}]""", re.DOTALL)  # also a tuple or a set
@@ -30,7 +39,8 @@ def read_rows(
     """
     parts = {role: _columns_of(table, role, column, options) for role, column in roles.items()}
     told = (
-        f"{ROLES.get(r, r)} from {' and '.join(map(table.describe, c))}" for r, c in parts.items()
+        f"{ROLE_NAMES.get(r, r)} from {' and '.join(map(table.describe, c))}"
+        for r, c in parts.items()
     )
     notes.tell(f"{table.name}: {', '.join(told)}")
     group, identifier = group_column(table, options), id_column(table, options) if ids else None
@@ -42,7 +52,7 @@ def read_rows(
     wanted += [column for column in (group, identifier) if column is not None]
     label = parts.get("label_column", [])
     if not ids:
-        _doubt_split_columns(table, group, notes)
+        _warn_of_split_columns(table, group, notes)
     as_stored = table.binary | {column for column in label if column in table.lists}
     if len(wanted) == len(roles) and not (options.multi_label or as_stored):
         return table.select(wanted, notes)
@@ -63,7 +73,7 @@ def read_rows(
             its_id = None if identifier is None else (table.columns[identifier], next(rest))
             if isinstance(values[-1], tuple):
                 sizes[len(values[-1])] += 1
-            yield values, placed(where, id=its_id, group=its_group)
+            yield values, Location.of(where).of_row(its_id, its_group)
         if len(label) == 1 and max(sizes, default=0) == 1 and sizes[1] >= FEWEST_ROWS:
             notes.warn(
                 f"multi_label is set, but no row of {table.name} has two labels in "
@@ -86,7 +96,7 @@ def declared_classes(table: Table, label: int, options: ReadOptions) -> list[str
     return [] if options.label_separator else table.classes.get(table.columns[label], [])
 
 
-def _doubt_split_columns(table: Table, group: int | None, notes: Notes) -> None:
+def _warn_of_split_columns(table: Table, group: int | None, notes: Notes) -> None:
     # A file of one split may repeat its name in each row, and so may a Dataset.
     is_whole = table.format != "huggingface" and not any(map(split_of, Path(table.name).parts[-2:]))
     for column in range(len(table.columns)):
@@ -121,7 +131,7 @@ def _label_reader(
     is_flags = _are_flags(table.lists.get(columns[0]) or list(printed))
     # Where 0 is written out, a row of blanks was never labelled. -1 is always withheld.
     has_zeros = any(FLAGS.get(c.lower()) is False for n in columns for c in table.values(n))
-    withheld = {"-1", "-1.0", *[""] * has_zeros}
+    withheld = {"-1", "-1.0", ""} if has_zeros else {"-1", "-1.0"}
 
     def read(cells: list[Any], where: str) -> Label:
         if len(columns) > 1:
@@ -174,3 +184,29 @@ def _split(cell: str, multi_label: bool | str) -> list[str]:
             "".join(part) for part in re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""", cell[1:-1])
         ]
     return [part.strip() for part in re.split("[,;|]", cell)] if multi_label else [cell]
+
+
+def keep_complete(
+    rows: Iterable[tuple[Any, Label, str]],
+    separator: str | None,
+    notes: Notes,
+    no_input: Dropped = Dropped.BLANK_TEXT,
+) -> Iterator[LabelledText]:
+    """Cut each label at `separator`, and drop the (input, label, where) rows that lack either."""
+    spellings: dict[str, str] = {}
+
+    def cleaned(label: str) -> str:
+        label = label.partition(separator)[0].strip() if separator else label
+        label = unicodedata.normalize("NFC", label)  # `é` has two encodings, but is one class
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            notes.tell(f"the labels {other!r} and {label!r} are two classes")
+        return label
+
+    for text, label, where in rows:
+        label = (
+            cleaned(label) if isinstance(label, str) else tuple(dict.fromkeys(map(cleaned, label)))
+        )
+        if text and label != "":  # with several labels, having none is an answer too
+            yield LabelledText(text, label, where)
+        else:
+            notes.drop(Dropped.BLANK_LABEL if text else no_input, where)
