@@ -11,7 +11,7 @@ from collections import Counter
 from statistics import median
 
 import lightning_collate as lc
-from lightning_collate.datamodules import task_cache
+from lightning_collate.datamodules import preparing
 from lightning_collate.storage import prepare
 
 TASKS = {
@@ -48,7 +48,7 @@ def main():
     logging.disable(logging.WARNING)
     time_calls(prepare.Checks, "findings", "checks")
     time_calls(prepare, "set_aside_unlabelled", "checks")
-    time_calls(task_cache, "with_unused_files", "unused")
+    time_calls(preparing, "_with_unused_files", "unused")
     for task, path in (argument.split("=", 1) for argument in sys.argv[1:]):
         runs = []
         for _ in range(RUNS):

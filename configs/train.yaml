@@ -12,10 +12,11 @@ defaults:
   - override hydra/job_logging: none
 
 mode: train  # train, test, predict, inspect or export
-output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S}}  # under SLURM, the job's id
+output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S_%f}}  # under SLURM, the job's id
 seed: 0
 resume: false  # continue the run or the sweep in output_dir; start it if there is none
 ckpt_path: null  # to continue, test, predict or export from; `last` continues output_dir's run, if any
+allow_changes: []  # what may differ from the run that is continued or tested: code, data, or keys
 input: null  # what mode=predict reads
 probabilities: false  # mode=predict gives each class's too
 draw: false  # true, or a number: draw predictions on their images, in output_dir/drawn
@@ -28,7 +29,7 @@ checkpoint:
   every_minutes: 10  # last.ckpt is also written after each epoch, and on SIGTERM
   every_n_steps: null
   monitor: null  # what best.ckpt is best at; by default the model's `monitor`, or val/loss
-  mode: null  # min or max; by default the model's `monitor_mode`, or min for a loss or an error
+  mode: null  # min or max; by default the model's `monitor_mode`, or what its metric or an exact name says
   check_finite: true  # a loss that is NaN or inf ends the run
 
 sweep:  # for -m search=optuna
@@ -38,11 +39,14 @@ sweep:  # for -m search=optuna
   prune_after_validations: 1  # nor before a trial's validation of this number
 
 hydra:
+  output_subdir: null  # the run writes .hydra/ itself, once it owns the folder, and without secrets
   run:
     dir: ${output_dir}
   sweep:
     dir: ${output_dir}
     subdir: ${hydra.job.num}
   callbacks:
+    hide_secrets:
+      _target_: lightning_collate.app.secrets.HideSecrets
     sweep_table:
       _target_: lightning_collate.app.sweeps.sweep.WatchSweep

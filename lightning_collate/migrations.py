@@ -1,6 +1,6 @@
 """Turns what earlier releases stored into today's formats, once, when it is loaded.
 
-Each function takes plain values and returns new ones. No other module knows an earlier format.
+No other module knows an earlier format.
 A DataModule's migrated state may have three keys that today's states lack:
 
 - `options`: DataModule options that give the behaviour which that run had by default.
@@ -8,6 +8,9 @@ A DataModule's migrated state may have three keys that today's states lack:
 - `schema_digests`: entries of `data_identity()` that show the schema to be the same, likewise.
 """
 
+import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
@@ -15,16 +18,24 @@ from lightning_collate.errors import InputError
 State = dict[str, Any]
 
 CHECKPOINT_FORMAT = 3
+RECORD_FORMAT = 2  # of `run.json` and a sweep's `job.json`
 RUN_KEY = "lightning_collate"  # what the command line adds to a checkpoint
 
 
-def migrate_checkpoint(checkpoint: State) -> State:
-    """A whole checkpoint that the command line wrote."""
+def migrate_checkpoint(checkpoint: State, beside: Callable[[], State | None]) -> State:
+    """A whole checkpoint that the command line wrote.
+
+    Args:
+        checkpoint: As it was loaded. Its DataModule migrates the rest of its own state.
+        beside: Reads the identity in the `run.json` beside it, if there is one.
+    """
     run = dict(checkpoint[RUN_KEY])
     _require_known(run["format_version"])
-    key = datamodule_key(checkpoint)
-    state = migrate_state(checkpoint[key], run=run)
-    run.pop("schema", None)
+    if run["format_version"] == CHECKPOINT_FORMAT:
+        return checkpoint
+    key, schema = datamodule_key(checkpoint), run.pop("schema", None)
+    state = checkpoint[key] | ({"schema": schema} if schema else {})
+    run |= {"identity": _identity_of_checkpoint(run, beside()), "typed": []}
     return checkpoint | {key: state, RUN_KEY: run | {"format_version": CHECKPOINT_FORMAT}}
 
 
@@ -47,6 +58,8 @@ def migrate_state(state: State, task: str | None = None, run: State | None = Non
     _require_known(state["format_version"])
     if state["format_version"] < 3:
         state = _with_schema(state, run or {})
+        if task == "MixUpDataModule":
+            state = _with_image_options(state)
     return state | {"format_version": CHECKPOINT_FORMAT}
 
 
@@ -62,8 +75,8 @@ def _with_schema(state: State, run: State) -> State:
     """Up to format 2 only the command line stored the schema, and not in the state."""
     state = dict(state)
     had_own_tokens = state.pop("own_special_tokens", False)
-    if run.get("schema"):
-        return state | {"schema": run["schema"]}
+    if schema := state.get("schema") or run.get("schema"):
+        return state | {"schema": schema}
     names = ("the list of classes", "the vocabulary", "the tokenizer, template or separator")
     digests = {name: value for name, value in state.get("data", {}).items() if name in names}
     state["schema_digests"] = digests
@@ -71,3 +84,129 @@ def _with_schema(state: State, run: State) -> State:
     if "the vocabulary" in digests and not had_own_tokens:
         state["schema_without"] = ["own_special_tokens"]
     return state
+
+
+def _with_image_options(state: State) -> State:
+    """Without `image_rules`, the run began before reduced decoding and the centre crop.
+
+    Its schema, if it has one, lacks a crop, and so squashes as that run did. A format 2 state with
+    no schema keeps its `preprocessing`: the schema's entries for size, crop, mean and std.
+    """
+    state = dict(state)
+    if schema := state.get("schema"):
+        state["schema"] = {name: value for name, value in schema.items() if name != "image_rules"}
+    if state.pop("image_rules", None):
+        return state
+    options = {"reduced_decoding": False}
+    if "data" in state:
+        state["data"] = state["data"] | options
+    if not (schema or state.get("preprocessing")):
+        options |= {"eval_crop": False}
+    return state | {"options": options}
+
+
+def migrate_loader_state(
+    state: State, is_alone: bool, epochs: dict[str, int], ready: int, trained: int, has_ended: bool
+) -> State:
+    """Format 1 counted a batch once it was fetched, and each cycle of a short loader as an epoch.
+
+    Args:
+        state: A training loader's, as Lightning saved it.
+        is_alone: The Trainer has no other training loader.
+        epochs: The Trainer's epoch counters.
+        ready: The batches of this epoch that it had fetched.
+        trained: Those that it had trained on.
+        has_ended: They were the epoch's last.
+    """
+    saved = state["position"]
+    if "batch" in state or not saved["done"]:
+        return state
+    if has_ended:
+        return state | {"position": {"epoch": epochs["started"], "done": []}}
+    *earlier, (ranks, steps) = saved["done"]
+    if is_alone:
+        epoch, steps = saved["epoch"], steps - (ready - trained)
+    else:  # This also holds once the first loader has restated the counters.
+        epoch = epochs["started"] - 1 if trained else epochs["processed"]
+        earlier, steps = [], trained
+    done = [*earlier, [ranks, steps]] if steps else earlier
+    return state | {"position": {"epoch": epoch, "done": done}}
+
+
+def migrate_detector_keys(network: Any, tensors: State, prefix: str, *_: Any) -> None:
+    """A hook for loading. In format 1, `box_head` was the first layer of a Sequential."""
+    head = f"{prefix}roi_heads.box_head."
+    for name in network.roi_heads.box_head.state_dict():
+        if f"{head}0.{name}" in tensors and head + name not in tensors:
+            tensors[head + name] = tensors.pop(f"{head}0.{name}")
+
+
+def image_origin(checkpoint: State) -> State | None:
+    """What an image model's checkpoint says of its weights. Format 1 had only its schema."""
+    if restored := checkpoint.get("hyper_parameters", {}).get("restored"):
+        return restored
+    if schema := checkpoint.get(RUN_KEY, {}).get("schema"):
+        return {"preprocessing": {key: schema.get(key) for key in ("size", "mean", "std")}}
+    return None
+
+
+# The records of runs and sweeps
+
+
+def migrate_run_record(record: State) -> State:
+    """The `run.json` beside a run's checkpoints."""
+    if _record_format(record) == RECORD_FORMAT:
+        return record
+    result = record.get("result")
+    identity = _identity_in(record, result or {})
+    return {"format_version": RECORD_FORMAT, "identity": identity, "result": result}
+
+
+def migrate_job_record(record: State) -> State:
+    """The `job.json` of a sweep's job."""
+    if _record_format(record) == RECORD_FORMAT:
+        return record
+    identity = _identity_in(record, record) if record["config"] else None
+    kept = {key: value for key, value in record.items() if key not in ("config", "code", "data")}
+    mode = record["mode"] if record["monitor"] else ""
+    return kept | {"format_version": RECORD_FORMAT, "identity": identity, "mode": mode}
+
+
+def sweep_start_file(folder: Path) -> Path:
+    """Format 1 left the jobs of an earlier sweep in place, and wrote here when the next began."""
+    return folder / ".sweep.start"
+
+
+def _identity_of_checkpoint(run: State, beside: State | None) -> State:
+    """Up to format 2 a checkpoint held part of its run's identity, and `run.json` the rest."""
+    data = {"the training data": run["training_data"]} if run.get("training_data") else {}
+    # The checkpoint has absolute paths, where an identity has those that were typed.
+    unknown = [f"datamodule.{name}" for name in ("path", "val_path", "test_path")]
+    if beside is None or not data.items() <= beside["data"].items():
+        unknown += ["trainer", "callbacks"]
+        return {"config": run["config"], "data": data, "unknown": unknown}
+    rest = {k: v for k, v in beside["config"].items() if k.partition(".")[0] not in run["config"]}
+    return beside | {"config": rest | run["config"], "unknown": [*beside["unknown"], *unknown]}
+
+
+def _record_format(record: State) -> int:
+    version = record.get("format_version", 1)
+    if version > RECORD_FORMAT:
+        raise InputError("a later release has written this folder: upgrade lightning_collate")
+    return version
+
+
+def _identity_in(record: State, ranking: State) -> State:
+    """Format 1 kept a hash of each value with a secret, which says nothing once that is renewed."""
+    config = record["config"]
+    hashed = [key for key, value in config.items() if re.fullmatch("#[0-9a-f]{16}", str(value))]
+    chosen = {}
+    if ranking.get("monitor"):
+        chosen = {"checkpoint.monitor": ranking["monitor"], "checkpoint.mode": ranking["mode"]}
+    return {
+        "config": {key: value for key, value in config.items() if key not in hashed},
+        "code": record.get("code") or {},
+        "data": record.get("data") or {},
+        "chosen": chosen,
+        "unknown": hashed,
+    }

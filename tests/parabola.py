@@ -46,8 +46,8 @@ def cli(*arguments):
 
 
 def undrawn(*arguments):
-    import_module("lightning_collate.app.training").draw_curves = lambda *_: None
-    import_module("lightning_collate.app.sweeps.picture").draw_sweep = lambda *_: None
+    import_module("lightning_collate.app.reports").draw_curves = lambda *_: None
+    import_module("lightning_collate.app.sweeps.report").draw_sweep = lambda *_: None
     import_module("processes")._main(*arguments)
 
 
@@ -74,6 +74,15 @@ class Numbers(CollateDataModule):
             "val": [torch.tensor(self.val)] * 2,
             "test": [torch.tensor(0.0)] * 2,
         }
+
+
+class KilledWorker(Numbers):
+    def __init__(self, path=None):
+        super().__init__(path)
+        self.num_workers = 1
+
+    def make_collator(self, split):
+        return lambda samples: os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Parabola(LightningModule):

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from noisy import Noisy, contents
 from torchmetrics import MeanMetric, SumMetric
 
-from lightning_collate import CollateDataModule, RNNClassifier
+from lightning_collate import CollateDataModule, RNNClassifier, RNNDataModule
 
 
 class NoisyData(CollateDataModule):
@@ -126,3 +126,7 @@ class WriteSettings(Callback):
 class WithFactory(RNNClassifier):
     def __init__(self, factory, **options):
         super().__init__(**options)
+
+
+class Characters(RNNDataModule):
+    tokenizer = "chars"

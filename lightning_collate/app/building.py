@@ -2,36 +2,55 @@
 
 import inspect
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import yaml
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_collate.app.callbacks import Progress
 from lightning_collate.app.cluster import LAUNCHED, require_one_job
-from lightning_collate.app.loggers import log_config, logger_configs
-from lightning_collate.app.progress import Progress
-from lightning_collate.app.unread_keys import require_flag
+from lightning_collate.app.config import Config, require_flag
+from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.datamodules.base import CollateDataModule
+from lightning_collate.datamodules.options import defaults_of
+from lightning_collate.datamodules.subclassing import options_not_taken, our_class, users_classes
 from lightning_collate.errors import InputError, did_you_mean
+from lightning_collate.files import hide_secrets
 from lightning_collate.training.checkpoint import ExactCheckpoint
 from lightning_collate.training.checkpoint_files import SHARDING_STRATEGIES
 from lightning_collate.training.lightning_internals import keep_weights_in_memory
+from lightning_collate.training.monitor import mode_of, unknown_mode
 
-Config = dict[str, Any]
+ADDED_BY_THE_APP = ("overridden", "job")
 HYDRA_KEYS = ("_target_", "_convert_", "_recursive_")
 REFUSALS = (TypeError, ValueError, ImportError, InstantiationException, MisconfigurationException)
 
 
-def build_datamodule(options: Config) -> Any:
-    return _build("datamodule", options, CollateDataModule, {})
+def typed_in(config: Config, group: str = "datamodule") -> list[str]:
+    """The options of `group` that were typed on the command line."""
+    keys = (f"{key}.".split(".") for key in config["overridden"])
+    return [name for first, name, *_ in keys if first == group and name in config[group]]
+
+
+def build_datamodule(options: Config, typed: Collection[str] = ()) -> Any:
+    """Our configs list every option. One that is left at its default yields to a subclass's."""
+    kind, unset = _target_of("datamodule", options), set()
+    if isinstance(kind, type) and issubclass(kind, CollateDataModule) and users_classes(kind):
+        defaults = _configured_defaults(our_class(kind))
+        stated = {name for each in users_classes(kind) for name in vars(each)} - set(typed)
+        unset = {name for name in stated & defaults.keys() if options.get(name) == defaults[name]}
+    given = {name: value for name, value in options.items() if name not in unset}
+    return _build("datamodule", given, CollateDataModule, {})
 
 
 def build_model(options: Config | None, data_info: dict[str, Any]) -> Any:
@@ -109,12 +128,22 @@ def local_rank_count(config: Config) -> int:
         return Trainer(**options, plugins=[LightningEnvironment()], barebones=True).num_devices
 
 
-def _build(group: str, options: Config, base: type, offered: dict[str, Any]) -> Any:
+def _configured_defaults(kind: type) -> Config:
+    configs = (yaml.safe_load(file.read_text()) for file in CONFIG_FOLDER.glob("datamodule/*.yaml"))
+    own = (each for each in configs if each["_target_"] == f"lightning_collate.{kind.__name__}")
+    return defaults_of(kind) | next(own, {})
+
+
+def _target_of(group: str, options: Config) -> Any:
     try:
-        factory = get_object(target := str(options.get("_target_")))
+        return get_object(target := str(options.get("_target_")))
     except ImportError as error:
         reason = error.__cause__ or error
         raise InputError(f"{group}._target_: cannot import {target}: {reason}") from error
+
+
+def _build(group: str, options: Config, base: type, offered: dict[str, Any]) -> Any:
+    factory = _target_of(group, options)
     with _blaming(group):
         arguments = {k: _built(v) for k, v in options.items() if k not in HYDRA_KEYS}
         _refuse_unknown(group, arguments, factory)
@@ -122,7 +151,7 @@ def _build(group: str, options: Config, base: type, offered: dict[str, Any]) -> 
         arguments |= {k: v for k, v in offered.items() if k in named and arguments.get(k) is None}
         built = factory(**arguments)
     if not isinstance(built, base):
-        raise InputError(f"{group}._target_: {target} is not a {base.__name__}")
+        raise InputError(f"{group}._target_: {options['_target_']} is not a {base.__name__}")
     return built
 
 
@@ -130,10 +159,16 @@ def _monitoring(options: Any, own: list[Callback]) -> Any:
     """Fills in the score and the direction of an early stopping whose config leaves them out."""
     if not (isinstance(options, dict) and str(options.get("_target_")).endswith("EarlyStopping")):
         return options
-    saver = next((c for c in own if isinstance(c, ExactCheckpoint)), ExactCheckpoint(""))
-    if options.get("monitor") not in (None, saver.monitor):
-        saver = ExactCheckpoint("", monitor=options["monitor"])
-    return options | {"monitor": saver.monitor, "mode": options.get("mode") or saver.mode}
+    saver = next((c for c in own if isinstance(c, ExactCheckpoint)), None)
+    if saver is None:  # Nothing is trained.
+        return options | {"monitor": options.get("monitor") or "val/loss", "mode": "min"}
+    monitor = options.get("monitor") or saver.monitor or ""
+    mode = options.get("mode") or (saver.mode if monitor == saver.monitor else mode_of(monitor))
+    if mode is None and monitor == saver.monitor:
+        raise unknown_mode(monitor)
+    if mode is None:
+        raise InputError(f"to stop early by {monitor}, set that callback's mode to min or max")
+    return options | {"monitor": monitor, "mode": mode}
 
 
 def _require_all(group: str, built: list[Any], base: type) -> None:
@@ -169,7 +204,7 @@ def _parameters(factory: Any) -> tuple[dict[str, Any], bool]:
 def _refuse_unknown(group: str, arguments: Config, factory: Any) -> None:
     known, takes_any = _parameters(factory)
     for name in arguments:
-        if name not in known and not takes_any:
+        if not (takes_any or name in known or name in options_not_taken(factory)):
             hint = did_you_mean(f"{group}.{name}", (f"{group}.{each}" for each in known))
             raise InputError(f"there is no key {group}.{name}{hint}")
         if known.get(name) in (bool, bool | None):
@@ -191,3 +226,37 @@ def _as_list(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return [item for item in value.values() if item is not None]  # null removes an entry
     return value if isinstance(value, list) else [value] if value else []
+
+
+def logger_configs(group: Any) -> list[Any]:
+    """One config a logger, from a list, a mapping of names, or one logger's own keys."""
+    if not isinstance(group, dict):
+        return group or []
+    named = [value for value in group.values() if _is_logger(value)]
+    rest = {key: value for key, value in group.items() if value not in named}
+    # `logger.name` is a copy of `logger.csv.name`. Once it is changed, it holds for each logger.
+    changed = {k: v for k, v in rest.items() if not any((k, v) in c.items() for c in named)}
+    return [config | changed for config in named] or ([rest] if rest else [])
+
+
+def log_config(logger: Logger, config: dict[str, Any]) -> None:
+    # These two write through OmegaConf, which would take `${x}` in a text for an interpolation.
+    escapes = isinstance(logger, CSVLogger | TensorBoardLogger)
+    own = {key: value for key, value in config.items() if key not in ADDED_BY_THE_APP}
+    logger.log_hyperparams(_shown(hide_secrets(own), escapes))
+
+
+def _is_logger(value: Any) -> bool:
+    target = isinstance(value, dict) and "_target_" in value and get_object(value["_target_"])
+    return isinstance(target, type) and issubclass(target, Logger)
+
+
+def _shown(value: Any, escapes: bool) -> Any:
+    if isinstance(value, dict):
+        return {key: _shown(item, escapes) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_shown(item, escapes) for item in value]
+    if not isinstance(value, str):
+        return value
+    text = value.encode(errors="backslashreplace").decode()
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if escapes else text

@@ -1,6 +1,5 @@
 """What a cluster's launcher and scheduler tell a job through its environment."""
 
-import json
 import os
 import signal
 import subprocess
@@ -10,8 +9,7 @@ from typing import Any
 from lightning.fabric.plugins import environments as lightnings
 
 from lightning_collate.errors import InputError
-from lightning_collate.loading.seeding import derive_seed
-from lightning_collate.training.checkpoint_files import Location, write_whole
+from lightning_collate.files import AnyPath, write_text
 
 LAUNCHED = "LIGHTNING_COLLATE_LAUNCHED"  # in the ranks that we start: the parent's process id
 JOB_FILE = "job"
@@ -40,7 +38,9 @@ def outer_launcher() -> lightnings.ClusterEnvironment | None:
 
 def is_first_rank() -> bool:
     launcher = outer_launcher()
-    return launcher.global_rank() == 0 if launcher else os.environ.get("LOCAL_RANK", "0") == "0"
+    if launcher:
+        return launcher.global_rank() == 0
+    return all(os.environ.get(name, "0") == "0" for name in ("NODE_RANK", "LOCAL_RANK"))
 
 
 def require_one_job(world_size: int) -> None:
@@ -63,22 +63,20 @@ def slurm_requeuer() -> dict[int, Any]:
     return {signal.SIGUSR1: requeue} if lightnings.SLURMEnvironment.detect() else {}
 
 
-def note_job(folder: Location, config: dict[str, Any]) -> None:
-    """Record which scheduler job writes these checkpoints, so that it finds them once requeued."""
-    if job := _job(config):
-        write_whole(folder / JOB_FILE, lambda file: file.write(job.encode()))
+def record_scheduler_job(checkpoints: AnyPath) -> None:
+    """Records which job writes these checkpoints, so that it finds them once it is requeued."""
+    if job := _scheduler_job():
+        write_text(checkpoints / JOB_FILE, job)
 
 
-def was_requeued(folder: Location, config: dict[str, Any]) -> bool:
-    """Whether an earlier attempt of this job, with this config, wrote the folder's checkpoints."""
-    if lightnings.SLURMEnvironment.detect() and any(Path(config["output_dir"]).glob("hpc_ckpt_*")):
+def was_requeued(checkpoints: AnyPath, output_dir: Path) -> bool:
+    """Whether an earlier attempt of this scheduler job wrote the folder's checkpoints."""
+    if lightnings.SLURMEnvironment.detect() and any(output_dir.glob("hpc_ckpt_*")):
         return True
     may_repeat = int(os.environ.get("SLURM_RESTART_COUNT", 0)) or "SUBMITIT_EXECUTOR" in os.environ
-    file = folder / JOB_FILE
-    return bool(may_repeat) and file.exists() and file.read_text() == _job(config)
+    file = checkpoints / JOB_FILE
+    return bool(may_repeat) and file.exists() and _scheduler_job() in file.read_text().split()
 
 
-def _job(config: dict[str, Any]) -> str | None:
-    job = os.environ.get("SUBMITIT_LOCAL_JOB_ID") or os.environ.get("SLURM_JOB_ID")
-    run = json.dumps([config.get(key) for key in ("datamodule", "model", "seed")], default=str)
-    return job and f"{job} {derive_seed(run)}"
+def _scheduler_job() -> str | None:
+    return os.environ.get("SUBMITIT_LOCAL_JOB_ID") or os.environ.get("SLURM_JOB_ID")

@@ -1,17 +1,19 @@
 """`mode=inspect`: read everything, train nothing, and say what was found."""
 
-import json
 from collections import Counter
 from itertools import combinations
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_collate.app.building import Config, build_datamodule, follow_configured_model
+from lightning_collate.app.building import build_datamodule, follow_configured_model, typed_in
+from lightning_collate.app.config import Config
+from lightning_collate.app.file_formats import figure_at, write_json
 from lightning_collate.app.messages import say, table
-from lightning_collate.app.pictures import draw_data
+from lightning_collate.app.run_folder import RunFolder
 from lightning_collate.datamodules.base import CollateDataModule
+from lightning_collate.datamodules.splits import random_plan
+from lightning_collate.datamodules.task import prepare_for_inspection
 from lightning_collate.loading.steps import Position
 
 MOST_CLASSES_SHOWN = 30
@@ -19,23 +21,21 @@ MOST_PLACES_SHOWN = 3
 
 
 def inspect_data(config: Config) -> None:
-    datamodule = build_datamodule(config["datamodule"])
-    if hasattr(datamodule, "data_checks"):  # this mode is for looking at doubtful data
-        datamodule.data_checks = "warn"
-    if hasattr(datamodule, "keep_to_head"):  # a task's stream is never read whole
-        datamodule.keep_to_head()
+    datamodule = build_datamodule(config["datamodule"], typed_in(config))
+    prepare_for_inspection(datamodule)
     datamodule.prepare_data()
     follow_configured_model(config, datamodule)
     datamodule.setup()
     facts = _sample_facts(datamodule) | _reading_facts(datamodule) | datamodule.data_facts()
     if "train" in datamodule.datasets:
         facts |= _plan_facts(datamodule)
-    output_dir = Path(config["output_dir"])
-    (output_dir / "inspect.json").write_text(json.dumps(facts, indent=2) + "\n")
-    say(*_summary(facts))
-    if "train" in datamodule.datasets:
-        draw_data(datamodule, output_dir / "inspect.png")
-    say("", f"Wrote inspect.json and inspect.png to {output_dir}")
+    with RunFolder(config).writing(replaces=["inspect.png"]) as folder:
+        write_json(folder / "inspect.json", facts)
+        say(*_summary(facts))
+        if "train" in datamodule.datasets:
+            with figure_at(folder / "inspect.png", 12, 7) as figure:
+                datamodule.draw_samples(figure)
+    say("", f"Wrote inspect.json and inspect.png to {config['output_dir']}")
 
 
 def _sample_facts(datamodule: CollateDataModule) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _sample_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     names = dict(enumerate(datamodule.data_schema["classes"])) if data else {}  # type: ignore[index]
     names = names or {label: str(label) for label in sorted(set().union(*labels.values()))}
     counts = {split: {names[n]: found[n] for n in names} for split, found in labels.items()}
-    samples = {split: len(datamodule.dataset_of(split)) for split in datamodule.datasets}
+    samples = {name: len(split.samples) for name, split in datamodule.splits.items()}
     classes = {"classes": list(names.values()), "class_counts": counts}
     return {"samples": samples, "lengths": lengths} | classes
 
@@ -76,7 +76,7 @@ def _plan_facts(datamodule: CollateDataModule) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "batches": len(plan),
         "padding": plan.padding(),
-        "padding_random": datamodule.make_random_plan().padding(),
+        "padding_random": random_plan(datamodule.make_plan("train", group=False)).padding(),
         "largest_batch": {"rows": rows} | ({"samples": samples} if samples != rows else {}),
     }
     if datamodule.sizes_of("train") is not None:
@@ -121,11 +121,13 @@ def _summary(facts: dict[str, Any]) -> list[str]:
     lines += [f"Stops training: {text}" for text in facts.get("stops_training", ())]
     if "padding" in facts:
         largest = ", ".join(f"{name} {value}" for name, value in facts["largest_batch"].items())
-        lines += [
-            f"Padding: {facts['padding']:.1%} in {facts['batches']} training batches; "
-            f"random batches would pad {facts['padding_random']:.1%}",
-            f"Largest batch: {largest}",
-        ]
+        batches = f"in {facts['batches']} training batches"
+        if facts["padding"] is None:
+            lines.append(f"Padding: unknown {batches}, as the samples have no sizes")
+        else:
+            random = f"random batches would pad {facts['padding_random']:.1%}"
+            lines.append(f"Padding: {facts['padding']:.1%} {batches}; {random}")
+        lines.append(f"Largest batch: {largest}")
     if facts.get("oversized"):
         fate = "left out" if "oversized_left_out" in facts else "each in a batch of its own"
         lines.append(f"Oversized: {facts['oversized']} training sample(s), {fate}")

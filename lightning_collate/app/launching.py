@@ -10,19 +10,22 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.fabric.utilities.data import suggested_max_num_workers
 
-from lightning_collate.app.building import Config, local_rank_count
-from lightning_collate.app.cluster import LAUNCHED, outer_launcher, slurm_requeuer
-from lightning_collate.app.messages import dotted_keys, reason_for
+from lightning_collate.app.building import local_rank_count
+from lightning_collate.app.cluster import LAUNCHED, is_first_rank, outer_launcher, slurm_requeuer
+from lightning_collate.app.config import Config, dotted_keys
+from lightning_collate.app.messages import one_line, quiet_frameworks, reason_for, traceback_of
 from lightning_collate.app.modes import run, warm_cache
 from lightning_collate.app.overrides import hydra_spelling
-from lightning_collate.app.quiet import quiet_frameworks
+from lightning_collate.app.run_folder import RunFolder
+from lightning_collate.app.secrets import hidden_in_logs
+from lightning_collate.app.signals import stoppable
 from lightning_collate.errors import InputError
+from lightning_collate.files import write_text
 from lightning_collate.loading.workers import exit_with_parent
 from lightning_collate.training.stopping import PREEMPTED, StopSignals
 
@@ -38,6 +41,13 @@ run_rank(pathlib.Path(sys.argv[1]))
 
 
 def launch(config: Config) -> float | None:
+    with RunFolder(config) as folder:
+        if is_first_rank():
+            folder.lock()
+        return _launch(config)
+
+
+def _launch(config: Config) -> float | None:
     with quiet_frameworks():
         is_ranked = "LOCAL_RANK" in os.environ or outer_launcher() is not None
         ranks = 0 if is_ranked or config["mode"] == "inspect" else local_rank_count(config)
@@ -111,13 +121,12 @@ def run_rank(folder: Path) -> None:
     exit_with_parent(lambda: os.name == "nt" or os.getppid() == parent)
     rank = os.environ["LOCAL_RANK"]
     config = json.loads((folder / "config.json").read_text())
-    with hydra_spelling(dotted_keys(config)):
+    with hydra_spelling(dotted_keys(config)), hidden_in_logs(), stoppable():
         try:
             score = run(config)
         except Exception as error:
-            if not isinstance(error, InputError):
-                traceback.print_exc()
-            (draft := folder / f"draft.{rank}").write_text(json.dumps(reason_for(error)))
-            draft.rename(folder / f"error.{rank}")
+            if one_line(error) is None:
+                print(traceback_of(error), end="", file=sys.stderr)
+            write_text(folder / f"error.{rank}", json.dumps(reason_for(error)))
             sys.exit(1)
     (folder / f"score.{rank}").write_text(json.dumps(score))

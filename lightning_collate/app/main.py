@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,16 +18,20 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_collate.app.commands import continuing_command, key_of, say_command
+from lightning_collate.app.config import (
+    allow_own_modules,
+    dotted_keys,
+    refuse_idle_options,
+    refuse_unread_keys,
+)
 from lightning_collate.app.identity import identity_of
-from lightning_collate.app.messages import dotted_keys, one_line
-from lightning_collate.app.overrides import hydra_spelling
-from lightning_collate.app.own_modules import allow_own_modules
-from lightning_collate.app.sweeps.ending import ending_sweep
-from lightning_collate.app.sweeps.records import Job
+from lightning_collate.app.messages import continuing_command, one_line, say_command, traceback_of
+from lightning_collate.app.overrides import hydra_spelling, key_of
+from lightning_collate.app.secrets import hidden_in_config, hidden_in_logs, moved_to_environment
+from lightning_collate.app.signals import stoppable
+from lightning_collate.app.sweeps.jobs import Job
 from lightning_collate.app.sweeps.search_config import offer_search_configs
-from lightning_collate.app.sweeps.signals import is_stop, stoppable
-from lightning_collate.app.unread_keys import refuse_idle_options, refuse_unread_keys
+from lightning_collate.app.sweeps.sweep import ending_sweep
 from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.errors import InputError
 
@@ -35,8 +40,8 @@ RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", 
 
 
 def main() -> None:
-    sys.argv[1:] = _loosened(sys.argv[1:])
-    _name_run_after_slurm_job()
+    sys.argv[1:] = map(moved_to_environment, _loosened(sys.argv[1:]))
+    _name_run_for_all_ranks()
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed by Hydra
     in_one_line = nullcontext if wants_traceback else _errors_in_one_line
@@ -50,7 +55,13 @@ def main() -> None:
             return _run(composed, in_sweep)
 
     try:
-        with hydra_spelling(), in_one_line(), _our_configs() as folder, ending_sweep():
+        with (
+            hydra_spelling(),
+            hidden_in_logs(),
+            in_one_line(),
+            _our_configs() as folder,
+            ending_sweep(),
+        ):
             offer_search_configs()
             _require_local(*(a for a in sys.argv if a.lstrip("+").startswith("output_dir=")))
             hydra.main(folder, "train", version_base="1.3")(job)()
@@ -80,7 +91,7 @@ def _errors_in_one_line() -> Iterator[None]:
         yield
     except Exception as error:
         if (message := one_line(error, sys.argv[1:])) is None:
-            raise
+            sys.exit(traceback_of(error).rstrip())
         sys.exit(f"Error: {message}")
 
 
@@ -103,41 +114,46 @@ def _run(composed: DictConfig, in_sweep: Job | None) -> float | None:
     config["overridden"] = list(map(key_of, runtime.overrides.task))
     sweeper: Any = OmegaConf.to_container(runtime.sweeper, resolve=True) if trial else {}
     config["job"] = {
-        "identity": identity_of(composed),
+        "identity": identity_of(composed).config,
+        "hydra_files": _hydra_files(composed, runtime),
         "in_sweep": in_sweep is not None,
+        "has_lock": in_sweep is not None,
         "trial": trial,
         "storage": sweeper.get("storage"),
     }
     allow_own_modules(runtime)
-    is_single = runtime.mode == RunMode.RUN and config["mode"] == "train"
-    with (
-        _saying_how_to_continue(str(runtime.run.dir), str(output_dir))
-        if is_single
-        else nullcontext()
-    ):
+
+    def say_how_to_continue() -> None:
+        is_first = all(os.environ.get(name, "0") == "0" for name in RANK_VARIABLES)
+        if runtime.mode == RunMode.RUN and config["mode"] == "train" and is_first:
+            command = continuing_command("hydra.run.dir", str(runtime.run.dir), str(output_dir))
+            say_command("To continue:", command)
+
+    with stoppable(say_how_to_continue):
         from lightning_collate.app.launching import launch
 
         return launch(config)
 
 
-@contextmanager
-def _saying_how_to_continue(folder: str, output_dir: str) -> Iterator[None]:
-    is_first = all(os.environ.get(name, "0") == "0" for name in RANK_VARIABLES)
-    try:
-        with stoppable():
-            yield
-    except BaseException as error:
-        if is_stop(error) and is_first:
-            say_command("To continue:", continuing_command("hydra.run.dir", folder, output_dir))
-        raise
+def _hydra_files(composed: DictConfig, runtime: Any) -> list[str]:
+    """The texts of `config.yaml`, `hydra.yaml` and `overrides.yaml`."""
+    hydra_config: Any = OmegaConf.to_container(runtime)
+    contents = OmegaConf.to_container(composed), {"hydra": hydra_config}
+    return [
+        OmegaConf.to_yaml(hidden_in_config(each))
+        for each in (*contents, hydra_config["overrides"]["task"])
+    ]
 
 
-def _name_run_after_slurm_job() -> None:
+def _name_run_for_all_ranks() -> None:
     """The default `output_dir` must be the same on each rank, and again after a requeue."""
     is_interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
     if {"SLURM_NTASKS", "SLURM_JOB_ID"} <= os.environ.keys() and not is_interactive:
         command = zlib.crc32(ascii(sys.argv[1:]).encode())
         os.environ["LIGHTNING_COLLATE_RUN"] = f"slurm-{os.environ['SLURM_JOB_ID']}-{command:08x}"
+    elif {"LOCAL_RANK", "MASTER_PORT"} <= os.environ.keys():  # Two jobs cannot share a port.
+        started = time.strftime("%Y-%m-%d_%H-%M-%S")
+        os.environ["LIGHTNING_COLLATE_RUN"] = f"{started}_{os.environ['MASTER_PORT']}"
 
 
 def _require_local(*output_dirs: Any) -> None:

@@ -6,19 +6,20 @@ import os
 import re
 import sys
 import warnings
+from typing import Any
 
 from lightning.pytorch import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_collate.app.building import Config, build_datamodule
+from lightning_collate.app.building import build_datamodule, typed_in
 from lightning_collate.app.cluster import is_first_rank
-from lightning_collate.app.exporting import export
+from lightning_collate.app.config import Config
 from lightning_collate.app.inspection import inspect_data
-from lightning_collate.app.messages import printable
+from lightning_collate.app.messages import printable, quiet_frameworks
 from lightning_collate.app.predicting import write_predictions
-from lightning_collate.app.quiet import quiet_frameworks
+from lightning_collate.app.stored_run import export
 from lightning_collate.app.training import test, train
-from lightning_collate.errors import InputError, did_you_mean
+from lightning_collate.errors import InputError, NoEffectWarning
 
 MODES = {
     "train": train,
@@ -31,17 +32,10 @@ LATE_REFUSALS = "`val_check_interval`|^Early stopping conditioned"
 
 
 def run(config: Config) -> float | None:
-    if config["mode"] not in MODES:
-        hint = did_you_mean(str(config["mode"]), MODES)
-        raise InputError(f"mode must be one of {', '.join(MODES)}, not {config['mode']!r}{hint}")
-    if config.get("probabilities") and config["mode"] != "predict":
-        raise InputError("probabilities=true has an effect only with mode=predict")
     with quiet_frameworks():
         _set_up_process(config)
         if config["mode"] in ("inspect", "export") and not is_first_rank():
             return None
-        for key in config["overridden"] if config["mode"] == "train" else ():
-            warnings.filterwarnings("error", f"{re.escape(key)}=.* has no effect")
         try:
             return MODES[config["mode"]](config)
         except (MisconfigurationException, ValueError, RuntimeError) as error:
@@ -63,7 +57,7 @@ def warm_cache(config: Config) -> None:
     if config["mode"] == "train":
         _set_up_process(config)
         logging.getLogger("lightning_collate").setLevel(logging.ERROR)  # the first rank reports
-        build_datamodule(config["datamodule"]).prepare_data()
+        build_datamodule(config["datamodule"], typed_in(config)).prepare_data()
 
 
 def _set_up_process(config: Config) -> None:
@@ -78,7 +72,15 @@ def _set_up_process(config: Config) -> None:
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     warn_once = functools.cache(lambda text: logger.warning("Warning: %s", text))
-    warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if isinstance(message, NoEffectWarning) and config["mode"] == "train":
+            option = message.setting
+            if f"{option.of}.{option.name}" in config["overridden"]:
+                raise InputError(str(message))
+        warn_once(str(message))
+
+    warnings.showwarning = show
 
 
 class _PlainText(logging.Formatter):

@@ -9,16 +9,18 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
-
-from lightning_collate.app.building import Config, build_trainer
-from lightning_collate.app.quiet import quiet_frameworks
-from lightning_collate.app.saved_results import check_draw, save_results
-from lightning_collate.app.spreadsheets import write_csv
-from lightning_collate.app.stored_run import KEY, changes_in, read_checkpoint, rebuild
-from lightning_collate.errors import InputError
+from lightning_collate.app.building import build_trainer
+from lightning_collate.app.callbacks import StopOnSigterm
+from lightning_collate.app.config import Config
+from lightning_collate.app.file_formats import write_csv
+from lightning_collate.app.messages import quiet_frameworks
+from lightning_collate.app.reports import check_draw, save_results
+from lightning_collate.app.run_folder import RunFolder
+from lightning_collate.app.stored_run import changes_in, read_checkpoint, rebuild, schema_in
+from lightning_collate.errors import FillerBatchWarning, InputError
+from lightning_collate.files import write_whole
+from lightning_collate.migrations import RUN_KEY
 from lightning_collate.training.predictions import GatherPredictions
-from lightning_collate.training.stopping import ExitOnSigterm
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,7 @@ def predict(
     if config["input"] == []:
         return []
     with quiet_frameworks():
-        _, lines = _predict(config, {"datamodule": datamodule_options})
+        lines = _predict(config, {"datamodule": datamodule_options})
     if probabilities:
         return [{key: line[key] for key in ("prediction", "probabilities")} for line in lines]
     return [line["prediction"] for line in lines]
@@ -76,13 +78,20 @@ def write_predictions(config: Config) -> None:
     inputs = config["input"]
     if isinstance(inputs, list) and all(os.path.exists(str(item)) for item in inputs):
         config = config | {"input": [Path(str(item)) for item in inputs]}
-    trainer, lines = _predict(config, changes_in(config))
-    if trainer.is_global_zero:
-        path = Path(config["output_dir"]) / "predictions.jsonl"
-        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-        _write_table(lines, path.with_suffix(".csv"))
-        log.info("Wrote %d prediction(s) to %s, and as CSV", len(lines), path)
+    _predict(config, changes_in(config))
+
+
+def _write(config: Config, datamodule: Any, predictions: list[Any], lines: list[Any]) -> None:
+    with RunFolder(config).writing() as folder:
+        with write_whole(folder / "predictions.jsonl") as file:
+            for line in lines:
+                text = json.dumps(line, ensure_ascii=False) + "\n"
+                file.write(text.encode(errors="backslashreplace"))
+        _write_table(lines, folder / "predictions.csv")
+        by_index = dict(enumerate(predictions))
+        save_results(datamodule, "predict", by_index, None, folder, config["draw"])
+    path = Path(config["output_dir"], "predictions.jsonl")
+    log.info("Wrote %d prediction(s) to %s, and as CSV", len(lines), path)
 
 
 def _write_table(lines: list[dict[str, Any]], path: Path) -> None:
@@ -100,10 +109,10 @@ def _write_table(lines: list[dict[str, Any]], path: Path) -> None:
     write_csv(path, keys + [f"p({name})" for name in classes], rows)
 
 
-def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[dict[str, Any]]]:
+def _predict(config: Config, changes: dict[str, Config]) -> list[dict[str, Any]]:
     checkpoint = read_checkpoint(config["ckpt_path"])
-    stored = checkpoint[KEY]
-    is_task, inputs = stored["schema"] is not None, config["input"]
+    stored = checkpoint[RUN_KEY]
+    is_task, inputs = schema_in(checkpoint) is not None, config["input"]
     if is_task == (inputs is None):
         raise InputError(
             "set input= to a text file, a table, an image or a folder"
@@ -119,19 +128,19 @@ def _predict(config: Config, changes: dict[str, Config]) -> tuple[Trainer, list[
         model.predicts_probabilities = True
     check_draw(config.get("draw", False), datamodule)
     gather = GatherPredictions()
-    trainer = build_trainer(config, [gather, ExitOnSigterm()])
-    warnings.filterwarnings("ignore", ".*get a filler batch")
+    trainer = build_trainer(config, [gather, StopOnSigterm()])
+    warnings.filterwarnings("ignore", category=FillerBatchWarning)
     # Inputs are read once, so they stay out of the lasting cache.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if is_task:
             datamodule.cache_dir, datamodule.oversized = Path(scratch), "alone"
             given = inputs if isinstance(inputs, list) else str(inputs)
-            datamodule.use_schema(stored["schema"], inputs=given)
+            datamodule.use_schema(datamodule.data_schema, inputs=given)
         trainer.predict(model, datamodule=datamodule, return_predictions=False)
+        lines = _lines(datamodule, gather.predictions, wants_probabilities)
         if trainer.is_global_zero and "output_dir" in config:
-            found, folder = dict(enumerate(gather.predictions)), Path(config["output_dir"])
-            save_results(datamodule, "predict", found, None, folder, config.get("draw", False))
-        return trainer, _lines(datamodule, gather.predictions, wants_probabilities)
+            _write(config, datamodule, gather.predictions, lines)
+    return lines
 
 
 def _lines(

@@ -1,8 +1,12 @@
 """What a checkpoint holds so as to be enough by itself, and how a run is rebuilt from it."""
 
+from __future__ import annotations
+
 import copy
 import json
+import logging
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,94 +14,156 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 import lightning_collate
-from lightning_collate.app.building import Config, build_datamodule, build_model, takes_option
-from lightning_collate.migrations import CHECKPOINT_FORMAT
-from lightning_collate.datamodules.base import require_known_format
+from lightning_collate.app.building import build_datamodule, build_model, takes_option, typed_in
+from lightning_collate.app.config import Config
+from lightning_collate.app.file_formats import write_json
+from lightning_collate.app.identity import Digests, Identity, Use, flat, require_same
+from lightning_collate.app.run_folder import RunFolder
+from lightning_collate.datamodules.task import restore_for_evaluation
 from lightning_collate.errors import InputError
+from lightning_collate.files import HIDDEN, AnyPath, as_path, hide_secrets
+from lightning_collate.migrations import (
+    CHECKPOINT_FORMAT,
+    RECORD_FORMAT,
+    RUN_KEY,
+    datamodule_key,
+    migrate_checkpoint,
+    migrate_run_record,
+)
 from lightning_collate.models.base import ReferenceModel
 from lightning_collate.readers.files.fetch import needs_download
 from lightning_collate.storage.cache import default_cache_dir
-from lightning_collate.training.checkpoint_files import Location, intact, located
+from lightning_collate.training.checkpoint_files import intact
 
-KEY = "lightning_collate"
+log = logging.getLogger(__name__)
+
+RUN_RECORD = "run.json"
 PATH_OPTIONS = ("path", "val_path", "test_path")
 
 
 class StoreRun(Callback):
-    """Adds the config and what was fitted to the data to each checkpoint, as primitives."""
+    """Adds the config and the run's identity to each checkpoint, as plain values.
 
-    def __init__(self, config: Config, datamodule: Any) -> None:
+    Attributes:
+        identity: Complete once the data is set up.
+    """
+
+    def __init__(self, config: Config, datamodule: Any, identity: Identity) -> None:
         stored = copy.deepcopy({key: config[key] for key in ("datamodule", "model", "seed")})
         for option in PATH_OPTIONS:
             location = stored["datamodule"].get(option)
             if location is not None:
                 stored["datamodule"][option] = _absolute(location)
-        self.datamodule, schema = datamodule, datamodule.data_schema
-        self.stored = {
+        self.identity = identity
+        self._stored = {
             "format_version": CHECKPOINT_FORMAT,
-            "config": stored,
+            "config": hide_secrets(stored),
+            "typed": typed_in(config),
             "data_info": getattr(datamodule, "data_info", {}),
-            "schema": schema,
-            "training_data": schema and datamodule.data_identity()["the training data"],
         }
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # The schema may have followed the model, or a checkpoint, since the run was set up.
-        checkpoint[KEY] = self.stored | {"schema": self.datamodule.data_schema}
+        checkpoint[RUN_KEY] = self._stored | {"identity": asdict(self.identity)}
         # Objects there would stop the file loading safely, and the stored config rebuilds them.
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if key in checkpoint:
-                checkpoint[key] = {k: v for k, v in checkpoint[key].items() if _is_plain(v)}
+                plain = {k: v for k, v in checkpoint[key].items() if _is_plain(v)}
+                checkpoint[key] = hide_secrets(plain)
 
 
-def read_checkpoint(path: str | Location | None) -> dict[str, Any]:
-    if path is None:
+def read_record(folder: AnyPath) -> dict[str, Any] | None:
+    """The `identity` of the run whose checkpoints lie here and, once it has ended, its `result`."""
+    file = folder / RUN_RECORD
+    try:
+        return migrate_run_record(json.loads(file.read_text()))
+    except (FileNotFoundError, PermissionError):
+        return None
+    except (json.JSONDecodeError, KeyError) as error:
+        raise InputError(f"{file} is damaged: delete it to go on") from error
+
+
+def write_record(folder: AnyPath, identity: Identity, result: dict[str, Any] | None) -> None:
+    record = {"format_version": RECORD_FORMAT, "identity": asdict(identity), "result": result}
+    write_json(folder / RUN_RECORD, record)
+
+
+def read_checkpoint(name: str | AnyPath | None) -> dict[str, Any]:
+    """In today's format."""
+    if name is None:
         raise InputError("set ckpt_path= to a checkpoint, such as runs/a/checkpoints/best.ckpt")
-    if not located(path).is_file():
-        raise InputError(f"ckpt_path: {path} is not a file")
-    with intact(located(path)) as file:
+    path, name = as_path(name), hide_secrets(str(name))
+    if not path.is_file():
+        raise InputError(f"ckpt_path: {name} is not a file")
+    with intact(path) as file:
         try:
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged file can raise nearly anything
             raise InputError(
-                f"ckpt_path: {path} is damaged, or holds more than tensors and plain values"
+                f"ckpt_path: {name} is damaged, or holds more than tensors and plain values"
             ) from error
-    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
-        raise InputError(f"ckpt_path: {path} was not written by lightning-collate or train.py")
+    if not isinstance(checkpoint, dict) or RUN_KEY not in checkpoint:
+        raise InputError(f"ckpt_path: {name} was not written by lightning-collate or train.py")
     try:  # through JSON: a loaded mapping could carry attributes that fool the checks below
-        checkpoint[KEY] = json.loads(json.dumps(checkpoint[KEY]))
+        checkpoint[RUN_KEY] = json.loads(json.dumps(checkpoint[RUN_KEY]))
     except (TypeError, ValueError) as error:
-        raise InputError(f"ckpt_path: the config in {path} is not plain values") from error
-    require_known_format(checkpoint[KEY]["format_version"])
-    return checkpoint
+        raise InputError(f"ckpt_path: the config in {name} is not plain values") from error
+    return migrate_checkpoint(checkpoint, lambda: (read_record(path.parent) or {}).get("identity"))
+
+
+def identity_in(checkpoint: dict[str, Any]) -> Identity:
+    stored = checkpoint[RUN_KEY]["identity"]
+    return Identity(**stored | {"config": flat(stored["config"])})
+
+
+def schema_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    return checkpoint[datamodule_key(checkpoint)].get("schema")
 
 
 def changes_in(config: Config) -> dict[str, Config]:
     """The datamodule and model options that were typed on the command line."""
-    changes: dict[str, Config] = {"datamodule": {}, "model": {}}
-    for group, key, *_ in (f"{path}.".split(".") for path in config["overridden"]):
-        if group in changes and key in config[group]:
-            changes[group][key] = config[group][key]
-    return changes
+    return {
+        group: {name: config[group][name] for name in typed_in(config, group)}
+        for group in ("datamodule", "model")
+    }
+
+
+def require_same_to_evaluate(
+    checkpoint: dict[str, Any], changes: dict[str, Config], config: Config, data: Digests
+) -> None:
+    """Refuses typed `changes`, or `data`, that would change what the weights or a score mean."""
+    then = identity_in(checkpoint)
+    replaced = [f"{group}.{name}." for group in changes for name in changes[group]]
+    kept = {key: v for key, v in then.config.items() if not f"{key}.".startswith((*replaced,))}
+    now = Identity(
+        kept | flat({group: changes[group] for group in changes if changes[group]}), data=data
+    )
+    way_on = "set datamodule.test_path= to test on a whole file" if data else "train a new model"
+    allowed = config.get("allow_changes", ())
+    require_same(then, now, Use.EVALUATE, allowed, "use this checkpoint", way_on)
 
 
 def rebuild(
     checkpoint: dict[str, Any], changes: dict[str, Config], config: Config
 ) -> tuple[Any, Any]:
-    """The DataModule, still to be given its schema, and the trained model."""
-    stored = checkpoint[KEY]["config"]
+    """The DataModule, which has its schema and has read nothing, and the trained model."""
+    run = checkpoint[RUN_KEY]
+    stored = {group: _without_secrets(run["config"][group]) for group in ("datamodule", "model")}
     for group, base in (("datamodule", LightningDataModule), ("model", LightningModule)):
         if not config["trust_checkpoint"]:
             _require_harmless(stored[group], base, (config.get(group) or {}).get("_target_"))
+    require_same_to_evaluate(checkpoint, changes, config, {})
     # Where files are written is for this machine's user to say.
     stored["datamodule"].pop("cache_dir", None)
-    datamodule = build_datamodule(stored["datamodule"] | changes.get("datamodule", {}))
-    if hasattr(datamodule, "use_schema") and not checkpoint[KEY]["schema"]:
-        raise InputError("the checkpoint lacks the vocabulary and classes of its data")
-    data_info = checkpoint[KEY]["data_info"]
-    model_options = stored["model"] | changes.get("model", {})
+    typed = changes.get("datamodule", {})
+    datamodule = build_datamodule(stored["datamodule"] | typed, [*run["typed"], *typed])
+    if hasattr(datamodule, "use_schema"):
+        if not schema_in(checkpoint):
+            raise InputError("the checkpoint lacks the vocabulary and classes of its data")
+        restore_for_evaluation(datamodule, checkpoint[datamodule_key(checkpoint)])
+    data_info = run["data_info"]
+    model_options = _without_downloads(stored["model"]) | changes.get("model", {})
     data_info.pop("restored", None)
     if takes_option(model_options, "restored"):
         data_info |= _restored(checkpoint)
@@ -111,11 +177,22 @@ def rebuild(
 
 def model_to_train(config: Config, datamodule: Any, checkpoint: dict[str, Any] | None) -> Any:
     """A run that continues from `checkpoint` does not read its pretrained weights again."""
-    options, offered = config.get("model"), getattr(datamodule, "data_info", {})
-    then = checkpoint[KEY]["config"]["model"] if checkpoint else {}
-    if checkpoint and options and options.get("architecture") == then.get("architecture"):
-        offered = offered | _restored(checkpoint)
-    return build_model(options, offered)
+    offered = getattr(datamodule, "data_info", {})
+    return build_model(config.get("model"), offered | (_restored(checkpoint) if checkpoint else {}))
+
+
+def export(config: Config) -> None:
+    """`mode=export`: a checkpoint's model, as files that load without this package."""
+    datamodule, model = rebuild(read_checkpoint(config["ckpt_path"]), changes_in(config), config)
+    if not callable(getattr(model, "export", None)):
+        raise InputError(
+            f"mode=export needs a model with an export(folder, datamodule) method, and "
+            f"{type(model).__name__} has none"
+        )
+    with RunFolder(config).writing(replaces=["model.onnx"]) as folder:
+        model.export(folder, datamodule)
+        names = ", ".join(sorted(file.name for file in folder.iterdir()))
+    log.info("Wrote %s to %s", names or "nothing", config["output_dir"])
 
 
 def forbid_stored_downloads(stored: Config, typed: Config) -> None:
@@ -143,6 +220,30 @@ def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
     except RuntimeError as error:
         first = " ".join(str(error).split()[:40])
         raise InputError(f"the checkpoint is of another model or other data: {first}") from error
+
+
+def _without_secrets(options: Config) -> Config:
+    """A secret was not stored, so its option is left to the user or to its default."""
+    return {name: value for name, value in options.items() if value != HIDDEN}
+
+
+def _without_downloads(value: Any) -> Any:
+    """A torchvision model in a config is built as for its weights, which the checkpoint has."""
+    if isinstance(value, list):
+        return list(map(_without_downloads, value))
+    if not isinstance(value, dict):
+        return value
+    options = {key: _without_downloads(item) for key, item in value.items()}
+    module, _, name = str(options.get("_target_")).rpartition(".")
+    if module != "torchvision.models":
+        return options
+    weights, is_pretrained = options.pop("weights", None), options.pop("pretrained", False)
+    if not (weights or is_pretrained):
+        return options
+    from lightning_collate.models.pretrained import TorchvisionModel
+
+    *_, arguments = TorchvisionModel(name).blueprint(weights or "IMAGENET1K_V1", classes=1000)
+    return arguments | options
 
 
 def _restored(checkpoint: dict[str, Any]) -> dict[str, Any]:

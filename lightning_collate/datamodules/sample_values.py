@@ -1,4 +1,4 @@
-"""Reads one value for each sample of a Dataset: a column, or the result of a function."""
+"""Reads one value for each sample of a Dataset: a column, a function's result, or a class."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -7,19 +7,37 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from lightning_collate.core.arrays import Axes, axis_sizes
 from lightning_collate.core.errors import Field, naming_samples
 from lightning_collate.core.measure import axes_by_key, unwrapped
-from lightning_collate.datamodules.sizes import StreamedSamples, read_each
 from lightning_collate.errors import InputError, did_you_mean
 from lightning_collate.loading.datasets import by_sample, leaves
 from lightning_collate.loading.mixture import Mixture
+from lightning_collate.loading.seeding import globals_restored, seed_globals
+from lightning_collate.readers.records import Record
+from lightning_collate.storage.labels import RecordLabels
 
 # A key, an attribute or a position in the sample; or a function of the sample.
 Column = str | int | Callable[[Any], Any]
 Option = Literal["sizes", "labels", "weights", "loss_counts"]
 IGNORED_LABEL = -100  # as in `cross_entropy`
+
+
+class StreamedSamples(list[Any]):
+    """Some samples of a stream, which a DataModule's hooks get in place of a Dataset."""
+
+
+def read_each(dataset: Any, read: Callable[[Any], Any], count: int | None = None) -> list[Any]:
+    """`read` of each sample. Seeded, so that ranks agree even where the samples are augmented."""
+    if isinstance(dataset, StreamedSamples):
+        return list(map(read, dataset[:count]))
+    indices = range(len(dataset) if count is None else count)
+    with globals_restored():
+        seed_globals(0)
+        progress = tqdm(indices, "Measuring samples", delay=2, leave=False, disable=None)
+        return [read(dataset[index]) for index in progress]
 
 
 def read_values(
@@ -124,3 +142,32 @@ def _chunk_values(chunk: Any, name: str, option: Option) -> np.ndarray:
         return lengths
     ignored = np.flatnonzero(chunk.flatten().to_numpy(zero_copy_only=False) == IGNORED_LABEL)
     return lengths - np.diff(ignored.searchsorted(np.append(0, lengths.cumsum())))
+
+
+def class_labels(record: Record, multi_label: bool | str) -> RecordLabels:
+    is_list = isinstance(record.target, list | tuple | set)
+    if multi_label:
+        return sorted(map(str, record.target)) if is_list else [str(record.target)]
+    if is_list and len(record.target) != 1:
+        raise InputError(f"{record.where} has a list of labels: set multi_label=True")
+    return str(record.target)
+
+
+def ready_labels(dataset: Any, multi_label: bool | str) -> Sequence[int]:
+    """A class for each ready sample, to split and balance by. Of several, the rarest."""
+    if not multi_label:
+        return read_each(dataset, lambda sample: int(sample[1]))
+    flags = np.array(read_each(dataset, lambda sample: _flags(sample[1])))
+    counts = np.where(flags, flags.sum(axis=0), len(flags) + 1)
+    return np.where(flags.any(axis=1), counts.argmin(axis=1), flags.shape[1]).tolist()
+
+
+def flagged_classes(datasets: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The classes of ready Datasets whose labels are a 0 or 1 for each class."""
+    return {"classes": list(map(str, range(len(_flags(next(iter(datasets.values()))[0][1])))))}
+
+
+def _flags(label: Any) -> np.ndarray:
+    if np.ndim(label) != 1 or not (hasattr(label, "shape") and np.isin(label, (0, 1)).all()):
+        raise InputError("with multi_label, a ready label is a tensor with a 0 or 1 for each class")
+    return np.asarray(label) > 0

@@ -1,246 +1,463 @@
-"""Finds a DataModule's Dataset for each split, and makes the splits that are asked for."""
+"""One split's Dataset -> its sizes, its plan and its loader. It is indexed, or a stream."""
 
-import warnings
+import abc
+import pickle
 from collections.abc import Callable, Mapping
-from functools import cached_property
-from inspect import ismethod
-from os import PathLike
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from lightning_collate.datamodules.batching import BatchingOptions
-from lightning_collate.datamodules.subclassing import PLAIN, is_users, users_classes
+from lightning_collate.core.collator import Collator
+from lightning_collate.core.measure import Allocation, measure, recipes_of
+from lightning_collate.core.rows import RowLength
+from lightning_collate.core.sequences import pad_and_pack, pad_batch
+from lightning_collate.core.walk import collate
+from lightning_collate.datamodules.data import HeldOutPart, split_of, values_of
+from lightning_collate.datamodules.options import BatchOptions
+from lightning_collate.datamodules.sample_values import StreamedSamples, read_each
+from lightning_collate.datamodules.sizes import recipe_lengths, require_unpadded
 from lightning_collate.errors import InputError
-from lightning_collate.loading.loader import require_indexable
-from lightning_collate.loading.seeding import globals_restored
-from lightning_collate.loading.streams.libraries import is_stream
-from lightning_collate.storage.fingerprint import input_keys
-from lightning_collate.storage.splits import Fold
-from lightning_collate.storage.splits import hold_out
+from lightning_collate.loading.mixture import Mixture, Quotas
+from lightning_collate.loading.plan.batch_plan import (
+    BatchPlan,
+    as_cost,
+    as_loss_counts,
+    as_widths,
+    require_options,
+)
+from lightning_collate.loading.plan.cost import Cost, RowCost
+from lightning_collate.loading.steps import Shard
+from lightning_collate.loading.streams.libraries import as_stream
+from lightning_collate.loading.streams.plain import PlainStream
+from lightning_collate.loading.streams.plan import StreamPlan, WindowRules
+from lightning_collate.loading.streams.rank_feed import WorkerOptions
+from lightning_collate.loading.streams.reading import TriedStream, read_head
+from lightning_collate.loading.streams.stream import Stream
+from lightning_collate.storage.fingerprint import fingerprint
+from lightning_collate.storage.flat import FlatDataset
+from lightning_collate.training.link import LoaderContext
+from lightning_collate.training.loader import DataModuleLoader
+from lightning_collate.training.stream_loader import DataModuleStreamLoader
 
-SPLITS = ("train", "val", "test", "predict")
-ATTRIBUTES = {f"{split}_dataset": split for split in SPLITS}
-READ_ONCE = ("path", "val_path", "test_path", "val_fraction", "test_fraction", "split_seed", "fold")
+HEAD_SAMPLES = 24
+DEFAULT_WINDOWS = 2**14, 2**17  # the least and the most samples, where they are light
+BATCHES_TO_GROUP = 256  # with fewer in a window, two sides get over 5% of padding
+FEWEST_BATCHES = 4
+WINDOW_BYTES = 2**28
+LIGHT_BATCH_BYTES, LIGHT_BATCHES_A_TRIP = 2**17, 16  # a trip from a worker costs more than these
 
 
-class HeldOutPart(Subset[Any]):
-    """A split that we made."""
+class SampleHooks(Protocol):
+    """What a user says of the samples. `CollateDataModule` describes each hook."""
+
+    def sample_sizes(self, dataset: Any, split: str) -> Any: ...
+
+    def sample_weights(self, dataset: Any) -> Any: ...
+
+    def sample_loss_counts(self, dataset: Any, split: str) -> Any: ...
+
+    def plan_options(self, split: str, sizes: Any) -> dict[str, Any]: ...
 
 
-class DatasetsBySplit(BatchingOptions):
-    """Datasets come from `load_datasets`, which by default reads `self.train_dataset` and so on."""
+@dataclass(frozen=True)
+class Batching:
+    """How one split is to be batched now. Options may change from one loader to the next.
 
-    train_dataset = val_dataset = test_dataset = predict_dataset = None
-    _prepared: Any = None  # a task's data, whose splits are made before it is cached
+    Attributes:
+        hooks: A stream's workers call them, so they must not lead to a Trainer.
+        row_length: That of this split's shared rows, or `None`.
+        shard: The Trainer's, or `None` for that of the process.
+    """
 
-    def __attrs_post_init__(self) -> None:
-        self._has_run_setup = False
-        super().__attrs_post_init__()
-
-    def load_datasets(self) -> Mapping[str, Any]:
-        """Map any of train, val, test and predict to a Dataset. Every rank must load the same."""
-        if datasets := self._assigned():
-            return datasets
-        raise NotImplementedError(
-            f"{type(self).__name__} must override load_datasets(), or set self.train_dataset"
-        )
-
-    def wrap_dataset(self, dataset: Any, split: str) -> Any:
-        """The Dataset that a loader reads. Augment here: the splits have been made by now."""
-        return dataset
-
-    def sample_labels(self, dataset: Any, split: str) -> Any:
-        """Classes `(N,)`, for `balance_classes` and for stratifying the splits that we make."""
-        return None
-
-    @cached_property
-    def datasets(self) -> dict[str, Any]:
-        """Split name to its Dataset, with the splits that were made."""
-        raw = self.raw_datasets
-        made_in_setup = vars(self).get("datasets")
-        return made_in_setup or {
-            split: self.wrap_dataset(d, split_of(split)) for split, d in raw.items()
-        }
-
-    @cached_property
-    def raw_datasets(self) -> dict[str, Any]:
-        """The same before `wrap_dataset`."""
-        self._run_users_setup()
-        if made_in_setup := vars(self).get("raw_datasets"):
-            return made_in_setup
-        datasets = one_by_one(self.load_datasets())
-        for name, dataset in datasets.items():
-            if split_of(name) not in SPLITS:
-                raise InputError(f"load_datasets gave the split {name!r}; use {', '.join(SPLITS)}")
-            if not is_stream(dataset):
-                require_indexable(dataset)
-        splits = [split_of(name) for name in datasets]
-        fold = self._fold if self._prepared is None and "train" in splits else None
-        if fold and "val" in splits:
-            raise InputError("a fold is the validation split: give no validation Dataset")
-        if (fractions := self._fractions_to_make(splits, default=0)) or fold:
-            return datasets | self._hold_out(datasets["train"], fractions, fold)
-        return datasets
-
-    def dataset_of(self, split: str) -> Any:
-        """What the split's loader reads, or `None`. A subclass may have narrowed `datasets`."""
-        name = self.names_of(split)[0]
-        return self._narrowed.get(name, self.datasets.get(name))
-
-    def names_of(self, split: str) -> list[str]:
-        """A split's keys in `datasets`: its name, or `val/a` and `val/b` for several sets."""
-        return [name for name in self.datasets if split_of(name) == split] or [split]
-
-    def labels_of(self, split: str) -> Any:
-        """The classes of a split's samples, from `sample_labels`."""
-        return self._ask(lambda whole: self.sample_labels(whole, split_of(split)), split)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in READ_ONCE and "raw_datasets" in vars(self):
-            before = getattr(self, name, None)
-            if isinstance(value, (*PLAIN, PathLike)) and str(value) != str(before):
-                message = f"{name}={value!r} has no effect, as the data is loaded already"
-                warnings.warn(f"{message}: make a new DataModule with it", stacklevel=2)
-        super().__setattr__(name, value)
-        if name not in ATTRIBUTES:
-            return
-        if _is_made_of(value, list(vars(self).get("datasets", {}).values())):
-            # Such as a Subset of one of ours: the classes and the other splits stay.
-            self._narrowed[ATTRIBUTES[name]] = value
-            self._sizes.pop(ATTRIBUTES[name], None)
-        elif not is_users(self, "load_datasets"):
-            self._forget_data()
-
-    @cached_property
-    def _narrowed(self) -> dict[str, Any]:
-        return {}
-
-    @cached_property
-    def _sizes(self) -> dict[str, Any]:
-        return {}
+    options: BatchOptions
+    hooks: SampleHooks
+    collator: Callable[[Any], Any]
+    row_length: RowLength | None
+    shard: Shard | None
+    pin_memory: bool
 
     @property
-    def _setup_may_set_datasets(self) -> bool:
-        return is_users(self, "setup") and not is_users(self, "load_datasets")
+    def in_rows(self) -> bool:
+        return self.row_length is not None
 
-    def _assigned(self) -> dict[str, Any]:
-        found = {split: getattr(self, name) for name, split in ATTRIBUTES.items()}
-        return {split: d for split, d in found.items() if d is not None and not ismethod(d)}
+    @property
+    def needs_sizes(self) -> bool:
+        return bool(self.options.max_tokens) or self.in_rows
 
-    def _warn_of_unused_datasets(self) -> None:
-        """Where a subclass has `load_datasets`, that decides, whatever its `setup` sets."""
-        if not (is_users(self, "load_datasets") and is_users(self, "setup")):
-            return
-        for split in self._assigned():
-            used = self.raw_datasets.get(self.names_of(split)[0])
-            if used is None and split not in self._narrowed:
-                warnings.warn(
-                    f"self.{split}_dataset is not used: return it from load_datasets", stacklevel=2
+    @property
+    def worker_context(self) -> str | None:
+        return self.options.multiprocessing_context if self.options.num_workers else None
+
+    def allocation(self, sizes: np.ndarray, dataset: Any) -> Allocation:
+        """What the collator makes of `(N, sides)` sizes, by the recipes in the first sample."""
+        fields = []
+        if dataset is not None and not isinstance(dataset, FlatDataset):
+            fields = read_each(dataset, lambda sample: measure(sample, self.collator), count=1)[0]
+        return Allocation.matching(fields, sizes[0].tolist(), self.options.rounding, self.in_rows)
+
+    def planned_allocation(self, sizes: np.ndarray, dataset: Any) -> Allocation:
+        """Only a budget needs a sample to be read before the first batch."""
+        return self.allocation(sizes, dataset if self.needs_sizes else None)
+
+
+class Split(abc.ABC):
+    """
+    Attributes:
+        name: Such as `train`, `val` or `val/a`.
+        raw: The Dataset before `wrap_dataset`.
+        dataset: What the loader reads.
+    """
+
+    def __init__(self, name: str, raw: Any, dataset: Any) -> None:
+        self.name, self.raw, self.dataset = name, raw, dataset
+
+    @property
+    def kind(self) -> str:
+        """`train`, `val`, `test` or `predict`."""
+        return split_of(self.name)
+
+    @cached_property
+    def digest(self) -> str | None:
+        """Of samples that lie in memory; `None` for a Dataset that loads them."""
+        return fingerprint(self.raw)
+
+    @property
+    @abc.abstractmethod
+    def samples(self) -> Any:
+        """What `plan` indexes: the Dataset, or the first samples of a stream."""
+
+    @abc.abstractmethod
+    def identity(self) -> Any:
+        """Plain values that change when the samples do, as far as is known without reading them."""
+
+    @abc.abstractmethod
+    def values(self, hook: Callable[[Any], Any]) -> Any:
+        """What a hook gives for each of `samples`."""
+
+    @abc.abstractmethod
+    def sizes(self, batching: Batching) -> np.ndarray | None:
+        """The lengths `(N, sides)` of `samples`; `None` if nothing gives or needs them."""
+
+    @abc.abstractmethod
+    def plan(self, batching: Batching, **changes: Any) -> BatchPlan:
+        """How `samples` are batched. `changes` replace the plan's arguments."""
+
+    @abc.abstractmethod
+    def loader_plan(self, batching: Batching) -> BatchPlan | StreamPlan:
+        """How the whole split is batched."""
+
+    @abc.abstractmethod
+    def loader(self, batching: Batching, context: LoaderContext) -> Any: ...
+
+
+class IndexedSplit(Split):
+    """
+    Args:
+        sources: The mixture that the samples are drawn by, and the source of each.
+    """
+
+    def __init__(
+        self, name: str, raw: Any, dataset: Any, sources: tuple[Mixture, np.ndarray] | None = None
+    ) -> None:
+        super().__init__(name, raw, dataset)
+        self._sources = sources
+        self._sizes: np.ndarray | None = None
+
+    @property
+    def samples(self) -> Any:
+        return self.dataset
+
+    def identity(self) -> Any:
+        return [len(self.raw), self.digest]
+
+    def values(self, hook: Callable[[Any], Any]) -> Any:
+        return values_of(self.raw, hook)
+
+    def sizes(self, batching: Batching) -> np.ndarray | None:
+        if self._sizes is not None:
+            return self._sizes
+        given_as = "train" if isinstance(self.raw, HeldOutPart) else self.kind
+        sizes = self.values(lambda whole: batching.hooks.sample_sizes(whole, given_as))
+        if sizes is None and batching.needs_sizes:
+            sizes = recipe_lengths(self.raw, batching.collator, batching.in_rows)
+        if sizes is None:
+            return None
+        if len(sizes) != len(self.raw):
+            raise InputError(f"{len(sizes)} sizes for the {len(self.raw)} {self.name} samples")
+        self._sizes = as_widths(sizes).T
+        return self._sizes
+
+    def plan(self, batching: Batching, **changes: Any) -> BatchPlan:
+        if not len(self.dataset):
+            raise InputError(f"there are no {self.name} samples")
+        hooks, sizes = batching.hooks, self.sizes(batching)
+        widths = None if sizes is None else self._allocated(sizes, batching)
+        arguments = hooks.plan_options(self.kind, widths)
+        if sizes is not None:
+            allocation = partial(batching.allocation, sizes, self.raw)
+            arguments |= {"real_sizes": sizes, "allocation": allocation}
+        if self.name == "train":
+            arguments["weights"] = self._weights(hooks, sizes)
+            arguments["loss_counts"] = self.values(lambda d: hooks.sample_loss_counts(d, "train"))
+        plan = BatchPlan(len(self.dataset) if widths is None else widths, **arguments | changes)
+        if batching.shard is not None:
+            plan.follow(batching.shard)
+        return plan
+
+    def loader_plan(self, batching: Batching) -> BatchPlan:
+        return self.plan(batching)
+
+    def loader(self, batching: Batching, context: LoaderContext) -> DataModuleLoader:
+        return DataModuleLoader(
+            self.dataset,
+            self.plan(batching),
+            context,
+            collate_fn=batching.collator,
+            num_workers=batching.options.num_workers,
+            pin_memory=batching.pin_memory,
+            persistent_workers=batching.options.num_workers > 0,
+            multiprocessing_context=batching.worker_context,
+        )
+
+    def _allocated(self, sizes: np.ndarray, batching: Batching) -> np.ndarray:
+        """The widths that the collator gives these sizes."""
+        widths = batching.planned_allocation(sizes, self.raw).widths(sizes.T).T
+        if batching.in_rows or batching.options.cost == "summed":
+            require_unpadded(self.dataset, batching.collator, widths, batching.row_length)
+        return widths
+
+    def _weights(self, hooks: SampleHooks, sizes: np.ndarray | None) -> Any:
+        weights = self.values(hooks.sample_weights)
+        if self._sources is None:
+            return weights
+        if weights is not None:
+            raise InputError("a Mixture sets the shares: leave weights and balance_classes unset")
+        return Quotas(*self._sources, None if sizes is None else sizes.sum(axis=1))
+
+
+class StreamSplit(Split):
+    """A stream, or a mixture of streams. The first samples of each are read to try it out."""
+
+    def __init__(self, name: str, raw: Any, dataset: Any) -> None:
+        super().__init__(name, raw, dataset)
+        self._mixture = dataset if isinstance(dataset, Mixture) else None
+        self._streams = {f"the {name} stream": dataset}
+        if self._mixture is not None:
+            if name != "train":
+                raise InputError(f"a mixture is for training: give {name} a dict of its sources")
+            self._mixture.shares()  # raises if they cannot be known
+            titles = (f"the source {each!r}" for each in self._mixture.names)
+            self._streams = dict(zip(titles, self._mixture.sources, strict=True))
+        self._trials: dict[Shard, tuple[list[TriedStream], StreamedSamples]] = {}
+
+    @property
+    def samples(self) -> StreamedSamples:
+        return self._trial()[1]
+
+    def identity(self) -> Any:
+        return [each.identity() for each in self._streams.values() if isinstance(each, Stream)]
+
+    def values(self, hook: Callable[[Any], Any]) -> Any:
+        return hook(self.samples)
+
+    def sizes(self, batching: Batching) -> np.ndarray | None:
+        sizes = _Measure(batching, self.kind, self.samples).sizes(self.samples)
+        return None if sizes is None else sizes.T
+
+    def plan(self, batching: Batching, **changes: Any) -> BatchPlan:
+        return self.loader_plan(batching).of_head(**changes)
+
+    def loader(self, batching: Batching, context: LoaderContext) -> DataModuleStreamLoader:
+        plan = self.loader_plan(batching)
+        samples = _samples_a_batch(plan.rules.cost, plan.measure(self.samples)[0])
+        is_light = samples * _mean_bytes(self.samples) < LIGHT_BATCH_BYTES
+        workers = WorkerOptions(
+            batching.options.num_workers > 0,
+            batching.pin_memory,
+            batching.worker_context,
+            LIGHT_BATCHES_A_TRIP if is_light else 1,
+        )
+        return DataModuleStreamLoader(plan, workers, context)
+
+    def _trial(self) -> tuple[list[TriedStream], StreamedSamples]:
+        # A stream that asks torch.distributed for its rank looks whole before that has started.
+        shard = Shard.of_process()
+        if shard not in self._trials:
+            sources, heads = [], StreamedSamples()
+            for title, each in self._streams.items():
+                stream = as_stream(each)
+                if isinstance(stream, PlainStream):
+                    stream.find_sharding(_digest, is_in_order=self.kind == "predict")
+                if not (head := read_head(stream, HEAD_SAMPLES)):
+                    raise InputError(f"{title} has no samples")
+                sources.append(
+                    TriedStream.tried(stream, title, head, _digest, self.name == "train")
                 )
+                heads += head
+            self._trials = {shard: (sources, heads)}
+        return self._trials[shard]
 
-    def _run_users_setup(self) -> None:
-        """A model is built from the data's classes before a Trainer has called `setup`."""
-        if self._has_run_setup or not self._setup_may_set_datasets or "train" in self._assigned():
-            return
-        self._has_run_setup = True
+    def loader_plan(self, batching: Batching) -> StreamPlan:
+        sources, head = self._trial()
+        if self.name == "train":
+            self._require_unweighted(batching)
+        measure = _Measure(batching, self.kind, head)
+        widths, _, units = measure(head)
+        sizes = measure.sizes(head)
+        arguments = batching.hooks.plan_options(self.kind, None if sizes is None else widths.T)
+        rules = self._window_rules(arguments, widths, measure)
+        return StreamPlan(
+            sources,
+            self._mixture,
+            measure,
+            rules,
+            batching.collator,
+            head,
+            training=arguments["training"],
+            window=_window(batching.options.window, rules, widths, _mean_bytes(head)),
+            head_sizes=None if sizes is None else sizes.T,
+            allocation=None if sizes is None else partial(batching.allocation, sizes.T, head),
+            collator_may_draw=_may_draw(batching.collator, head[0]),
+            stated_window=batching.options.window,
+            oversized=arguments["oversized"],
+            largest_first=bool(arguments.get("largest_first")),
+            steps_per_epoch=arguments.get("steps_per_epoch"),
+            loss_counts=units if measure.has_loss_counts else None,
+            seed=int(arguments["seed"]),
+            # `Trainer.predict` returns a bare list, which people read as being in input order.
+            readers=1 if self.kind == "predict" else max(1, batching.options.num_workers),
+            shard=batching.shard or Shard.of_process(),
+        )
+
+    def _require_unweighted(self, batching: Batching) -> None:
+        if (
+            batching.options.balance_classes
+            or self.values(batching.hooks.sample_weights) is not None
+        ):
+            raise InputError(
+                "weights and balance_classes need all samples at hand, and a stream has them one "
+                "at a time: make a stream of each class or group, and give them to a Mixture"
+            )
+
+    def _window_rules(
+        self, arguments: dict[str, Any], widths: np.ndarray, measure: "_Measure"
+    ) -> WindowRules:
+        budget = arguments["batch_size"], arguments["max_tokens"]
+        axes = measure.planned.axes if measure.planned else ()
+        cost = as_cost(arguments["cost"], arguments["row_length"], *budget, len(widths), axes)
+        if type(cost) is not Cost:
+            if not measure.has_sizes:
+                raise InputError("cost needs sizes: pass sizes=, or override sample_sizes")
+            collator = measure.batching.collator
+            require_unpadded(self.samples, collator, widths.T, arguments["row_length"])
+        require_options(arguments["randomness"], arguments["oversized"])
+        if self._mixture is not None and arguments["steps_per_epoch"] is None:
+            raise InputError("a mixture of streams has no end: set steps_per_epoch")
+        if self._mixture is not None and self._mixture.unit == "tokens" and not measure.has_sizes:
+            raise InputError("shares in tokens need sizes: pass sizes=, or override sample_sizes")
+        group = bool(arguments["group"] and measure.has_sizes)
+        return WindowRules(cost, group, float(arguments["randomness"]))
+
+
+def random_plan(ungrouped: BatchPlan) -> BatchPlan:
+    """Random padded batches of as many samples, which an inspection compares the plan with."""
+    if type(ungrouped.cost) is Cost:
+        return ungrouped
+    samples = -(-len(ungrouped.kept) // (len(ungrouped) * ungrouped.shard.count))
+    return BatchPlan(ungrouped.widths.T[ungrouped.kept], batch_size=samples, group=False)
+
+
+class _Measure:
+    """Asks the hooks about lists of a stream's samples, as a worker reads them."""
+
+    def __init__(self, batching: Batching, split: str, head: list[Any]) -> None:
+        self.batching, self.split = batching, split
+        sizes = self.sizes(head)
+        self.has_sizes, self.has_loss_counts = sizes is not None, self._units(head) is not None
+        self.planned = None if sizes is None else batching.planned_allocation(sizes.T, head)
+
+    def __call__(self, samples: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The widths `(sides, N)` that are allocated, and each sample's tokens and loss count."""
+        samples = StreamedSamples(samples)
+        sizes, units = self.sizes(samples), self._units(samples)
+        ones = np.ones(len(samples), np.int64)
+        units = ones if units is None else as_loss_counts(units, len(samples))
+        if sizes is None or self.planned is None:
+            return ones[None], 0 * ones, units
+        if len(sizes) != len(self.planned.rules):
+            raise InputError("sample sizes must all have the same number of sides")
+        return self.planned.widths(sizes), sizes.sum(axis=0), units
+
+    def sizes(self, samples: list[Any]) -> np.ndarray | None:
+        """`(sides, N)`"""
+        batching = self.batching
+        sizes = self._ask(batching.hooks.sample_sizes, samples)
+        if sizes is None and batching.needs_sizes:
+            sizes = recipe_lengths(samples, batching.collator, batching.in_rows)
+        return None if sizes is None else as_widths(sizes)
+
+    def _units(self, samples: list[Any]) -> Any:
+        if self.split != "train":
+            return None
+        return self._ask(self.batching.hooks.sample_loss_counts, samples)
+
+    def _ask(self, hook: Callable[[Any, str], Any], samples: list[Any]) -> Any:
+        advice = f"for a stream, {hook.__name__} gets a list of samples, and gives a value for each"
         try:
-            if self.trainer is None:
-                self.prepare_data()
-            self.setup("fit")
+            values = hook(samples, self.split)
         except AttributeError as error:
-            if self.trainer is not None or "NoneType" not in str(error):
-                raise  # else it needs `self.trainer`, and the Trainer will call it
-
-    def _reload_data(self) -> None:
-        """For `reload_dataloaders_every_n_epochs`: the data may have grown or changed."""
-        self._sizes.clear()
-        if self._narrowed:
-            return
-        before = self.raw_datasets["train"]
-        self._forget_data()
-        now = self.raw_datasets["train"]
-        if isinstance(now, HeldOutPart) and now.indices != getattr(before, "indices", None):
-            warnings.warn(
-                "the training data has changed, and is split anew, so the held-out splits may get "
-                "samples that were trained on: give a validation Dataset of your own",
-                stacklevel=2,
-            )
-
-    def _forget_data(self) -> None:
-        for kind in set(type(self).__mro__) - set(users_classes(type(self))):
-            for name, value in vars(kind).items():
-                if isinstance(value, cached_property):
-                    vars(self).pop(name, None)
-
-    def _hold_out(
-        self, whole: Any, fractions: dict[str, float], fold: Fold | None
-    ) -> dict[str, Any]:
-        if is_stream(whole):
-            raise InputError(
-                "a stream cannot be split by val_fraction, test_fraction or folds: keep some of "
-                "its shards apart, and give those as the validation or test data"
-            )
-        labels = self.sample_labels(whole, "train")
-        rows = hold_out(input_keys(whole), labels, fractions, self.split_seed, fold=fold)
-        return {name: HeldOutPart(whole, found.tolist()) for name, found in rows.items()}
-
-    def _unwrapped(self, split: str) -> Any:
-        raw, narrowed = self.raw_datasets, self._narrowed.get(split)
-        return raw[split] if narrowed is None or narrowed is self.datasets.get(split) else narrowed
-
-    def _ask(self, hook: Callable[[Any], Any], split: str) -> Any:
-        """Hooks see the Dataset that `load_datasets` gave, not the part that we cut from it."""
-        dataset = self._unwrapped(split)
-        if not isinstance(dataset, HeldOutPart):
-            return hook(dataset)
-        answer = hook(dataset.dataset)
-        return None if answer is None else np.asarray(answer)[dataset.indices]
+            if error.obj is not samples:
+                raise
+            raise InputError(f"{advice}; a list has no {error.name!r}") from error
+        if values is not None and np.ndim(values[:1]) and len(values) != len(samples):
+            raise InputError(f"{advice}; it gave {len(values)} for {len(samples)}")
+        return values
 
 
-def split_of(name: str) -> str:
-    """`val` for `val`, and for `val/a`."""
-    return name.partition("/")[0]
+def _window(stated: int | None, rules: WindowRules, widths: np.ndarray, sample_bytes: float) -> int:
+    """With `batch_size` alone it holds whole batches, so that none is short."""
+    cost = rules.cost
+    whole = cost.max_rows if cost.max_tokens is None else 1
+    if stated and stated < whole:
+        raise InputError(f"window={stated} counts samples, and is below batch_size={whole}")
+    batch = _samples_a_batch(cost, widths)
+    batches = BATCHES_TO_GROUP if rules.group and type(cost) is Cost else FEWEST_BATCHES
+    wanted = np.clip(2 ** np.ceil(np.log2(batches * batch)), *DEFAULT_WINDOWS)
+    fitting = 2 ** np.floor(np.log2(WINDOW_BYTES / sample_bytes))
+    window = stated or int(max(min(wanted, fitting), FEWEST_BATCHES * batch))
+    return window - window % whole
 
 
-def one_by_one(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A dict or list of evaluation sets becomes `val/a` and `val/b`, or `val/0` and `val/1`."""
-    datasets = {}
-    for split, data in given.items():
-        if _is_list_of_sets(data, given.get("train")):
-            data = {str(number): each for number, each in enumerate(data)}
-        if not (isinstance(data, Mapping) and data and all(isinstance(key, str) for key in data)):
-            datasets[split] = data
-        elif split == "train":
-            raise InputError(
-                "there can be one training Dataset: join them in a ConcatDataset, or give "
-                "Trainer.fit a dict of the train_dataloader() of several DataModules"
-            )
-        else:
-            datasets |= {f"{split}/{name}": each for name, each in data.items()}
-    return {name: data for name, data in datasets.items() if data is not None}
+def _samples_a_batch(cost: Cost, widths: np.ndarray) -> float:
+    """An estimate from the `(sides, N)` widths of the first samples."""
+    fitting = max(1.0, (cost.max_tokens or np.inf) / max(1, cost.row_cells(widths).mean()))
+    return fitting if isinstance(cost, RowCost) else min(fitting, cost.max_rows)
 
 
-def _is_made_of(dataset: Any, ours: list[Any]) -> bool:
-    if any(dataset is each for each in ours):
-        return True
-    if isinstance(dataset, ConcatDataset):
-        return all(_is_made_of(part, ours) for part in dataset.datasets)
-    return hasattr(dataset, "dataset") and _is_made_of(dataset.dataset, ours)
+def _may_draw(collator: Any, sample: Any) -> bool:
+    """Our own recipes draw no random numbers, and seeding takes as long as collating by them."""
+    function = collator.func if isinstance(collator, partial) else collator
+    if function is not collate and type(function) is not Collator:
+        return function not in (pad_batch, pad_and_pack)
+    modules = (type(recipe).__module__ for recipe in recipes_of(sample, function))
+    return not all(module.startswith("lightning_collate.") for module in modules)
 
 
-def _is_list_of_sets(data: Any, train: Any) -> bool:
-    """A list is a Dataset too, so its items decide."""
-    if not isinstance(data, list | tuple) or not data:
-        return False
-    if isinstance(data[0], Dataset) or is_stream(data[0]) or hasattr(data[0], "column_names"):
-        return True
-    # Lists in a list are samples, unless the training samples are of another type.
-    is_nested = isinstance(data[0], list) and train is not None and hasattr(train, "__getitem__")
-    is_nested = is_nested and not is_stream(train)
-    if not is_nested or isinstance(train, Mapping) or not len(train) or not data[0]:
-        return False
-    with globals_restored():
-        kind = type(train[0])
-    return kind is not list and type(data[0][0]) is kind
+def _digest(samples: list[Any]) -> str | None:
+    """WebDataset notes in each sample where it lay, which may change."""
+
+    def content(sample: Any) -> Any:
+        if not isinstance(sample, Mapping):
+            return sample
+        return {k: v for k, v in sample.items() if k not in ("__url__", "__local_path__")}
+
+    return fingerprint(list(map(content, samples)))
+
+
+def _mean_bytes(samples: list[Any]) -> float:
+    try:
+        return len(pickle.dumps(list(samples))) / len(samples)
+    except Exception:  # pickling can fail in any way, and need not work with no workers
+        return 1

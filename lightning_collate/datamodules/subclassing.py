@@ -1,121 +1,130 @@
-"""Makes the usual ways of subclassing a DataModule take effect, or say that they do not."""
+"""A DataModule's constructor, and what a user's subclass has added to ours."""
 
-import re
-import warnings
-from difflib import get_close_matches
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, dataclass_transform, overload
 
 import attrs
 from lightning.pytorch import LightningDataModule
 
-from lightning_collate.errors import InputError
-from lightning_collate.options import SuggestsOptions
+from lightning_collate.errors import InputError, did_you_mean
 
-PLAIN = (str, int, float, type(None))
-# These are read for each new loader, so they may change at any time.
-LIVE_OPTIONS = ("batch_size", "max_tokens", "num_workers", "pin_memory", "group", "randomness")
+Class = TypeVar("Class", bound=type)
+OUR_PACKAGES = ("lightning_collate", "lightning", "builtins")
 
 
-class NotInitialised(InputError, AttributeError):
-    """An AttributeError too, so that `hasattr` and `getattr` work as usual."""
+@overload
+def with_options(cls: Class) -> Class: ...
+@overload
+def with_options(*, without: Collection[str]) -> Callable[[Class], Class]: ...
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(attrs.field,))
+def with_options(cls: Any = None, *, without: Collection[str] = ()) -> Any:
+    """Give `cls` an `__init__` that takes its annotated attributes, and those of its bases.
+
+    `help()`, editors and LightningCLI see each of them. An option that is not given takes the
+    value that a subclass has set under its name, else its default.
+
+    Args:
+        cls: A DataModule class.
+        without: Options of its bases that it does not take. They keep their defaults.
+    """
+    if cls is None:
+        return functools.partial(with_options, without=without)
+
+    hidden = {*without, *options_not_taken(cls.__mro__[1])}
+
+    def hide(_: type, fields: list[Any]) -> list[Any]:
+        return [field.evolve(init=False) if field.name in hidden else field for field in fields]
+
+    # Not a dataclass: in a subclass of one, `save_hyperparameters` ignores its own arguments.
+    plain: Any = {"slots": False, "eq": False, "repr": False, "match_args": False}
+    cls = attrs.define(cls, kw_only=True, field_transformer=hide, **plain)
+    cls.__init__ = _with_subclass_defaults(cls.__init__, attrs.fields(cls))
+    return cls
 
 
-class SubclassableDataModule(SuggestsOptions, LightningDataModule):
-    """Lets a class attribute, an attribute set early, or `hparams` set an option."""
+def options_not_taken(kind: Any) -> list[str]:
+    """The options of its bases that a class leaves out. It accepts their defaults alone."""
+    fields = attrs.fields(kind) if isinstance(kind, type) and attrs.has(kind) else ()
+    return [field.name for field in fields if not (field.init or field.name.startswith("_"))]
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        hooks = [n for base in cls.__mro__[1:] for n, v in vars(base).items() if callable(v)]
-        for name, value in vars(cls).items() if cls in users_classes(cls) else ():
-            close = get_close_matches(name, hooks, n=1, cutoff=0.93)
-            if callable(value) and close and close != [name] and not name.startswith("_"):
-                message = f"{cls.__name__}.{name} overrides nothing; did you mean {close[0]}?"
-                warnings.warn(message, stacklevel=2)
 
-    if not TYPE_CHECKING:
+def _with_subclass_defaults(generated: Callable[..., None], fields: Any) -> Callable[..., None]:
+    signature = inspect.signature(generated)
+    options = [field.alias for field in fields if field.init]
+    hidden = {field.name: field.default for field in fields if not field.init}
 
-        def __new__(cls, *args: Any, **options: Any) -> Any:
-            # Configs pass every option, so our own default cannot outrank a class attribute.
-            stated = class_attributes(cls)
-            for option in attrs.fields(cls) if stated and options else ():
-                name, default = option.alias, option.default
-                own, given = stated.get(name, default), options.get(name)
-                if given is not None and given is default and own != default:
-                    message = f"{name}={given!r} has no effect, as {cls.__name__} sets {own!r}"
-                    warnings.warn(f"{message}: set it in __init__ or the config", stacklevel=2)
-            return super().__new__(cls, *args, **options)
+    @functools.wraps(generated)
+    def init(self: Any, *args: Any, **keywords: Any) -> None:
+        for name in [name for name in keywords if name not in options]:
+            owner = type(self).__name__
+            if name not in hidden:
+                raise TypeError(f"{owner} has no option {name}{did_you_mean(name, options)}")
+            # A config that extends the one of all tasks passes the defaults of all.
+            if keywords.pop(name) != hidden[name]:
+                raise InputError(f"{owner} does not take {name}: leave it unset")
+        given = signature.bind(self, *args, **keywords).arguments
+        del given["self"]
+        stated = _stated_by_subclass(self, options)
+        values = stated | given
+        generated(self, **values)
+        for name in stated.keys() & given.keys():
+            if getattr(self, name) is stated[name]:  # the class attribute hides a property of ours
+                setattr(self, name, values[name])
 
-    def __attrs_pre_init__(self) -> None:
-        self._set_early = dict(vars(self))
-        LightningDataModule.__init__(self)
+    init.__signature__ = signature  # type: ignore[attr-defined]
+    return init
 
-    def __attrs_post_init__(self) -> None:
-        stated = {k: v for c in users_classes(type(self))[::-1] for k, v in vars(c).items()}
-        stated |= self._set_early
-        for option in self._options.values():
-            value = stated.get(option.alias, option.default)
-            is_method = hasattr(value, "__get__")
-            if not is_method and getattr(self, option.name) is option.default:
-                setattr(self, option.name, value)
-        self._seen_hparams: dict[str, Any] = {}
-        self.check_options()
-        self._our_attributes = {*vars(self), "_our_attributes"} - self._set_early.keys()
 
-    if not TYPE_CHECKING:  # type checkers would accept any attribute
-
-        def __getattr__(self, name: str) -> Any:
-            if "_set_early" not in vars(self):
-                owner = type(self).__name__
-                raise NotInitialised(f"{owner}.__init__ must call super().__init__() first")
-            return object.__getattribute__(self, name)
-
-    def check_options(self) -> None:
-        """Raise `InputError` for a wrong option. The constructor calls it last."""
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {option.alias: option for option in attrs.fields(type(self)) if option.init}  # type: ignore[arg-type]
-
-    def _users_settings(self) -> dict[str, Any]:
-        """The attributes and hyperparameters that a subclass has added."""
-        ours = self._our_attributes | self._options.keys()
-        ours |= {name for name in vars(self) if re.search("^_hparams|_dataset$", name)}
-        ours |= {n for n in vars(self) if isinstance(getattr(type(self), n, None), cached_property)}
-        added = {k: v for k, v in {**self.hparams, **vars(self)}.items() if k not in ours}
-        return {k: v for k, v in class_attributes(type(self)).items() if k not in ours} | added
-
-    def _follow_hparams(self) -> None:
-        """People, and Lightning's Tuner, change `hparams` and expect the next loader to follow."""
-        options = self._options
-        for name in options.keys() & self.hparams.keys():
-            value, own = self.hparams[name], getattr(self, options[name].name)
-            before = self._seen_hparams.get(name, self.hparams_initial.get(name, attrs.NOTHING))
-            self._seen_hparams[name] = value
-            if not isinstance(value, PLAIN) or value in (own, getattr(self, name, own)):
-                continue
-            advice = f"pass it on, as in super().__init__({name}=...)"
-            if value != before and name not in LIVE_OPTIONS:
-                raise InputError(f"hparams.{name} cannot be changed afterwards: {advice}")
-            if value != before:
-                setattr(self, name, value)
-            elif own is options[name].default:
-                message = f"hparams.{name}={value!r} has no effect on the option of that name"
-                warnings.warn(f"{message}: {advice}, or rename yours", stacklevel=2)
+def _stated_by_subclass(instance: Any, options: list[str]) -> dict[str, Any]:
+    """Class attributes, and attributes that were set before `super().__init__()`."""
+    stated, ours = {}, our_class(type(instance))
+    for name in options:
+        value = inspect.getattr_static(instance, name, attrs.NOTHING)
+        is_own = value is not inspect.getattr_static(ours, name, attrs.NOTHING)
+        if is_own and not hasattr(value, "__get__"):  # a method or property is no value
+            stated[name] = value
+    return stated
 
 
 def users_classes(kind: type) -> list[type]:
     """The classes that `kind` derives from, itself too, that are not ours or Lightning's."""
-    packages = ("lightning_collate", "lightning", "builtins")
-    return [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in packages]
+    return [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in OUR_PACKAGES]
 
 
-def class_attributes(kind: type) -> dict[str, Any]:
-    """The numbers, texts and flags that users' classes set in their bodies."""
-    stated = {k: v for each in users_classes(kind)[::-1] for k, v in vars(each).items()}
-    return {k: v for k, v in stated.items() if isinstance(v, str | int | float) and k[:2] != "__"}
+def our_class(kind: type) -> type:
+    """The first class that `kind` derives from that is not a user's."""
+    return next(each for each in kind.__mro__ if not users_classes(each))
 
 
-def is_users(instance: object, name: str) -> bool:
+def overrides(instance: object, name: str) -> bool:
     """Whether a user's subclass defines `name`."""
     return any(name in vars(each) for each in users_classes(type(instance)))
+
+
+def users_settings(datamodule: Any) -> dict[str, Any]:
+    """The class attributes, attributes and hyperparameters that a subclass has added."""
+    constants = {
+        name: value
+        for kind in reversed(users_classes(type(datamodule)))
+        for name, value in vars(kind).items()
+        if isinstance(value, str | int | float) and not name.startswith("__")
+    }
+    settings = constants | dict(datamodule.hparams) | vars(datamodule)
+    ours = _our_attributes(our_class(type(datamodule)))
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in ours
+        and not name.startswith("_hparams")
+        and not name.endswith("_dataset")
+        # Whether a cached property has been read yet is no setting.
+        and not isinstance(getattr(type(datamodule), name, None), functools.cached_property)
+    }
+
+
+def _our_attributes(kind: type) -> set[str]:
+    """All of our own state is declared in fields."""
+    names = {name for field in attrs.fields(kind) for name in (field.name, field.alias)}
+    return names | vars(LightningDataModule()).keys()

@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from attrs import field
 
-from lightning_collate import InputError, Notes, Record
-from lightning_collate.datamodules.streaming_task import StreamingTask
+from lightning_collate.datamodules.streaming import HEAD_ROWS, StreamOptions, stream_options
+from lightning_collate.datamodules.subclassing import with_options
+from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.errors import InputError
 from lightning_collate.loading.identity import digest
-from lightning_collate.options import with_options
+from lightning_collate.readers.records import Notes, Record
 from lightning_collate.readers.refusals import Ambiguous
 from lightning_collate.readers.text import read_texts
 from lightning_collate.storage.prepared import Schema
@@ -25,7 +26,7 @@ LONG_WORD = re.compile(r"(?<!\S)(\S{10000})\S+")
 
 
 @with_options
-class TextDataModule(StreamingTask):
+class TextDataModule(TaskDataModule):
     """Keeps each side twice: as token ids under `<side>`, and as written under `<side>.text`."""
 
     default_tokenizer: ClassVar[str]
@@ -38,13 +39,23 @@ class TextDataModule(StreamingTask):
     max_length: int | None = None
     delimiter: str | None = None
     header: bool | None = None
+    streaming: bool = False
+    head_rows: int = HEAD_ROWS
 
-    def check_options(self) -> None:
-        super().check_options()
+    _own_vocabulary: Vocabulary | None = field(default=None, init=False)
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        self._text_options()
+
+    @property
+    def _streaming(self) -> StreamOptions | None:
+        return stream_options(self)
+
+    def _text_options(self) -> TextOptions:
         kind = str(self._tokenizer or self.default_tokenizer)
         size = self.max_vocab_size or self.default_vocab_size
-        rest = self.min_frequency, self.lowercase, self.max_length
-        self.text_options = TextOptions(kind, size, *rest)
+        return TextOptions(kind, size, self.min_frequency, self.lowercase, self.max_length)
 
     @property
     def tokenizer(self) -> Any:
@@ -56,12 +67,12 @@ class TextDataModule(StreamingTask):
         return self._vocabulary.size if self._vocabulary else self.data_schema.get("vocab_size")
 
     def cache_key(self) -> dict[str, Any]:
-        return super().cache_key() | {"text": self.text_options.cache_key()}
+        return super().cache_key() | {"text": self._text_options().cache_key()}
 
     def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
         if isinstance(inputs, Path):
             trained_on = (self._fixed_schema or {}).get("input_column")
-            texts: Any = read_texts(inputs, self.read_options, notes, trained_on)
+            texts: Any = read_texts(inputs, self._read_options, notes, trained_on)
         else:
             texts = ((text, f"input {index}") for index, text in enumerate(inputs))
         for text, where in texts:
@@ -89,16 +100,21 @@ class TextDataModule(StreamingTask):
         facts = {"vocab_size": self._vocabulary.size, "unknown_token_rate": rates}
         return super().data_facts() | facts
 
-    @cached_property
+    @property
     def _vocabulary(self) -> Vocabulary | None:
-        stored = self.data_schema.get("tokenizer")
-        return stored and Vocabulary(stored)
+        if self._own_vocabulary is None and (stored := self.data_schema.get("tokenizer")):
+            self._own_vocabulary = Vocabulary(stored)  # not the shared one: users may change it
+        return self._own_vocabulary
+
+    def _unload(self) -> None:
+        self._own_vocabulary = None
+        super()._unload()
 
     def _fitted(self, texts: Iterable[tuple[str, str]]) -> Schema:
         """The schema of a tokenizer for these (text, where)."""
         bounded = (self._bounded(text, where) for text, where in texts)
         shortened = (LONG_WORD.sub(r"\1", t) if len(t) > 10_000 else t for t in bounded)
-        return {"tokenizer": self.text_options.fit(shortened)}
+        return {"tokenizer": self._text_options().fit(shortened)}
 
     def _bounded(self, text: str, where: str) -> str:
         if len(text) > MOST_CHARACTERS and self.max_length is None:

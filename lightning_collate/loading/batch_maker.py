@@ -11,8 +11,8 @@ from torch.utils.data import Dataset, Subset
 from lightning_collate.core.errors import naming_samples
 from lightning_collate.core.sequences import pad_and_pack, pad_batch
 from lightning_collate.loading.datasets import wrapped_datasets
-from lightning_collate.loading.steps import Step
 from lightning_collate.loading.seeding import derive_seed, globals_restored, seed_globals
+from lightning_collate.loading.steps import Step
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """What the reference models share: the optimiser, and scores that are the same on any devices."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,11 +15,10 @@ from torchmetrics import MeanMetric
 
 from lightning_collate.core.mixup import mixup_loss
 from lightning_collate.core.ranks import from_all_ranks
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, NoEffectWarning, Setting, did_you_mean
 from lightning_collate.models.class_results import ClassResults, classified
-from lightning_collate.options import SuggestsOptions
 from lightning_collate.training.lightning_internals import batch_progress
-from lightning_collate.training.loader import current_batch_info
+from lightning_collate.training.link import current_batch_info
 
 LR, WEIGHT_DECAY, WARMUP_STEPS = 1e-3, 0.01, 50  # every model's defaults in Python
 LOWEST_LEARNING_RATE = 0.01  # as a share of the highest
@@ -46,13 +46,25 @@ class WeightedMean(MeanMetric):
         return super()._apply(unless_halved, exclude_state)
 
 
-class ReferenceModel(SuggestsOptions, LightningModule):
+class ReferenceModel(LightningModule):
     """Trains with AdamW: a linear warm-up and then, if `decay_epochs` is set, a linear decay.
 
     The schedule ignores the Trainer's limits, so a run that is stopped and continued is unchanged.
     """
 
     monitor = "val/accuracy"
+    score_modes = dict.fromkeys(
+        ("micro_f1", "macro_f1", "chrf", "map_50", "mask_map", "keypoint_map"), "max"
+    )
+
+    if not TYPE_CHECKING:  # Type checkers would take this signature for the constructor's.
+
+        def __new__(cls, *args: Any, **options: Any) -> Any:
+            known = inspect.signature(cls.__init__).parameters
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in known.values())
+            for name in () if takes_any else options.keys() - known.keys():
+                raise TypeError(f"{cls.__name__} has no option {name}{did_you_mean(name, known)}")
+            return super().__new__(cls)
 
     def __init__(
         self, lr: float, weight_decay: float, warmup_steps: int, decay_epochs: float | None
@@ -60,7 +72,7 @@ class ReferenceModel(SuggestsOptions, LightningModule):
         super().__init__()
         self.save_hyperparameters(logger=False)
         if not isinstance(lr, int | float) or not lr > 0:
-            raise InputError(f"model.lr must be a number above 0, not {lr!r}")
+            raise InputError(f"{Setting('lr', of='model')} must be a number above 0, not {lr!r}")
         require_number(weight_decay=weight_decay, warmup_steps=warmup_steps)
         require_number(decay_epochs=decay_epochs or 0)
         self.lr, self.weight_decay = lr, weight_decay
@@ -201,17 +213,19 @@ def widened(values: Tensor) -> Tensor:
 
 def choice(option: str, name: str, choices: dict[str, Any]) -> Any:
     if str(name).lower() not in choices:
-        raise InputError(f"model.{option} must be one of {', '.join(choices)}, not {name!r}")
+        setting = Setting(option, of="model")
+        raise InputError(f"{setting} must be one of {', '.join(choices)}, not {name!r}")
     return choices[name.lower()]
 
 
 def require_number(at_most: float = math.inf, **options: Any) -> None:
     for name, value in options.items():
         if not (isinstance(value, Real) and 0 <= float(value) <= at_most):
-            raise InputError(f"model.{name} must be a number from 0 to {at_most}, not {value!r}")
+            setting = Setting(name, of="model")
+            raise InputError(f"{setting} must be a number from 0 to {at_most}, not {value!r}")
 
 
 def warn_if_set(option: str, value: Any, default: Any, reason: str) -> None:
     """Not an error, as stored checkpoints may hold it. The command line refuses a typed one."""
     if value != default:
-        warnings.warn(f"model.{option}={value} has no effect {reason}", stacklevel=3)
+        warnings.warn(NoEffectWarning(Setting(option, value, "model"), reason), stacklevel=3)

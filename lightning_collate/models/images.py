@@ -8,25 +8,33 @@ from typing import Any
 
 import torch
 import torchvision
+from lightning.pytorch import Trainer
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from lightning_collate.errors import InputError, require_count
+from lightning_collate.core.image_preprocessing import differences
+from lightning_collate.errors import InputError, Setting, require_count
 from lightning_collate.models import base
-from lightning_collate.models.image_checks import warn_of_other_images
 from lightning_collate.models.networks import build_network
-from lightning_collate.models.onnx_export import write_onnx
-from lightning_collate.models.published import find_model
-from lightning_collate.models.vision import Blueprint, VisionModel, refuse_weights
-from lightning_collate.models.weight_files import (
+from lightning_collate.models.pretrained import (
     WeightFile,
+    find_model,
     is_path,
     load_fitting,
     read_weights,
     warn_of_assumption,
 )
+from lightning_collate.models.vision import Blueprint, VisionModel, refuse_weights, write_onnx
 
 SIDE_OUTPUTS = ("aux1.", "aux2.", "AuxLogits.")  # GoogLeNet's and Inception's, which have no loss
 WIDTH = 32
+LOADERS = {
+    "train": "train_dataloader",
+    "test": "test_dataloaders",
+    "predict": "predict_dataloaders",
+}
+MOST_OUTLIERS = 0.1  # as a share of a batch; noise and random erasing make some
 
 
 class ImageClassifier(VisionModel, base.Classifier):
@@ -111,7 +119,7 @@ class ImageClassifier(VisionModel, base.Classifier):
         if self._fixed_size not in (None, size := list(images.shape[2:])):
             raise InputError(
                 f"{self._published.name} takes only images of {self._fixed_size}, not {size}: "
-                "unset datamodule.image_size, and let the transforms crop to that size"
+                f"unset {Setting('image_size')}, and let the transforms crop to that size"
             )
         if self.needs_colour:
             images = images.expand(-1, 3, -1, -1)
@@ -164,7 +172,7 @@ class ImageClassifier(VisionModel, base.Classifier):
         stage, images = self.trainer.state.stage, batch[0] if isinstance(batch, Sequence) else None
         if self.image_preprocessing and stage not in self._checked and isinstance(images, Tensor):
             self._checked.add(stage)
-            warn_of_other_images(images, self.image_preprocessing, self.trainer)
+            _warn_of_other_images(images, self.image_preprocessing, self.trainer)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
 
@@ -203,3 +211,36 @@ def _origin_of(file: WeightFile, published: Any) -> dict[str, Any]:
 
 def _drop_inputs(rate: float, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return nn.functional.dropout(inputs[0], rate, layer.training)
+
+
+def _warn_of_other_images(images: Tensor, expected: Mapping[str, Any], trainer: Trainer) -> None:
+    """A DataModule of ours says what it does. Of other loaders, only the batch tells."""
+    loaders: list[Any] = []
+    used = getattr(trainer, LOADERS.get(trainer.state.stage or "", "val_dataloaders"))
+    apply_to_collection(used, DataLoader, loaders.append)
+    context = getattr(next(iter(loaders), None), "context", None)
+    stated = getattr(context, "info", {}).get("image_preprocessing")
+    given = stated or {"size": list(images.shape[2:])}
+    if found := differences(given, expected):
+        advice = "model.image_preprocessing says what they expect"
+        if stated:
+            advice = "call datamodule.follow_model(model) before you make the loaders"
+        warnings.warn(
+            f"the images differ from what the weights had: {found}; {advice}", stacklevel=2
+        )
+    if given.get("mean") is None and "mean" in expected and _is_off_scale(images, expected):
+        warnings.warn(
+            f"the images range from {images.min():.2f} to {images.max():.2f}, so they seem not "
+            f"to be normalised with the weights' mean {expected['mean']} and std {expected['std']}",
+            stacklevel=2,
+        )
+
+
+def _is_off_scale(images: Tensor, expected: Mapping[str, Any]) -> bool:
+    mean, std = (torch.tensor(expected[key], dtype=torch.float32) for key in ("mean", "std"))
+    black, white = float((-mean / std).min()), float(((1 - mean) / std).max())
+    outliers = float(((images < black - 0.1) | (images > white + 0.1)).float().mean())
+    low, high = float(images.min()), float(images.max())
+    # From 0 to 1, or from -1 to 1, where the weights had a wider range.
+    is_narrow = high <= 1.01 and (low >= -0.01 > black or low >= -1.01 and black < -1.5)
+    return outliers > MOST_OUTLIERS or is_narrow

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_collate.errors import InputError, require_count
+from lightning_collate.errors import InputError, Setting, require_count
 from lightning_collate.extras import import_transformers
 from lightning_collate.models.base import (
     WARMUP_STEPS,
@@ -16,7 +16,7 @@ from lightning_collate.models.base import (
     WeightedMean,
     warn_if_set,
 )
-from lightning_collate.training.loader import current_batch_info
+from lightning_collate.training.link import current_batch_info
 
 IGNORED = -100
 SCRATCH_LR, PRETRAINED_LR = 2e-3, 5e-5
@@ -88,9 +88,11 @@ class LanguageModel(ReferenceModel):
         if not weights:
             self._use(self._from_scratch(vocab_size, hidden_size, layers, heads), None)
             return
-        warn_if_set("hidden_size", hidden_size, HIDDEN_SIZE, "with model.weights")
-        warn_if_set("layers", layers, LAYERS, "with model.weights")
-        warn_if_set("heads", heads, HEADS, "with model.weights")
+        warn_if_set(
+            "hidden_size", hidden_size, HIDDEN_SIZE, f"with {Setting('weights', of='model')}"
+        )
+        warn_if_set("layers", layers, LAYERS, f"with {Setting('weights', of='model')}")
+        warn_if_set("heads", heads, HEADS, f"with {Setting('weights', of='model')}")
         network = _pretrained(str(weights))
         self._use(network, _without_unsafe_keys(json.loads(network.config.to_json_string(False))))
 
@@ -161,7 +163,10 @@ class LanguageModel(ReferenceModel):
 
     def _from_scratch(self, vocab_size: int, hidden_size: int, layers: int, heads: int) -> Any:
         if hidden_size % (2 * heads):
-            raise InputError(f"model.hidden_size must be a multiple of twice the {heads} heads")
+            raise InputError(
+                f"{Setting('hidden_size', of='model')} must be a multiple of twice the {heads} "
+                "heads"
+            )
         config = import_transformers().LlamaConfig(
             vocab_size=vocab_size,
             hidden_size=hidden_size,
@@ -203,8 +208,8 @@ def _pretrained(weights: str) -> Any:
         )
     except Exception as error:  # the hub, the files and the library each have their own
         raise InputError(
-            f"model.weights={weights} could not be loaded as a causal model's folder or hub name: "
-            f"{' '.join(str(error).split())[:300]}"
+            f"{Setting('weights', weights, of='model')} could not be loaded as a causal model's "
+            f"folder or hub name: {' '.join(str(error).split())[:300]}"
         ) from error
 
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from sacrebleu import BLEU, CHRF
 from torch import Tensor, nn
 
-from lightning_collate.core.sequences import Seq2SeqRows
 from lightning_collate.core.ranks import from_all_ranks
+from lightning_collate.core.sequences import Seq2SeqRows
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base
 from lightning_collate.models.attention_gru import AttentionGRU

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_collate.core.sequences import Seq2SeqRows
 from lightning_collate.core.rows import segment_mask
+from lightning_collate.core.sequences import Seq2SeqRows
 from lightning_collate.errors import InputError
 
 

@@ -1,7 +1,9 @@
 """What the image models share: a pretrained start, a slower backbone, and the export."""
 
+import copy
 import inspect
 import json
+import logging
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
+from lightning_collate.extras import import_extra
 from lightning_collate.models import networks
 from lightning_collate.models.base import ReferenceModel
 
@@ -47,17 +50,21 @@ class VisionModel(ReferenceModel):
     def set_up_backbone(self, freeze_backbone: bool, backbone_lr: float | None) -> None:
         if not isinstance(freeze_backbone, bool):
             raise InputError(
-                f"model.freeze_backbone must be true or false, not {freeze_backbone!r}"
+                f"{Setting('freeze_backbone', of='model')} must be true or false, not "
+                f"{freeze_backbone!r}"
             )
         if backbone_lr is not None and not (
             isinstance(backbone_lr, int | float) and backbone_lr > 0
         ):
             raise InputError(
-                f"model.backbone_lr must be a number above 0, not {backbone_lr!r}; "
-                "model.freeze_backbone=true stops the backbone from training"
+                f"{Setting('backbone_lr', of='model')} must be a number above 0, not "
+                f"{backbone_lr!r}; {Setting('freeze_backbone', True, of='model')} stops the "
+                "backbone from training"
             )
         if freeze_backbone and backbone_lr is not None:
-            raise InputError("a frozen backbone has no rate: unset model.backbone_lr")
+            raise InputError(
+                f"a frozen backbone has no rate: unset {Setting('backbone_lr', of='model')}"
+            )
         self.freeze_backbone, self.backbone_lr = freeze_backbone, backbone_lr
 
     def finish_network(self, keep_statistics: bool = False) -> None:
@@ -83,7 +90,10 @@ class VisionModel(ReferenceModel):
 
     def warn_of_frozen_noise(self) -> None:
         if self.freeze_backbone:
-            warnings.warn("the frozen backbone has random weights: set model.weights", stacklevel=3)
+            warnings.warn(
+                f"the frozen backbone has random weights: set {Setting('weights', of='model')}",
+                stacklevel=3,
+            )
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups = super().parameter_groups()
@@ -145,8 +155,9 @@ class VisionModel(ReferenceModel):
 
 def refuse_weights(architecture: str, weights: str) -> None:
     raise InputError(
-        f"model.weights={weights} is no file, and {architecture} has no published weights: "
-        "set model.architecture to a torchvision or timm model"
+        f"{Setting('weights', weights, of='model')} is no file, and {architecture} has no "
+        f"published weights: set {Setting('architecture', of='model')} to a torchvision or timm "
+        "model"
     )
 
 
@@ -161,3 +172,38 @@ def _keep_frozen_statistics(network: nn.Module, inputs: Any) -> None:
     for module in network.modules():
         if isinstance(module, BATCH_NORMS):
             module.training &= any(p.requires_grad for p in module.parameters())
+
+
+def write_onnx(model: nn.Module, shape: tuple[int, ...], path: Path) -> None:
+    """The file takes `images`, any number of this `shape`, and gives `logits`."""
+    needed_by = f"weights.pt is written, but {path.name}"
+    *_, runtime = (import_extra(name, "onnx", needed_by) for name in ("onnxscript", "onnxruntime"))
+    model = copy.deepcopy(model).cpu().float().eval()
+    images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
+    exporter = logging.getLogger("torch.onnx")
+    level = exporter.level
+    exporter.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                model,
+                (images[:2],),
+                path,
+                input_names=["images"],
+                output_names=["logits"],
+                dynamic_shapes=({0: "batch"},),
+                external_data=False,
+                verbose=False,
+            )
+        session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        [logits] = session.run(None, {"images": images.numpy()})
+        with torch.no_grad():
+            expected = model(images)
+        tolerance = 1e-3 * max(1, float(expected.abs().max()))
+        torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=0, atol=tolerance)
+    except Exception as error:  # the exporter and the runtime each have many kinds
+        path.unlink(missing_ok=True)
+        reason = " ".join(str(error.__cause__ or error).split()[:60])
+        raise InputError(f"{needed_by} could not be: {reason}") from error
+    finally:
+        exporter.setLevel(level)

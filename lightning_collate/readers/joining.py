@@ -95,7 +95,7 @@ def open_guarded(open_one: Opener[Item], path: Path) -> Source[Item]:
         if source.format == "records" and path.is_dir() and layout.walk(path) != source.files:
             raise changed(path)  # A task's own generator may have read a file that has been added.
 
-    guards = [partial(require_unchanged, stamps), require_same_listing]
+    guards: list[Any] = [partial(require_unchanged, stamps), require_same_listing]
     return replace(source, guards=[*source.guards, *guards])
 
 

@@ -9,10 +9,9 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from lightning_collate.core.arrays import as_tensor, is_array
-from lightning_collate.core.kernels import chain_rows
-from lightning_collate.core.kernels import Chained
-from lightning_collate.core.kernels import ColumnBatch as Columns
 from lightning_collate.core.errors import Field
+from lightning_collate.core.kernels import Chained, chain_rows
+from lightning_collate.core.kernels import ColumnBatch as Columns
 from lightning_collate.errors import InputError
 
 

@@ -23,8 +23,8 @@ from lightning_collate.loading.seeding import derive_seed, seed_globals
 from lightning_collate.training import checkpoint_files
 from lightning_collate.training import lightning_internals as internals
 from lightning_collate.training.checkpoint_files import WholeCheckpointIO, on_first_rank
+from lightning_collate.training.link import shard_of
 from lightning_collate.training.monitor import Monitor, mode_of
-from lightning_collate.training.shards import shard_of
 from lightning_collate.training.stopping import StopSignals
 
 log = logging.getLogger(__name__)

@@ -26,14 +26,6 @@ DIGESTS = "digests.json"
 LOCK = ".checkpoints.lock"
 SECONDS_FOR_A_KILLED_RUN = 1  # Its ranks may take a moment to end.
 
-# TEMPORARY
-Location, located, copy_whole, remove = Any, files.as_path, files.copy_whole, files.remove
-
-
-def write_whole(path: AnyPath, write: Callable[[IO[bytes]], Any]) -> None:  # TEMPORARY
-    with files.write_whole(path) as file:
-        write(file)
-
 
 def lock_folder(folder: AnyPath) -> files.Lock:
     """Makes the folder and locks it. It is refused if a live run has it."""
@@ -137,7 +129,7 @@ def read_plain_values(path: AnyPath) -> dict[str, Any] | None:
         return None
 
 
-class _Skipped:
+class _Unread:
     """Stands in for each tensor and object."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -148,7 +140,7 @@ class _Skipped:
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _Skipped
+        return _Unread
 
     def persistent_load(self, _: Any) -> None:
         return None

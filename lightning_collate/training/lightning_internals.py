@@ -1,17 +1,22 @@
 """All use of Lightning's private and undocumented API. tests/test_internals.py pins each."""
 
+from __future__ import annotations
+
 import re
 import signal
 import weakref
 from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
-
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_collate.loading.callers import calling_frames, main_thread_frames
+from lightning_collate.migrations import migrate_loader_state
+
+if (
+    TYPE_CHECKING
+):  # A loader in a loop of the user's must not import Lightning, which takes seconds.
+    from lightning.pytorch import Trainer
 
 LIGHTNING = r"(?:lightning\.pytorch|pytorch_lightning)\."
 LOOPS_AND_HOOKS = re.compile(LIGHTNING + r"(loops\.(?!fetchers|utilities)|trainer\.call$)")
@@ -68,7 +73,9 @@ def datamodule_awaiting_batch() -> Any:
     if caller is None or not caller.is_loop:
         return None
     # Without a length Lightning reads ahead, and it joins the batches of several training loaders.
-    fetcher = (caller.trainer.fit_loop if caller.is_training else caller.loop)._data_fetcher
+    fetcher: Any = (caller.trainer.fit_loop if caller.is_training else caller.loop)._data_fetcher
+    if fetcher is None:  # The loop is only trying a generator of the user's.
+        return None
     combined = fetcher.combined_loader
     is_alone = combined._mode == "sequential" or combined.iterables is combined.flattened[0]
     if not is_alone or fetcher.length is None:
@@ -209,23 +216,8 @@ def saved_loader_state(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
     found = [state for each, state in zip(loaders, states, strict=False) if each is loader]
     if not found or "position" not in found[0]:
         return None
-    if "batch" in found[0] or not found[0]["position"]["done"]:
-        return found[0]
-    return found[0] | {"position": _first_releases_position(trainer, found[0]["position"])}
-
-
-def _first_releases_position(trainer: Trainer, saved: dict[str, Any]) -> dict[str, Any]:
-    """It counted a batch once it was fetched, and each cycle of a short loader as an epoch."""
-    epochs, ready, trained, has_ended = _resumed_counters(trainer)
-    if has_ended:
-        return {"epoch": epochs["started"], "done": []}
-    *earlier, (ranks, steps) = saved["done"]
-    if len(combined_loader(trainer).flattened) == 1:
-        epoch, steps = saved["epoch"], steps - (ready - trained)
-    else:  # this also holds once the first loader has restated the counters
-        epoch = epochs["started"] - 1 if trained else epochs["processed"]
-        earlier, steps = [], trained
-    return {"epoch": epoch, "done": [*earlier, [ranks, steps]] if steps else earlier}
+    is_alone = len(combined_loader(trainer).flattened) == 1
+    return migrate_loader_state(found[0], is_alone, *_resumed_counters(trainer))
 
 
 def _resumed_counters(trainer: Trainer) -> tuple[dict[str, int], int, int, bool]:
@@ -307,6 +299,8 @@ def take_sigterm(trainer: Trainer) -> bool:
 
 def slurm_requeuer(trainer: Trainer) -> dict[int, Any]:
     """The signal on which this Trainer saves `hpc_ckpt_N.ckpt` and requeues, and its handler."""
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
     cluster = trainer._accelerator_connector.cluster_environment
     if not (
         isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal
@@ -339,6 +333,20 @@ def _reload_at_epoch_start(trainer: Trainer) -> None:
 def loaded_checkpoint(trainer: Trainer | None) -> dict[str, Any]:
     """The checkpoint that the Trainer is loading. It is empty at any other time."""
     return trainer._checkpoint_connector._loaded_checkpoint if trainer else {}
+
+
+def checkpoint_for_cli() -> dict[str, Any]:
+    """The checkpoint to evaluate, while LightningCLI makes its classes. It is empty otherwise."""
+    from lightning.fabric.utilities.cloud_io import _load
+
+    for _, frame in calling_frames():
+        if frame.f_code.co_qualname == "LightningCLI.instantiate_classes":
+            cli = frame.f_locals["self"]
+            is_evaluating = cli.subcommand in ("validate", "test", "predict")
+            path = cli.config[cli.subcommand].get("ckpt_path") if is_evaluating else None
+            if path and path not in ("best", "last"):
+                return _load(str(path), map_location="meta", weights_only=True)
+    return {}
 
 
 def _loops_to_load(trainer: Trainer) -> dict[str, Any]:

@@ -1,35 +1,17 @@
 """The loaders. Under a Trainer they take their shard and their position from it."""
 
-import sys
 import warnings
-import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
-from lightning_collate.loading.steps import BatchInfo
 from lightning_collate.loading.loader import ResumableLoader
 from lightning_collate.loading.plan.batch_plan import BatchPlan
-from lightning_collate.loading.steps import Step
-from lightning_collate.loading.steps import Position
-from lightning_collate.training.context import LoaderContext
-from lightning_collate.training.data_wait import timed
-from lightning_collate.training.mixture_log import log_planned_shares
-
-if TYPE_CHECKING:
-    from lightning_collate.training.lightning_internals import Caller
-    from lightning_collate.training.position import TrainingPosition
-
-_current_loaders: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-
-
-def current_batch_info(trainer: Any) -> BatchInfo | None:
-    """That of the batch which this Trainer is working on, if one of our loaders gave it."""
-    stage, loader = _current_loaders.get(trainer, (None, lambda: None))
-    return loader().batch_info if stage == trainer.state.stage and loader() is not None else None
-
-
-def note_current_loader(trainer: Any, loader: Any) -> None:
-    _current_loaders[trainer] = trainer.state.stage, weakref.ref(loader)
+from lightning_collate.loading.steps import BatchInfo, Position, Step
+from lightning_collate.training import lightning_internals as internals
+from lightning_collate.training.link import LoaderContext, TrainerLink, is_called_by_trainer
+from lightning_collate.training.loader_metrics import log_planned_shares, timed
+from lightning_collate.training.position import TrainingPosition
 
 
 class PlannedLoader(ResumableLoader):
@@ -56,9 +38,11 @@ class PlannedLoader(ResumableLoader):
     [(2, 1), (2, 3)]
     """
 
-    _in_fit: "TrainingPosition | None" = None
     _read_ahead: Any = None
-    _serves_trainer = False
+
+    @cached_property
+    def _link(self) -> TrainerLink:
+        return TrainerLink(self.plan, TrainingPosition)
 
     @property
     def batch_info(self) -> BatchInfo | None:
@@ -66,11 +50,12 @@ class PlannedLoader(ResumableLoader):
         return self._read_ahead() if self._read_ahead else super().batch_info
 
     def __len__(self) -> int:
-        self._join_trainer()  # Lightning asks for the length first, once it has all its loaders
+        # Lightning asks for the length first, once it has all its loaders.
+        self._link.join(self, self._begin_fit)
         return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        caller = self._join_trainer() or self._caller_of_thread()
+        caller = self._link.join(self, self._begin_fit) or self._caller_of_thread()
         # A loader that a module walks for itself, such as one of extra data, keeps its own count.
         if caller is None or not self._belongs_to_trainer:
             self._read_ahead = None
@@ -81,82 +66,54 @@ class PlannedLoader(ResumableLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch trained on or yielded. It is the same on every rank."""
-        state, fit = super().state_dict(), self._in_fit
-        if fit is None or fit.trainer_if_alive() is None or (self._started and not _caller()):
-            return state
-        from lightning_collate.training.lightning_internals import is_tuning
-
-        return state | fit.state_dict() | ({"is_temporary": True} if is_tuning() else {})
+        is_own_pass = self._started and not internals.calling_trainer()
+        if self._link.fit is None or is_own_pass:
+            return super().state_dict()
+        return super().state_dict() | self._link.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. A changed seed, batching or data is refused."""
-        caller = _caller()
-        if caller is None or not caller.is_loop:  # Lightning's own call comes after we have looked
+        if not is_called_by_trainer():  # Lightning's own call comes after we have looked.
             super().load_state_dict(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_in_fit", "_read_ahead", "_workers", "_iterator"))
+        return vars(self) | dict.fromkeys(("_read_ahead", "_workers", "_iterator"))
 
     @property
     def _belongs_to_trainer(self) -> bool:
-        return self._serves_trainer
+        return self._link.serves_trainer
 
-    def _join_trainer(self) -> "Caller | None":
-        caller = _caller()
-        if caller is None:
-            return None
-        from lightning_collate.training import lightning_internals, position, shards
+    def _begin_fit(self, fit: TrainingPosition, state: dict[str, Any] | None) -> None:
+        self._started = False
+        if sum(each is self for each in internals.combined_loader(fit.trainer).flattened) > 1:
+            message = "a loader that is listed twice does not resume exactly: make two"
+            warnings.warn(message, stacklevel=1)
+        if state:
+            fit.resume(state, self._require_same)
 
-        if not self.plan.follow(shards.shard_of(caller.trainer)) and caller.is_loop:
-            shards.check_stated_shard(self.plan, caller.trainer)
-        self._serves_trainer |= caller.is_loop
-        if self.plan.num_replicas > 1:
-            lightning_internals.weigh_logs_exactly(caller.trainer)
-        # Lightning tries `iter` before it has its loaders, and a wrapper may pass that on.
-        if (combined := lightning_internals.combined_loader(caller.trainer)) is None:
-            return caller
-        is_new = self._in_fit is None or not self._in_fit.is_current(caller.trainer)
-        if caller.is_training and is_new:
-            self._in_fit = position.TrainingPosition(self.plan, caller.trainer)
-            self._started = False
-            if sum(each is self for each in combined.flattened) > 1:
-                message = "a loader that is listed twice does not resume exactly: make two"
-                warnings.warn(message, stacklevel=1)
-            state = self._state_to_resume(caller.trainer)
-            if state and not state.get("is_temporary"):
-                self._in_fit.resume(state, self._require_same)
-        return caller
-
-    def _caller_of_thread(self) -> "Caller | None":
+    def _caller_of_thread(self) -> internals.Caller | None:
         """The stack of a wrapper's prefetching thread does not show whom it reads for."""
-        trainer = self._in_fit.trainer_if_alive() if self._in_fit else None
-        if trainer is None or (trainer.state.status, trainer.state.fn) != ("running", "fit"):
-            if self.plan.training and _is_beside_fit():
-                warnings.warn(
-                    "a thread reads this loader unseen by the Trainer, so it will not resume where "
-                    "it stopped: give its wrapper a __len__ that returns len(loader)",
-                    stacklevel=1,
-                )
-            return None
-        from lightning_collate.training.lightning_internals import Caller
-
-        return Caller(trainer, trainer.fit_loop)
-
-    def _state_to_resume(self, trainer: Any) -> dict[str, Any] | None:
-        from lightning_collate.training.lightning_internals import saved_loader_state
-
-        return saved_loader_state(trainer, self)
+        trainer = self._link.fit.trainer if self._link.fit else None
+        if trainer is not None and (trainer.state.status, trainer.state.fn) == ("running", "fit"):
+            return internals.Caller(trainer, trainer.fit_loop)
+        if self.plan.training and internals.is_main_thread_fitting():
+            warnings.warn(
+                "a thread reads this loader unseen by the Trainer, so it will not resume where "
+                "it stopped: give its wrapper a __len__ that returns len(loader)",
+                stacklevel=1,
+            )
+        return None
 
     def _pass_in_a_hook(self, position: Position) -> Iterator[Any]:
         # If the Trainer uses this loader, its pass may be under way, with the workers and the info.
-        steps, is_free = self.plan.steps(position), not self._serves_trainer
+        steps, is_free = self.plan.steps(position), not self._link.serves_trainer
         for step, batch in zip(steps, self._batches(steps, in_workers=is_free), strict=True):
             self._info = BatchInfo(step) if is_free else self._info
             yield batch
 
-    def _trainers_pass(self, caller: "Caller") -> Iterator[Any]:
+    def _trainers_pass(self, caller: internals.Caller) -> Iterator[Any]:
         # A generator: Lightning calls `iter` before it has settled the epoch.
-        fit = self._in_fit if caller.is_training else None
+        fit = self._link.position if caller.is_training else None
         if fit is not None:
             steps = fit.next_steps()
         else:
@@ -164,13 +121,12 @@ class PlannedLoader(ResumableLoader):
             steps = [(step, BatchInfo(step)) for step in plain]
         self._record_indices()
         self._read_ahead = fit and caller.item_in_use(fit.recent)
-        trainer, stage = weakref.ref(caller.trainer), caller.trainer.state.stage
         del caller  # the Trainer holds this generator
         for (_, info), batch in zip(steps, self._batches([s for s, _ in steps]), strict=True):
             if fit is not None:
                 fit.recent.append((fit.next_batch, info))
                 fit.next_batch += 1
-            _current_loaders[trainer()] = stage, weakref.ref(self)
+            self._link.note_batch(self)
             self._on_batch(batch, info)
             yield batch
 
@@ -183,6 +139,7 @@ class DataModuleLoader(PlannedLoader):
     ) -> None:
         super().__init__(dataset, plan, **options)
         self.context = context
+        self._link.handover = context.handover
 
     def state_dict(self) -> dict[str, Any]:
         data = {"data": self.context.data_identity} if self.plan.training else {}
@@ -198,37 +155,7 @@ class DataModuleLoader(PlannedLoader):
             return saved, now
         return state["data"] | saved, self.context.data_identity | now
 
-    def _state_to_resume(self, trainer: Any) -> dict[str, Any] | None:
-        from lightning_collate.training.lightning_internals import is_resuming
-
-        own = super()._state_to_resume(trainer)
-        kept = self.context.handover.take(self)
-        kept = kept if is_resuming(trainer) else None
-        # A wrapper hides our own state from Lightning, and older checkpoints have it only there.
-        return own if own and "batch" in own else kept or own
-
     def _on_batch(self, batch: Any, info: BatchInfo) -> None:
         super()._on_batch(batch, info)
-        log_planned_shares(self._in_fit and self._in_fit.trainer_if_alive(), self)
+        log_planned_shares(self._link.trainer, self)
         self.context.on_batch(self, batch)
-
-
-def _caller() -> "Caller | None":
-    if not _is_lightning_imported():
-        return None
-    from lightning_collate.training.lightning_internals import calling_trainer
-
-    return calling_trainer()
-
-
-def _is_beside_fit() -> bool:
-    if not _is_lightning_imported():
-        return False
-    from lightning_collate.training.lightning_internals import is_main_thread_fitting
-
-    return is_main_thread_fitting()
-
-
-def _is_lightning_imported() -> bool:
-    """Importing it takes seconds, and without it there is no Trainer."""
-    return "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules

@@ -12,10 +12,6 @@ from lightning_collate.training.lightning_internals import logged_now
 LOWER_IS_BETTER = ("loss", "error", "mae", "mse", "rmse", "wer", "cer", "perplexity")
 HIGHER_IS_BETTER = ("accuracy", "acc", "f1", "precision", "recall", "auroc", "bleu", "map")
 MODES = dict.fromkeys(LOWER_IS_BETTER, "min") | dict.fromkeys(HIGHER_IS_BETTER, "max")
-# TEMPORARY
-MODES |= dict.fromkeys(
-    ("micro_f1", "macro_f1", "chrf", "map_50", "mask_map", "keypoint_map"), "max"
-)
 SPLIT = r"train|training|val|valid|validation|dev|eval|test"
 
 

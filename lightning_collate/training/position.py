@@ -5,25 +5,25 @@ can save a checkpoint: some replay an epoch, some skip one. So each loader saves
 on a resume sets the counters to match.
 """
 
+from __future__ import annotations
+
 import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Trainer
+import torch
 
 from lightning_collate.errors import InputError
-from lightning_collate.loading.steps import BatchInfo
-from lightning_collate.loading.steps import loss_scale
 from lightning_collate.loading.plan.batch_plan import BatchPlan
-from lightning_collate.loading.steps import Step
-from lightning_collate.loading.steps import Position
+from lightning_collate.loading.steps import BatchInfo, Position, Step, loss_scale
 from lightning_collate.training import lightning_internals as internals
-from lightning_collate.training import schedulers
-from lightning_collate.training.shards import require_same_plan_on_all_ranks
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 State = dict[str, Any]
 # A short loader beside a long one starts again within an epoch, under another epoch's plan.
@@ -102,7 +102,7 @@ class TrainingPosition:
 
     def state_dict(self) -> State:
         """The first batch that has not been trained on, and what the schedulers wait for."""
-        monitored = self._monitored | schedulers.monitored(self.trainer)
+        monitored = self._monitored | _monitored(self.trainer)
         is_between = internals.is_between_batches(self.trainer)
         return self._place() | {"monitored": monitored, "is_between_batches": is_between}
 
@@ -114,7 +114,7 @@ class TrainingPosition:
         at_end = batches.is_last_batch or done >= trainer.num_training_batches
         if at_end and done == batches.current.ready > 0:
             if internals.is_ending_epoch(trainer, self._start.epoch):
-                extra = {"plateau_scores": schedulers.plateau_scores(trainer)}
+                extra = {"plateau_scores": _plateau_scores(trainer)}
             return {"position": Position(self._start.epoch + 1).as_state(), "batch": 0} | extra
         # Gradients that are still accumulating are in no checkpoint, so their batches come again.
         batch = max(done - done % trainer.accumulate_grad_batches, self._first_batch)
@@ -129,7 +129,7 @@ class TrainingPosition:
     def _begin_epoch(self) -> None:
         trainer = self.trainer
         if not self._is_checked and trainer.world_size > 1 and self.plan.num_replicas > 1:
-            require_same_plan_on_all_ranks(self.plan, trainer)
+            _require_same_plan_on_all_ranks(self.plan, trainer)
         if not self._is_resumed:  # after a checkpoint with no state of ours, it is mid-epoch too
             batch = internals.batches_begun(trainer)
             if not batch and internals.reads_ahead(trainer):
@@ -138,7 +138,7 @@ class TrainingPosition:
             self._start_at(epoch.after(self.plan.num_replicas, batch), batch)
         self._step_plateau_schedulers()
         if self._start.done:
-            schedulers.restore_epoch_start(trainer)
+            _restore_epoch_start(trainer)
         internals.finish_restarting(trainer)
         self._is_resumed, self._has_begun, self._is_checked = False, True, True
 
@@ -158,9 +158,9 @@ class TrainingPosition:
             )
 
     def _step_plateau_schedulers(self) -> None:
-        schedulers.restore_monitored(self.trainer, self._monitored)
+        _restore_monitored(self.trainer, self._monitored)
         scores, self._plateau_scores = self._plateau_scores, {}
-        schedulers.step_plateau_schedulers(self.trainer, scores)
+        _step_plateau_schedulers(self.trainer, scores)
 
     def _batch_number(self, position: Position, state: State) -> int | None:
         """The Trainer's number for the batch at `position`; `None` if the epoch has no more."""
@@ -213,3 +213,73 @@ class TrainingPosition:
         window = [step for number in numbers for step in self._steps_from(number, count=1)]
         [step] = self._steps_from(batch, count=1)
         return loss_scale(step, window, self.plan.num_replicas, size)
+
+
+class StreamPosition(TrainingPosition):
+    """A stream's ranks never change, so its batches keep their numbers."""
+
+    def _batch_number(self, position: Position, state: State) -> int | None:
+        batch = state.get("batch", sum(run.steps for run in position.done))
+        plan: Any = self.plan
+        limit = self.trainer.limit_train_batches if plan.steps_per_epoch is None else None
+        if not self._is_alone or isinstance(limit, float):
+            return batch
+        limit = limit or internals.batch_limit(self.trainer, range(plan.steps_per_epoch))
+        return batch if batch < limit else None
+
+
+def _require_same_plan_on_all_ranks(plan: BatchPlan, trainer: Trainer) -> None:
+    own = plan.identity
+    first = trainer.strategy.broadcast(own)
+    differences = [name for name in own | first if own.get(name) != first.get(name)]
+    if trainer.strategy.reduce_boolean_decision(bool(differences), all=False):
+        raise InputError(
+            f"ranks differ in {', '.join(differences) or 'their plan'}, so their batches would "
+            "overlap: give every rank the same seed and the whole data set"
+        )
+
+
+# What Lightning forgets of its schedulers when a run is resumed.
+
+
+def _plateau_scores(trainer: Trainer) -> dict[str, float]:
+    """What the plateau schedulers will be told when this epoch ends, by their number.
+
+    Lightning steps them after the hooks that save a checkpoint, and saves no scores.
+    """
+    return {
+        str(number): float(trainer.callback_metrics[config.monitor])
+        for number, config in enumerate(trainer.lr_scheduler_configs)
+        if config.reduce_on_plateau
+        and config.interval == "epoch"
+        and (trainer.current_epoch + 1) % config.frequency == 0
+        and config.monitor in trainer.callback_metrics
+        and trainer.lightning_module.automatic_optimization
+    }
+
+
+def _monitored(trainer: Trainer) -> dict[str, float]:
+    """The latest scores that plateau schedulers read, perhaps before they are logged again."""
+    names = [config.monitor for config in trainer.lr_scheduler_configs if config.monitor]
+    logged = trainer.callback_metrics if names else {}
+    return {name: float(logged[name]) for name in names if name in logged}
+
+
+def _restore_monitored(trainer: Trainer, scores: dict[str, float]) -> None:
+    for name, score in scores.items():
+        trainer.callback_metrics.setdefault(name, torch.tensor(score))
+
+
+def _step_plateau_schedulers(trainer: Trainer, scores: dict[str, float]) -> None:
+    for number, score in scores.items():
+        scheduler = trainer.lr_scheduler_configs[int(number)].scheduler
+        trainer.lightning_module.lr_scheduler_step(scheduler, score)
+
+
+def _restore_epoch_start(trainer: Trainer) -> None:
+    """These callbacks act when an epoch starts, which a resumed epoch does not do again."""
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
+            callback.on_train_epoch_start(trainer, trainer.lightning_module)

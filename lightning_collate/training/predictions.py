@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError
-from lightning_collate.training.loader import current_batch_info
+from lightning_collate.training.link import current_batch_info
 
 
 class GatherPredictions(Callback):

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-
 PREEMPTED = 128 + signal.SIGTERM
 INTERRUPTED = 128 + signal.SIGINT
 SECONDS_FOR_SUBMITIT = 5  # It announces a pre-emption with SIGTERM, and its own signal follows.
@@ -63,26 +61,12 @@ class StopSignals:
         self.received.add(number)
 
 
-class ExitOnSigterm(Callback):  # TEMPORARY
-    """Outside training there is nothing to save, and Lightning's handler would go on or hang."""
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" and not _submitit_requeuer():
-            _handle(signal.SIGTERM, _exit_preempted)
-
-    on_test_start = on_predict_start = on_validation_start
-
-
 def _submitit_requeuer() -> dict[int, Handler]:
     if "SUBMITIT_EXECUTOR" not in os.environ:
         return {}
     number = getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"), None)
     handler = number and signal.getsignal(number)
     return {number: handler} if number and callable(handler) else {}
-
-
-def _exit_preempted(*_: Any) -> None:
-    raise SystemExit(PREEMPTED)
 
 
 def _handle(number: int, handler: Any) -> Any:

@@ -10,7 +10,7 @@ from readers.reading import write
 from tasks import SMALL
 
 import lightning_collate as lc
-from lightning_collate.app.spreadsheets import write_csv
+from lightning_collate.app.file_formats import write_csv
 
 RNN = [*SMALL["rnn"], "logger=none", "trainer.max_epochs=1"]
 

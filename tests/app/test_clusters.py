@@ -76,16 +76,14 @@ def test_a_preempted_submitit_job_is_requeued_and_continues_exactly(whole, tmp_p
     )
 
 
-def test_only_the_same_job_with_the_same_config_counts_as_requeued(tmp_path, monkeypatch):
-    config = {"output_dir": tmp_path, "seed": 0}
+def test_only_a_later_attempt_of_the_same_job_counts_as_requeued(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "1")
-    cluster.note_job(tmp_path, config)
-    assert not cluster.was_requeued(tmp_path, config)
+    cluster.record_scheduler_job(tmp_path)
+    assert not cluster.was_requeued(tmp_path, tmp_path)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert cluster.was_requeued(tmp_path, config)
-    assert not cluster.was_requeued(tmp_path, config | {"seed": 1})
+    assert cluster.was_requeued(tmp_path, tmp_path)
     monkeypatch.setenv("SLURM_JOB_ID", "2")
-    assert not cluster.was_requeued(tmp_path, config)
+    assert not cluster.was_requeued(tmp_path, tmp_path)
 
 
 def test_under_srun_one_rank_speaks_and_a_lone_trainer_is_refused(tmp_path):
@@ -138,7 +136,8 @@ def _on_remote_storage(folder):
         _main(*run, signalled("SIGINT"))
     assert not (folder / "metrics.json").exists()
     _main(*run, "ckpt_path=last")
-    assert (UPath("memory://bucket/run.1") / "metrics.json").exists()
+    assert UPath("memory://bucket/run/earlier.1/best.ckpt").exists()
+    assert (folder / "earlier.1/metrics.json").exists()
     return lc.predict("memory://bucket/run/best.ckpt", ["some words"], accelerator="cpu")
 
 

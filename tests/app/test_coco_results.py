@@ -62,7 +62,7 @@ def test_masks_and_their_scores_equal_pycocotools_on_coco(real_data, tmp_path):
     datamodule = lc.DetectionDataModule(real_data / "coco_tiny", masks=True)
     for split in ("train", "val"):
         truth = COCO(file := real_data / f"coco_tiny/annotations/instances_{split}2017.json")
-        for number, (_, target) in zip(truth.imgs, datamodule.raw_datasets[split], strict=False):
+        for number, (_, target) in zip(truth.imgs, datamodule.splits[split].raw, strict=False):
             expected = list(map(truth.annToMask, truth.imgToAnns[number]))
             assert len(expected) == len(target["masks"])
             assert all(map(np.array_equal, expected, target["masks"]))

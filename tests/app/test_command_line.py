@@ -52,7 +52,7 @@ def _without_module(name, *arguments):
 
 
 def test_a_failed_import_gives_its_reason():
-    missing = "lightning_collate.datamodules.seq2seq.datamodule"
+    missing = "lightning_collate.datamodules.seq2seq"
     [line] = on_ranks(1, _without_module, missing, "datamodule=seq2seq").output.splitlines()
     assert f"import of {missing} halted" in line
 
@@ -111,7 +111,11 @@ def test_inspect_reports_and_draws(tmp_path, task):
     cli("mode=inspect", f"datamodule={task}", f"output_dir={tmp_path}").succeeded()
     facts = json.loads((tmp_path / "inspect.json").read_text())
     assert list(facts["samples"]) == ["train", "val", "test"] and facts["dropped"] == {}
-    assert facts["padding"] <= facts["padding_random"] / 2
+    assert (
+        facts["padding"] is None
+        if task == "mixup"
+        else facts["padding"] <= facts["padding_random"] / 2
+    )
     assert set(facts["shared_inputs"].values()) == {0}
     assert len(set(Image.open(tmp_path / "inspect.png").convert("L").tobytes())) > 50
     assert not (tmp_path / "checkpoints").exists()

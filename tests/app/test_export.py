@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import timm
 import torch
+import toys  # noqa: F401
 from PIL import Image
 from processes import ROOT, cli
+from tasks import QUICK, SMALL
 from torchvision.ops import FrozenBatchNorm2d
 
 import lightning_collate as lc
@@ -116,7 +118,7 @@ def test_each_export_gives_our_predictions_in_a_process_without_us(tmp_path):
 def test_a_first_release_classifier_says_what_to_export_without_its_data():
     stored = torch.load(STORED / "mixup.ckpt")["lightning_collate"]["schema"]
     datamodule = lc.MixUpDataModule("gone.npz")
-    datamodule.fix_schema(stored)
+    datamodule.use_schema(stored)
     steps = datamodule.image_preprocessing
     assert (steps["resize"], steps["keep_aspect"]) == (stored["size"], False)
     assert steps["mean"] == stored["mean"] and datamodule.classes == stored["classes"]
@@ -131,3 +133,21 @@ def test_a_detectors_export_says_that_its_images_were_shrunk(tmp_path):
 def test_a_model_without_the_hook_is_refused_by_name(tmp_path):
     outcome = cli("mode=export", f"ckpt_path={STORED}/rnn.ckpt", f"output_dir={tmp_path}")
     assert outcome.codes == [1] and "RNNClassifier has none" in outcome.output
+
+
+@pytest.mark.parametrize("architecture", ["small_cnn", "squeezenet1_1"])
+def test_each_kind_of_network_is_written_as_onnx(tmp_path, architecture):
+    """A timm model is exported above. The export itself compares the file's logits."""
+    datamodule = lc.MixUpDataModule(image_size=32)
+    model = lc.ImageClassifier(**datamodule.data_info, architecture=architecture)
+    assert model.export(tmp_path, datamodule)[-1].stat().st_size > 1000
+
+
+def test_a_stored_network_with_published_weights_starts_no_download(tmp_path, monkeypatch):
+    own = "+model.factory={_target_:torchvision.models.squeezenet1_1}"
+    cli(*SMALL["rnn"], *QUICK, "model._target_=toys.WithFactory", own, f"output_dir={tmp_path}")
+    checkpoint = torch.load(tmp_path / "checkpoints/best.ckpt")
+    checkpoint["lightning_collate"]["config"]["model"]["factory"]["weights"] = "DEFAULT"
+    torch.save(checkpoint, tmp_path / "a.ckpt")
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", pytest.fail)
+    assert len(lc.predict(tmp_path / "a.ckpt", ["a"], accelerator="cpu")) == 1

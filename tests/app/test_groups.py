@@ -13,8 +13,7 @@ from omegaconf import OmegaConf
 from processes import ROOT, cli
 from tasks import QUICK, SMALL
 
-from lightning_collate.app.building import build_trainer
-from lightning_collate.app.loggers import logger_configs
+from lightning_collate.app.building import build_trainer, logger_configs
 from lightning_collate.errors import InputError
 
 RNN = [*SMALL["rnn"], *QUICK[:2], "datamodule.val_fraction=0.03", "datamodule.test_fraction=0.03"]
@@ -35,7 +34,8 @@ def last(folder):
         (["trust_checkpoint=no"], "trust_checkpoint must be true or false, not 'no'"),
         (["+callbacks.es.patience=1"], "callbacks: each needs a _target_"),
         (["logger=none", "+logger.name=x"], "logger: each needs a _target_"),
-        (["callbacks=default", "callbacks.early_stopping.monitor=x"], "`x` which is not available"),
+        (["callbacks=default", "callbacks.early_stopping.monitor=x"], "that callback's mode"),
+        (["callbacks=default", "callbacks.early_stopping.monitor=mae"], "`mae` which is not"),
         (["datamodule=seq2seq", "model.architecture=gru", "model.heads=2"], "has no effect"),
     ],
 )
@@ -131,7 +131,7 @@ def test_every_logger_gets_the_scores_and_the_config_without_secrets(tmp_path, m
     run += ["+size=12", "model.hidden_size=${size}", "+hydra.help.notes=${notes}"]
     cli(*run, f"output_dir={tmp_path}").succeeded()
 
-    shown = {"api_key": "***", "url": "s3://bucket/a", "text": "${x"}
+    shown = {"api_key": "***", "url": "s3://***@bucket/a?***", "text": "${x"}
     for name in ("logs", "tensorboard"):
         logged = load_hparams_from_yaml(tmp_path / name / "version_0/hparams.yaml")
         assert logged.model.hidden_size == 12 and dict(logged.notes.items()) == shown
@@ -141,4 +141,4 @@ def test_every_logger_gets_the_scores_and_the_config_without_secrets(tmp_path, m
     assert params["model/hidden_size"] == "12" and params["notes/text"] == "${x"
     assert scores["test/loss"] == json.loads((tmp_path / "metrics.json").read_text())["test/loss"]
     [records] = [file.read_bytes() for file in tmp_path.glob("wandb/offline-run-*/*.wandb")]
-    assert b"hidden_size" in records and b"test/loss" in records and b"s3://bucket/a" in records
+    assert b"hidden_size" in records and b"test/loss" in records and b"@bucket/a" in records

@@ -59,7 +59,7 @@ def test_changed_data_or_seed_is_refused_in_one_line(tmp_path):
     cli(*run, f"datamodule.path={tmp_path}/a.csv").succeeded()
     for changes, message in [
         ([f"datamodule.path={tmp_path}/b.csv"], "the training data changed"),
-        ([f"datamodule.path={tmp_path}/a.csv", "seed=1"], "seed changed from 0 to 1"),
+        ([f"datamodule.path={tmp_path}/a.csv", "seed=1"], "seed was 0 and is now 1"),
     ]:
         refused = cli(*run, *changes)
         assert refused.codes == [1] and message in refused.output.splitlines()[-1]
@@ -92,7 +92,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole_and_a_new_run_keeps_it(t
     assert on_ranks(1, _killed_while_saving, *more).codes == [-signal.SIGKILL]
     assert (tmp_path / "checkpoints/last.ckpt").read_bytes() == before
     cli(*run, "trainer.max_epochs=1", "seed=5").succeeded()
-    assert (tmp_path / "checkpoints.1/last.ckpt").read_bytes() == before
+    assert [file.read_bytes() for file in tmp_path.glob("earlier.*/*/last.ckpt")] == [before]
 
 
 def test_sigterm_reaches_the_ranks_that_we_start(tmp_path):

@@ -1,7 +1,7 @@
 """`resume=true`, for a grid and for a single run."""
 
 import re
-import shutil
+import shlex
 import signal
 
 import pytest
@@ -10,9 +10,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 from parabola import cli, command_after, csv_rows, write_configs
 
-from lightning_collate.app.commands import text_override
-from lightning_collate.app.identity import changes_between, identity_of
-from lightning_collate.app.sweeps.records import Job, write_job
+from lightning_collate.app.identity import Use, changes, identity_of
+from lightning_collate.app.overrides import override
+from lightning_collate.app.sweeps.jobs import Job, write_job
 
 
 @pytest.fixture
@@ -63,16 +63,12 @@ def test_a_job_is_known_by_its_config_and_its_data(tmp_path, steps):
     rows = csv_rows(tmp_path / "run/sweep.csv")
     assert [(r["job"], r["model.lr"]) for r in rows] == [("1", "0.2"), ("0", "0.1"), ("2", "0.05")]
 
-    # Without resume, job 0 is another. It fails before it has moved the old checkpoints aside.
-    mistyped = [*run, "model.lr=0.3", "+model.unknown=1"]
-    assert cli(*mistyped).codes == [1]
-    shutil.rmtree(tmp_path / "run/1")
-    cli(*run, "model.lr=0.1", "resume=true").succeeded()
-    assert steps() == ["1 0", "1 1"]
-
     data.write_text("2")
-    refused = cli(*run, "model.lr=0.4,0.1", "resume=true")
-    assert refused.codes == [1] and "changed since job 1 was trained" in refused.output
+    refused = cli(*run, "model.lr=0.4,0.2", "resume=true")
+    assert (
+        refused.codes == [1]
+        and "cannot resume job 1: the file at datamodule.path changed" in refused.output
+    )
     assert steps() == []
 
 
@@ -84,8 +80,10 @@ def test_a_sweep_that_started_over_takes_nothing_of_the_one_before(tmp_path, ste
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT_ONCE", "1")
         again = command_after("To continue it:", cli(*run).output)
-    assert "1 finished job(s) there are older" in cli(*again).succeeded().output
-    assert steps() == ["0 0", "0 1", "2 0", "2 1"]
+    cli(*again).succeeded()
+    assert steps() == ["0 0", "0 1", "1 0", "1 1"]
+    kept = {"sweep.csv", "multirun.yaml", "0/metrics.json", "1/checkpoints/best.ckpt"}
+    assert all((tmp_path / "run/earlier.1" / name).exists() for name in kept)
 
     monkeypatch.setenv("STOP_AT_ONCE", "1")  # while the finished jobs' data is checked
     stopped = cli(*again)
@@ -93,7 +91,7 @@ def test_a_sweep_that_started_over_takes_nothing_of_the_one_before(tmp_path, ste
 
 
 @pytest.mark.parametrize("sweep", [[], ["-m"]])
-def test_changed_code_or_model_files_give_a_warning(tmp_path, steps, sweep):
+def test_changed_code_or_model_files_are_refused_with_a_way_on(tmp_path, steps, sweep):
     run = [*sweep, *write_configs(tmp_path), "trainer.max_epochs=1", f"output_dir={tmp_path}/run"]
     run += ["model._target_=edited.Child", f"model.fault={tmp_path}/table", "resume=true"]
     files = {
@@ -104,13 +102,17 @@ def test_changed_code_or_model_files_give_a_warning(tmp_path, steps, sweep):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     cli(*run).succeeded()
-    assert steps() and "has changed" not in cli(*run).succeeded().output
+    assert steps()
+    cli(*run).succeeded()
 
     for name in ("edited_base.py", "table"):
         (tmp_path / name).write_text(files[name] + "# more")
-    output = cli(*run).succeeded().output
-    changed = re.findall("Warning: (.*) has changed", output)
-    assert changed == ["the code of edited_base", "the file at model.fault"] and steps() == []
+    refused = cli(*run)
+    assert refused.codes == [1]
+    assert "the code of edited_base changed; the file at model.fault changed" in refused.output
+    [allowing] = shlex.split(re.findall("`(.*)`", refused.output)[-1])
+    cli(*run, allowing).succeeded()
+    assert steps() == []
 
 
 def test_one_batch_is_not_all_batches_and_null_is_not_unset(monkeypatch):
@@ -118,8 +120,9 @@ def test_one_batch_is_not_all_batches_and_null_is_not_unset(monkeypatch):
     monkeypatch.setattr(HydraConfig, "get", lambda: hydra)
     then = {"ckpt_path": None, "limit": 1, "model": {"dropout": 0}}
     now = {"ckpt_path": "last", "limit": 1.0, "model": {"dropout": 0.0, "norm": None}}
-    changes = changes_between(*(identity_of(OmegaConf.create(each)) for each in (then, now)))
-    assert list(changes.values()) == [
+    defaults = {"output_dir": "", "ckpt_path": None}
+    both = (identity_of(OmegaConf.create(defaults | each)) for each in (then, now))
+    assert [change.text for change in changes(*both, Use.SAME_JOB)] == [
         "limit was 1 and is now 1.0",
         "model.norm was unset and is now null",
     ]
@@ -147,5 +150,5 @@ def test_a_single_run_continues_ends_and_goes_on_for_longer(tmp_path, steps, mon
     "text", ["runs/a", "3", "null", "a b,c", 'it\'s "x"', "${x}", "é\\", "a=b"]
 )
 def test_a_printed_folder_is_read_back_as_it_is(text):
-    value = OverridesParser.create().parse_override(text_override("key", text)).value()
+    value = OverridesParser.create().parse_override(override("key", text)).value()
     assert OmegaConf.create({"key": getattr(value, "text", value)}).key == text

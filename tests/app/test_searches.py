@@ -6,10 +6,8 @@ import optuna
 import pytest
 import yaml
 from omegaconf import OmegaConf
-from parabola import Parabola, cli, command_after, csv_rows, write_configs
-from torchmetrics import MeanSquaredError
+from parabola import cli, command_after, csv_rows, write_configs
 
-from lightning_collate.app import monitoring
 from lightning_collate.app.sweeps.space import Space
 
 
@@ -107,30 +105,3 @@ def test_a_poor_trial_is_pruned(search, tmp_path):
     ends = [(t.state.name, len(t.intermediate_values)) for t in trials_in(tmp_path / "run")]
     assert ends == [("COMPLETE", 2), ("PRUNED", 1)]
     assert [row["status"] for row in csv_rows(tmp_path / "run/sweep.csv")] == ["finished", "pruned"]
-
-
-@pytest.mark.parametrize(
-    ("attributes", "checkpoint", "mode"),
-    [
-        ({"monitor": "val/perplexity"}, {}, "min"),
-        ({"monitor": "val/negative_log_likelihood"}, {}, "min"),
-        ({"monitor": "val/neg_mean_squared_error"}, {}, "max"),
-        ({"monitor": "val/fpr_at_95_recall"}, {}, "min"),
-        ({"monitor": "val/recall_at_fpr"}, {}, "max"),
-        ({"monitor": "val/gloss_accuracy"}, {}, "max"),
-        ({"monitor": "val/GLoss"}, {}, "min"),
-        ({"monitor": "val/logloss_iou"}, {}, "min"),
-        ({"monitor": "val/top5_accuracy"}, {}, "max"),
-        ({"monitor": "val/gap", "monitor_mode": "min"}, {}, "min"),
-        ({"monitor": "val/gap", "val_gap": MeanSquaredError()}, {}, "min"),
-        ({"monitor_mode": "min"}, {"monitor": "val/f1"}, "max"),
-        ({}, {"mode": "max"}, "max"),
-    ],
-)
-def test_the_direction_comes_from_the_score(attributes, checkpoint, mode):
-    model = Parabola(0.1, None)
-    for name, value in attributes.items():
-        setattr(model, name, value)
-    config = {"checkpoint": {"monitor": None, "mode": None} | checkpoint}
-    config["job"] = {"in_sweep": False, "trial": None}
-    assert monitoring.monitored_score(config, model)[1] == mode

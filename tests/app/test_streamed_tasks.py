@@ -49,7 +49,7 @@ def test_two_ranks_on_s3_stopped_by_sigterm_end_with_the_unbroken_runs_weights(t
     assert (stopped["global_step"], broken["global_step"]) == (10, 14)
     torch.testing.assert_close(whole["state_dict"], broken["state_dict"], rtol=0, atol=0)
     assert read(tmp_path / "whole/metrics.json") == read(tmp_path / "broken/metrics.json")
-    assert not [file for file in (tmp_path / "cache").rglob("*") if file.is_file()]
+    assert [folder.name for folder in (tmp_path / "cache").iterdir()] == ["named"]  # and no data
     assert shown.count("checks cannot run") == 1 and "row(s) left out, as their input" in shown
     shares = [[s for s in out.splitlines() if "Mixture:" in s][-1] for out in (shown, resumed)]
     assert shares[0] == shares[1]
@@ -68,4 +68,6 @@ def test_a_streamed_classifier_is_inspected_trained_for_one_pass_tested_and_pred
     assert read(tmp_path / "t/metrics.json") == pytest.approx(read(tmp_path / "metrics.json"))
     assert lc.predict(best, ["1+1?"], accelerator="cpu")[0] in "ab"
     (tmp_path / "a.jsonl").write_bytes(lines(ROWS + ROWS[-1:]))  # beyond the head
-    assert "cannot resume: the shards of the train split" in cli(*run, "resume=true").output
+    assert (
+        "cannot continue this run: the shards of the train split" in cli(*run, "resume=true").output
+    )

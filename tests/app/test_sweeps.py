@@ -18,10 +18,9 @@ from processes import on_ranks
 from tasks import QUICK, SMALL
 
 from lightning_collate.app import launching
-from lightning_collate.app.sweeps.picture import _draw_option
-from lightning_collate.app.sweeps.records import FAILED, FINISHED, Job
-from lightning_collate.app.sweeps.report import report_sweep
-from lightning_collate.app.sweeps.summary import ranked_settings
+from lightning_collate.app.identity import Identity
+from lightning_collate.app.sweeps.jobs import FAILED, FINISHED, Job
+from lightning_collate.app.sweeps.report import _draw_option, ranked_settings, report_sweep
 
 SWEEP = ["-m", *SMALL["rnn"], *QUICK, "trainer.accelerator=cpu"]
 TWO_RANKS = [
@@ -36,8 +35,7 @@ def rows_of(folder):
 
 
 def report(jobs, folder):
-    jobs = dict(enumerate(jobs))
-    report_sweep(SimpleNamespace(jobs=jobs, folder=folder, is_search=False, command_for=str))
+    report_sweep(jobs, folder, is_search=False, command_for=str)
 
 
 def test_a_grid_ends_with_a_table_sorted_within_each_task_and_shares_the_cache(tmp_path):
@@ -84,7 +82,9 @@ def test_a_setting_is_ranked_by_its_mean_validation_score_and_only_if_no_run_is_
         score = scores[name][seed]
         job = Job(len(jobs), [f"model.name={name}", f"seed={seed}"], status=FAILED)
         metrics = {"test/f1": 1 - (score or 0)}
-        ended = replace(job, status=FINISHED, monitor="val/f1", score=score, metrics=metrics)
+        ended = replace(
+            job, status=FINISHED, monitor="val/f1", mode="max", score=score, metrics=metrics
+        )
         jobs.append(ended if score else job)
     report(jobs, tmp_path)
     rows = [(r["model.name"], r["score"], r["runs"]) for r in csv_rows(tmp_path / "sweep.csv")]
@@ -102,9 +102,11 @@ def test_a_failed_job_is_drawn_at_the_worse_edge(mode):
 
 
 def test_changed_data_and_a_missing_score_are_warned_of(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("lightning_collate.app.sweeps.picture.draw_sweep", lambda *_: None)
+    monkeypatch.setattr("lightning_collate.app.sweeps.report.draw_sweep", lambda *_: None)
     jobs = [
-        Job(n, [], status=FINISHED, config={"datamodule.path": path}, data={"file": digest})
+        Job(
+            n, [], status=FINISHED, identity=Identity({"datamodule.path": path}, data={"a": digest})
+        )
         for n, (path, digest) in enumerate([("a", 1), ("b", 2), ("a", 1), ("b", 3)])
     ]
     jobs[0].monitor = "val/typo"

@@ -94,7 +94,7 @@ def test_an_unchanged_image_folder_is_not_listed_again_and_every_change_is_seen(
         options |= {"cache_dir": tmp_path / "cache", "val_fraction": 0, "test_fraction": 0}
         datamodule = MixUpDataModule([tmp_path / "x", tmp_path / "y"], **options)
         data = datamodule.prepared_data
-        shades = sorted(int(image.max()) for image, _ in datamodule.raw_datasets["train"])
+        shades = sorted(int(image.max()) for image, _ in datamodule.splits["train"].raw)
         return shades, data.training_digest, data.notes, datamodule.classes
 
     first = start()
@@ -121,5 +121,5 @@ def test_a_dataset_of_paths_is_read_anew_once_its_files_have_moved(tmp_path):
     for name in ("old", "new"):
         (tmp_path / "old").rename(tmp_path / name)
         rows = [(tmp_path / name / f"{n}.png", n) for n in range(2)]
-        dataset = MixUpDataModule(train_dataset=rows, val_dataset=rows).raw_datasets["val"]
+        dataset = MixUpDataModule(train_dataset=rows, val_dataset=rows).splits["val"].raw
         assert [int(image.max()) for image, _ in dataset] == [0, 1]

@@ -68,9 +68,10 @@ def odd_classes(image, target):
     return image, target
 
 
-def every_field(image, target):
+def several_fields(image, target):
     keep = torch.rand(len(target["boxes"])) < 0.7
-    return image, {name: value[keep] for name, value in target.items()}
+    names = ("boxes", "labels", "track", "masks", "keypoints", "keypoint_visibility")
+    return image, {name: target[name][keep] for name in names}
 
 
 def through_lists(image, target):
@@ -85,7 +86,7 @@ PIPELINES = {
     "crop then pad": [CROP, v2.Pad(30)],
     "another box format": [v2.ConvertBoundingBoxFormat("CXCYWH"), reverse, FLIP],
     "filter": [odd_classes, FLIP],
-    "filter of every field": [every_field],
+    "filter of several fields": [several_fields],
     "filter through lists": [through_lists, FLIP, FLIP],
 }
 
@@ -129,7 +130,7 @@ def test_an_added_box_keeps_its_class_and_the_dataset_is_left_as_it_was():
             target["iscrowd"].tolist() == target["difficult"].tolist() == [0] * len(target["area"])
         )
     _, datamodule = samples_of(add_a_box, without=("masks", "keypoints", "track", "names"))
-    assert torch.equal(datamodule.raw_datasets["train"][0][0], scene(0)[0])
+    assert torch.equal(datamodule.splits["train"].raw[0][0], scene(0)[0])
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_what_cannot_be_known_gets_a_warning():
         samples_of(flip_boxes_only, without=["keypoints"])
     with pytest.warns(UserWarning, match="set keypoint_flip"):
         samples_of(FLIP, keypoint_flip=None)
-    with pytest.warns(UserWarning, match="set multi_scale=true"):
+    with pytest.warns(UserWarning, match="set multi_scale=True"):
         samples_of(lambda image, target: v2.Resize(16)(image, target))
 
 
@@ -183,7 +184,7 @@ def test_a_ready_target_must_have_what_the_options_promise():
     assert lc.DetectionDataModule(val_dataset=[empty], masks=True).datasets["val"][0][1][
         "masks"
     ].shape == (0, 8, 9)
-    with pytest.raises(lc.InputError, match="keypoints=true, the target needs 'keypoints'"):
+    with pytest.raises(lc.InputError, match="keypoints=True, the target needs 'keypoints'"):
         samples_of(without=["keypoints"], keypoints=True)
 
 
@@ -235,6 +236,34 @@ def test_the_network_trains_at_several_scales_and_is_scored_at_one(transforms, m
     )
     make_trainer(max_epochs=1).fit(model, datamodule)
     assert sides == {True: {32, 64}, False: {64}}
+
+
+class Jitter:
+    """A resize of a user's own."""
+
+    def __call__(self, *inputs):
+        return v2.Resize(int(torch.randint(16, 32, ())))(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("transform", "chooses"),
+    [
+        (Jitter(), True),
+        (v2.ScaleJitter((32, 32)), True),
+        (v2.RandomShortestSize(32), True),
+        (v2.RandomApply([v2.RandomResize(16, 32)], p=0.01), True),
+        (v2.Resize(32), False),
+        (v2.RandomResizedCrop(32), False),
+        (v2.RandomZoomOut(fill=(123, 117, 104), p=1), False),
+        (v2.RandomRotation(30, expand=True, fill=100), False),
+        (v2.RandomChoice([v2.Resize(32), FLIP]), False),
+        (v2.RandomIoUCrop(), False),
+        (type("RandomResize", (v2.Identity,), {})(), False),
+    ],
+)
+def test_what_a_transform_does_tells_whether_it_chooses_the_scale(transform, chooses):
+    samples, _ = samples_of(transform, without=("masks", "keypoints"))
+    assert {"keep_size" in target for _, target in samples} == {chooses}
 
 
 @pytest.fixture

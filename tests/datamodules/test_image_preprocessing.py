@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from lightning import LightningModule
 from matplotlib.figure import Figure
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
@@ -8,6 +9,7 @@ from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
+from toys import make_trainer
 
 import lightning_collate as lc
 
@@ -36,6 +38,14 @@ def evaluated(datamodule):
         ([v2.Resize((20, 20)), v2.RandomCrop(16)], {}, [v2.Resize((20, 20)), v2.CenterCrop(16)]),
         ([v2.CenterCrop(32), v2.Resize(16)], {}, [v2.Resize(20), v2.CenterCrop(16)]),
         ([v2.RandomCrop(16, padding=2)], {}, [v2.CenterCrop(16)]),
+        ([v2.RandomCrop(16, padding=4, padding_mode="edge")], {}, [v2.CenterCrop(16)]),
+        ([v2.ToPILImage(), v1.RandomResizedCrop(16), v1.PILToTensor()], {}, CENTRE),
+        ([lambda image: v2.RandomResizedCrop(16)(image)], {}, CENTRE),
+        ([type("Zoom", (v2.RandomResizedCrop,), {})(16)], {}, CENTRE),
+        ([v2.Resize(20), lambda image: image[:, :16, :16]], {}, [v2.Resize(20), v2.CenterCrop(16)]),
+        ([type("RandomResizedCrop", (v2.Resize,), {})((16, 16))], {}, SQUASH),
+        ([lambda image: v2.ColorJitter(0.5)(SQUASH[0](image))], {}, SQUASH),
+        ([v2.Resize((16, 16), v2.InterpolationMode.NEAREST), v2.RandomInvert()], {}, SQUASH),
         (SQUASH, {}, SQUASH),
         ([], {"image_size": 16}, SQUASH),
         ([], {"image_size": 16, "eval_crop": 0.8}, [v2.Resize(20), v2.CenterCrop(16)]),
@@ -49,15 +59,11 @@ def test_evaluation_shows_as_much_of_an_image_as_training(training, options, exp
 FLOAT = v2.ToDtype(torch.float32, scale=True)
 
 
-class LongestMaxSize(v2.Identity):
-    """Has the name of albumentations' transform."""
-
-
 @pytest.mark.parametrize(
     ("training", "evaluation", "message"),
     [
         ([FLOAT, v2.Normalize([0.5], [0.25])], [FLOAT], "training normalises with"),
-        ([LongestMaxSize(), v2.Pad(2)], [], "evaluation squashes"),
+        ([v2.Resize(None, max_size=16), v2.Pad(2)], [], "evaluation squashes"),
         ([], [v2.RandomHorizontalFlip()], "held-out images go through RandomHorizontalFlip"),
         ([v2.RandomResizedCrop(8)], CENTRE, r"give \[16, 16\], which is then resized"),
     ],
@@ -67,23 +73,138 @@ def test_evaluation_that_is_unlike_training_gets_a_warning(training, evaluation,
         lc.MixUpDataModule(**ROWS, train_transforms=training, eval_transforms=evaluation).setup()
 
 
-@pytest.mark.parametrize("is_older", [False, True])
-def test_a_run_keeps_the_crop_that_its_checkpoint_has(is_older):
-    def make():
-        return lc.MixUpDataModule(**ROWS, train_transforms=[v2.RandomResizedCrop(16)])
+class Keeping(LightningModule):
+    """Keeps what it is tested on."""
 
-    first, resumed, tested = make(), make(), make()
-    schema, state = first.data_schema, first.state_dict()
-    if is_older:
-        state = {key: state[key] for key in ("format_version", "batch_size")}
-        schema = {key: schema[key] for key in ("size", "mean", "std", "channels", "median_size")}
-    resumed.setup()
-    resumed.load_state_dict(state)
-    again = make()
-    again.load_state_dict(resumed.state_dict())
-    tested.use_schema(schema)
-    for datamodule in (resumed, again, tested):
-        assert torch.equal(evaluated(datamodule), v2.Compose(SQUASH if is_older else CENTRE)(IMAGE))
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+    def training_step(self, batch):
+        return self.weight * 1
+
+    def test_step(self, batch):
+        self.seen.append(batch)
+
+    predict_step = test_step
+
+
+def checkpoint_of(datamodule, folder):
+    (trainer := make_trainer(max_steps=1)).fit(Keeping(), datamodule)
+    trainer.save_checkpoint(folder / "a.ckpt")
+    return folder / "a.ckpt"
+
+
+def first_batch(datamodule, stage="test", **options):
+    getattr(make_trainer(), stage)(model := Keeping(), datamodule, **options)
+    return model.seen[0]
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """The second lacks a class, and has another mean and another size."""
+    rng = np.random.default_rng(0)
+    for name, classes, shape in ("one", "abc", (20, 30, 3)), ("other", "ac", (50, 40, 3)):
+        for label in classes:
+            (tmp_path / name / label).mkdir(parents=True)
+            for n in range(2):
+                pixels = rng.integers(5 * shape[0], size=shape, dtype=np.uint8)
+                Image.fromarray(pixels).save(tmp_path / name / label / f"{n}.png")
+    return tmp_path / "one", tmp_path / "other"
+
+
+NORMALISED = [FLOAT, v2.Normalize([0.2, 0.4, 0.6], [0.3] * 3)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"train_transforms": [v2.Resize(20), v2.RandomCrop(16)]},
+        {"image_size": 12, "eval_crop": 0.8, "mean": 0.3, "store_size": 14},
+        {
+            "train_transforms": [v2.RandomResizedCrop(16), *NORMALISED],
+            "eval_transforms": [v2.Resize(24), v2.CenterCrop(16), *NORMALISED],
+        },
+    ],
+)
+def test_a_checkpoint_brings_its_preprocessing_and_classes_to_other_images(folders, options):
+    one, other = folders
+    trained = lc.MixUpDataModule(one, test_path=other, **options)
+    checkpoint, expected = checkpoint_of(trained, one.parent), first_batch(trained)
+    assert expected[1].tolist() == [0, 0, 2, 2]
+    for stage in ("test", "predict"):
+        bare = lc.MixUpDataModule(other, test_path=other, data_checks="warn")
+        torch.testing.assert_close(first_batch(bare, stage, ckpt_path=checkpoint), expected)
+        assert bare.classes == ["a", "b", "c"]
+        assert bare.image_preprocessing == trained.image_preprocessing
+
+
+def test_a_preparation_that_a_checkpoint_cannot_hold_must_be_given_again(folders):
+    steps = [v2.Grayscale(3)]
+    trained = lc.MixUpDataModule(folders[0], train_transforms=steps, eval_transforms=steps)
+    given = {"ckpt_path": checkpoint_of(trained, folders[0].parent)}
+    paths = {"path": folders[0], "test_path": folders[1]}
+    with pytest.raises(lc.InputError, match="prepared by Grayscale.*eval_transforms"):
+        first_batch(lc.MixUpDataModule(**paths), **given)
+    assert len(first_batch(lc.MixUpDataModule(**paths, eval_transforms=steps), **given)[0]) == 4
+
+
+def test_a_ready_dataset_that_numbers_a_checkpoints_classes_differently_is_refused(folders):
+    checkpoint = checkpoint_of(lc.MixUpDataModule(folders[0]), folders[0].parent)
+    with pytest.raises(lc.InputError, match="'c' is 2 in the checkpoint and 1 in the test"):
+        first_batch(lc.MixUpDataModule(test_dataset=ImageFolder(folders[1])), ckpt_path=checkpoint)
+
+
+def test_a_checkpoint_brings_the_options_of_a_padded_batch(tmp_path):
+    options = {"min_size": 40, "mean": [0.1] * 3, "boxes_relative_to": "image", "store_size": 48}
+    trained = lc.DetectionDataModule(padded=True, **options)
+    checkpoint = checkpoint_of(trained, tmp_path)
+    found = first_batch(lc.DetectionDataModule(padded=True), ckpt_path=checkpoint)
+    torch.testing.assert_close(found, first_batch(trained), rtol=0, atol=0)
+
+
+def test_a_subset_that_a_subclass_holds_follows_the_model_and_then_the_next_one(tmp_path):
+    class Half(lc.MixUpDataModule):
+        def setup(self, stage=None):
+            super().setup(stage)
+            self.half = getattr(self, "half", None) or Subset(self.datasets["train"], [0])
+
+    def model_for(side):
+        (model := Keeping()).image_preprocessing = {"size": [side, side]}
+        return model
+
+    datamodule, trainer = Half(**ROWS, test_dataset=ROWS["val_dataset"]), make_trainer(max_steps=1)
+    datamodule.setup()
+    trainer.fit(model := model_for(12), datamodule)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    trainer.test(model, datamodule, ckpt_path=tmp_path / "a.ckpt", verbose=False)
+    assert datamodule.half[0][0].shape == model.seen[0][0].shape[1:] == (3, 12, 12)
+    datamodule.follow_model(model_for(10))
+    assert datamodule.half[0][0].shape == (3, 10, 10)
+
+
+def test_a_continued_run_keeps_its_crop_at_the_size_of_its_transforms():
+    first = lc.MixUpDataModule(**ROWS, train_transforms=[v2.Resize(20), v2.RandomCrop(16)])
+    first.setup()
+    resumed = lc.MixUpDataModule(**ROWS, train_transforms=[v2.RandomResizedCrop(8)])
+    resumed.load_state_dict(first.state_dict())
+    assert torch.equal(evaluated(resumed), v2.Compose([v2.Resize(10), v2.CenterCrop(8)])(IMAGE))
+
+
+def test_a_function_of_the_users_own_is_described_by_what_it_does():
+    def described(*steps):
+        datamodule = lc.MixUpDataModule(**ROWS, train_transforms=steps, eval_transforms=steps)
+        return datamodule.image_preprocessing
+
+    scaled = described(*CENTRE, lambda image: image / 127.5 - 1)
+    assert (scaled["mean"], scaled["std"], scaled["keep_aspect"]) == ([0.5], [0.5], True)
+    assert "transforms" not in scaled
+    assert described(FLOAT, torch.sqrt)["mean"] is None
+    assert described(*CENTRE, lambda image: image.flip(0))["transforms"][-1] == "<lambda>"
 
 
 def test_an_evaluation_transform_for_one_size_is_tried_on_no_other():

@@ -12,7 +12,7 @@ from processes import on_ranks
 from torchvision.transforms import v2
 
 import lightning_collate as lc
-from lightning_collate.datamodules.images import decoded_store
+from lightning_collate.datamodules.images import decoding
 from lightning_collate.datamodules.images.buffers import recycled
 from lightning_collate.readers.images import load_shrunk
 
@@ -59,7 +59,7 @@ def test_the_store_gives_the_batches_that_the_files_would_and_reads_none(folder,
     with caplog.at_level(logging.INFO):
         (datamodule := stored(folder, **transforms, num_workers=1)).setup("fit")
     assert "store_size=16 needs 0.0 MB" in caplog.text and "for 12 images" in caplog.text
-    shapes = {tuple(image.shape) for image, _ in datamodule.raw_datasets["train"]}
+    shapes = {tuple(image.shape) for image, _ in datamodule.splits["train"].raw}
     assert shapes == {(3, 16, 24), (3, 42, 16), (3, 9, 12)}
 
     def samples(dataset):
@@ -74,8 +74,8 @@ def test_the_store_gives_the_batches_that_the_files_would_and_reads_none(folder,
 
 
 def test_jobs_share_one_store_until_a_file_changes(folder, monkeypatch):
-    builds, build = [], decoded_store._build
-    monkeypatch.setattr(decoded_store, "_build", lambda *a, **k: builds.append(1) or build(*a, **k))
+    builds, build = [], decoding._build
+    monkeypatch.setattr(decoding, "_build", lambda *a, **k: builds.append(1) or build(*a, **k))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda fold: stored(folder, folds=3, fold=fold).setup("fit"), range(3)))
     assert len(builds) == len(stores(folder)) == 1
@@ -84,7 +84,7 @@ def test_jobs_share_one_store_until_a_file_changes(folder, monkeypatch):
     Image.new("RGB", (50, 131), "red").save(file)
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     (datamodule := stored(folder)).setup("fit")
-    images = [image for split in datamodule.raw_datasets.values() for image, _ in split]
+    images = [image for split in datamodule.splits.values() for image, _ in split.raw]
     assert len(builds) == 2 and sum(bool(image[0].min() == 255) for image in images) == 1
 
 
@@ -99,30 +99,30 @@ def test_a_file_that_changes_before_it_is_stored_is_refused(folder):
 def test_a_store_that_does_not_fit_is_refused_before_anything_is_decoded(folder, monkeypatch):
     usage = shutil.disk_usage(folder)._replace(free=10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.delattr(decoded_store, "as_pixels")
-    with pytest.raises(lc.InputError, match="store_size=16 needs .* 1.0 MB is free.*cache_dir="):
+    monkeypatch.delattr(decoding, "as_pixels")
+    with pytest.raises(lc.InputError, match="store_size=16 needs .* 1.0 MB is free.*cache_dir"):
         stored(folder).setup("fit")
 
 
 def _build_and_die(folder):
-    append = decoded_store.StoreWriter.append
+    append = decoding.StoreWriter.append
 
     def append_and_die(writer, name, values):
         append(writer, name, values)
-        if name == "pixels" and writer.folder.parent.name == "images":
+        if name == "pixels" and writer.folder.parents[1].name == "images":
             os.kill(os.getpid(), signal.SIGKILL)
 
-    decoded_store.StoreWriter.append = append_and_die
+    decoding.StoreWriter.append = append_and_die
     stored(folder).setup("fit")
 
 
 def test_a_killed_build_is_not_read_and_its_remains_are_removed(folder):
     on_ranks(1, _build_and_die, folder)
-    [remains] = folder.parent.glob("cache/images/*/pixels.bin")
+    [remains] = folder.parent.glob("cache/images/.*/*/pixels.bin")
     assert not stores(folder)
     (datamodule := stored(folder)).setup("fit")
     assert not remains.exists() and len(stores(folder)) == 1
-    assert len(list(datamodule.raw_datasets["train"])) == len(datamodule.datasets["train"])
+    assert len(list(datamodule.splits["train"].raw)) == len(datamodule.datasets["train"])
 
 
 def test_store_size_is_refused_where_it_would_do_nothing_or_change_a_run(folder):
@@ -147,7 +147,7 @@ def test_a_batchs_memory_is_used_again_only_when_no_view_of_it_is_left():
 def test_damage_that_only_decoding_shows_is_named_and_can_be_skipped(
     folder, monkeypatch, store_size
 ):
-    monkeypatch.setattr("lightning_collate.datamodules.images.statistics.MOST_IMAGES", 1)
+    monkeypatch.setattr("lightning_collate.datamodules.mixup.statistics.MOST_IMAGES", 1)
     content = bytearray((file := folder / "b/7.jpg").read_bytes())
     table = content.index(b"\xff\xc4") + 5
     content[table : table + 3] = [3, 1, 2]  # three Huffman codes of one bit

@@ -86,7 +86,7 @@ def test_predicted_labels_count_as_those_of_the_batch(padded, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"min_size": 40}, "only with padded=true"),
+        ({"min_size": 40}, "only with padded=True"),
         ({"padded": True, "max_size": 40}, "set min_size too"),
         ({"padded": True, "std": [1, 0, 1]}, "std must be"),
         ({"padded": True, "train_transforms": [v2.Normalize([0], [1])]}, "not Normalize"),

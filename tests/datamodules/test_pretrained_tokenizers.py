@@ -46,7 +46,8 @@ def test_a_checkpoint_that_was_trained_on_our_markers_keeps_them(tmp_path):
     datamodule = datamodule_of(tmp_path)
     datamodule.load_state_dict(datamodule.state_dict())
     assert ids_of(datamodule)[0] == [[5, 6, 1], [6, 1]]
-    datamodule.load_state_dict({"format_version": 1, "batch_size": 64})
+    state = {"format_version": 1, "batch_size": 64, "data": datamodule.data_identity()}
+    datamodule.load_state_dict(state)
     assert ids_of(datamodule)[0] == [[3, 5, 6, 1], [6, 1]]
     later = datamodule_of(tmp_path)
     later.load_state_dict(datamodule.state_dict())

@@ -5,10 +5,8 @@ from PIL import Image, JpegImagePlugin
 from torchvision.transforms import v2
 
 import lightning_collate as lc
-from lightning_collate.datamodules.images import statistics
-from lightning_collate.datamodules.images.first_resize import draw_crop
-from lightning_collate.readers.images import Region
-from lightning_collate.readers.images import load_region
+from lightning_collate.datamodules.mixup.dataset import draw_crop
+from lightning_collate.readers.images import Region, load_region
 
 FLIPS = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
 BICUBIC = v2.InterpolationMode.BICUBIC
@@ -120,31 +118,30 @@ def test_passing_over_the_rows_below_a_crop_changes_no_pixel(tmp_path, monkeypat
     assert crops(0) == crops(10**9)
 
 
-@pytest.mark.parametrize("way", ["DataModule", "loader", "schema"])
-def test_a_released_run_keeps_its_batches_through_every_resume(folders, tmp_path, monkeypatch, way):
-    monkeypatch.setattr(statistics, "MOST_IMAGES", 3)
-
+@pytest.mark.parametrize("has_schema", [False, True])
+def test_a_run_of_format_1_keeps_its_batches_through_every_resume(folders, has_schema):
     def make(**options):
-        options |= {"train_transforms": [v2.RandomResizedCrop(24)], "cache_dir": tmp_path}
+        transforms = [v2.RandomResizedCrop(24)]
+        options |= {"train_transforms": transforms, "batch_size": 2, "val_fraction": 0.3}
         return lc.MixUpDataModule(folders["jpg"], **options)
 
-    fitted = statistics.released_statistics(make().raw_datasets["train"])
-    whole = make(reduced_decoding=False, mean=fitted["mean"], std=fitted["std"])
-    [expected] = whole.train_dataloader()
-    assert make().data_schema["mean"] != fitted["mean"]
-    state = {"format_version": 1}
-    schema = {name: value for name, value in whole.data_schema.items() if name != "image_rules"}
+    stopped = make(reduced_decoding=False, eval_crop=False)
+    batches = iter(stopped.train_dataloader())
+    next(batches)
+    state = stopped.state_dict() | {"format_version": 1}
+    schema = state.pop("schema")
+    if has_schema:
+        names = ("classes", "category_ids", "channels", "median_size", "mean", "std", "size")
+        state["schema"] = {name: schema[name] for name in names}
+    state["data"] = {k: v for k, v in state["data"].items() if k != "reduced_decoding"}
+    expected = next(batches)[0], next(iter(stopped.val_dataloader()))[0]
     for _ in range(2):
-        datamodule = make()
-        if way == "schema":
-            datamodule.use_schema(schema)
-        loader = datamodule.train_dataloader()
-        if way == "DataModule":
-            datamodule.load_state_dict(state)
-        if way == "loader":
-            loader.load_state_dict({key: loader.state_dict()[key] for key in ("position", "plan")})
-        state, schema = datamodule.state_dict(), datamodule.data_schema
-        torch.testing.assert_close(next(iter(loader))[0], expected[0], rtol=0, atol=0)
+        (resumed := make()).setup()
+        resumed.load_state_dict(state)
+        state = resumed.state_dict()
+        loaders = resumed.train_dataloader(), resumed.val_dataloader()
+        found = [next(iter(loader))[0] for loader in loaders]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_new_run_cannot_change_how_it_decodes(folders):

@@ -4,9 +4,9 @@ import pytest
 from readers.reading import read, rows
 from tasks import write_sample
 
-from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.readers.detection import open_detection
 from lightning_collate.readers.images import load_image
+from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.readers.layout import walk
 from lightning_collate.readers.pairs import open_pairs
 from lightning_collate.readers.text import open_sequences

@@ -141,7 +141,7 @@ def test_a_task_takes_a_collate_fn_method_and_options_as_class_attributes():
     assert sorted(lengths) == [6] * 10 + [7] * 30
 
 
-def test_hparams_take_effect_or_say_that_they_do_not():
+def test_the_next_loader_follows_hparams():
     class Saving(lc.RNNDataModule):
         def __init__(self, batch_size=8, lowercase=False, own=1, passes_on=True):
             super().__init__(train_dataset=IDS, batch_size=batch_size if passes_on else None)
@@ -154,28 +154,12 @@ def test_hparams_take_effect_or_say_that_they_do_not():
     datamodule.batch_size = 20
     assert len(datamodule.train_dataloader()) == 2
     datamodule.hparams.lowercase = True
-    with pytest.raises(lc.InputError, match="hparams.lowercase cannot be changed"):
+    with pytest.raises(lc.InputError, match="lowercase cannot be changed"):
         datamodule.train_dataloader()
-    with pytest.warns(UserWarning, match="hparams.batch_size=8 has no effect"):
-        Saving(passes_on=False).train_dataloader()
-    with pytest.warns(UserWarning, match="hparams.lowercase=True has no effect"):
-        Saving(lowercase=True).train_dataloader()
+    assert len(Saving(passes_on=False).train_dataloader()) == 5
     plain = lc.RNNDataModule(train_dataset=IDS)
     plain.hparams.batch_size = 4
     assert len(pickle.loads(pickle.dumps(plain)).train_dataloader()) == 10
-
-
-def test_a_missing_call_and_a_misspelt_hook_are_named():
-    class Forgetful(lc.RNNDataModule):
-        def __init__(self):
-            pass
-
-    with pytest.raises(lc.InputError, match=r"Forgetful.__init__ must call super\(\).__init__"):
-        Forgetful().train_dataloader()
-    with pytest.raises(lc.InputError, match="must call super"):
-        make_trainer().fit(lc.RNNClassifier(num_classes=2, vocab_size=3), Forgetful())
-    with pytest.warns(UserWarning, match="sample_size overrides nothing.*sample_sizes"):
-        type("Misspelt", (lc.CollateDataModule,), {"sample_size": lambda *_: [1]})
 
 
 @pytest.mark.parametrize(
@@ -190,9 +174,9 @@ def test_every_option_is_visible_and_typed_and_a_misspelt_one_gets_a_suggestion(
 
 
 def test_an_option_without_effect_is_refused_or_warned_of():
-    with pytest.raises(lc.InputError, match="not padded"):
+    with pytest.raises(lc.InputError, match="does not take pad_widths"):
         lc.DetectionDataModule(pad_widths=[8])
-    with pytest.raises(lc.InputError, match="soft_labels=true; or set model.label_smoothing"):
+    with pytest.raises(lc.InputError, match="soft_labels"):
         lc.MixUpDataModule(label_smoothing=0.1)
     with pytest.warns(UserWarning, match="pad_multiple.*no effect"):
         lc.CollateDataModule.from_datasets([1, 2], pad_multiple=8).train_dataloader()
@@ -200,12 +184,39 @@ def test_an_option_without_effect_is_refused_or_warned_of():
         lc.CollateDataModule.from_datasets([1, 2], window=8).train_dataloader()
 
 
-def test_an_argument_that_a_class_attribute_outranks_is_warned_of():
-    class Ungrouped(lc.RNNDataModule):
-        group, num_workers = False, 2
+@pytest.mark.parametrize(
+    ("name", "stated", "given"),
+    [
+        ("group", False, True),
+        ("num_workers", 2, 0),
+        ("batch_size", 5, 7),
+        ("max_tokens", 99, None),
+        ("val_fraction", 0.5, None),
+    ],
+)
+def test_an_argument_wins_over_a_class_attribute(name, stated, given):
+    own = type("Own", (lc.RNNDataModule,), {name: stated})
+    assert getattr(own(), name) == stated
+    assert getattr(own(**{name: given}), name) == given
 
-    with pytest.warns(UserWarning, match="group=True has no effect, as Ungrouped sets False"):
-        assert Ungrouped(group=True, num_workers=1).num_workers == 1
+
+def test_an_argument_decides_the_batches_where_a_class_attribute_hides_a_property():
+    class Own(lc.RNNDataModule):
+        batch_size, tokenizer, train_dataset = 5, "chars", TEXTS[:2]
+
+    datamodule = Own(train_dataset=TEXTS, batch_size=20, tokenizer="words")
+    assert [sequences.batch_sizes.tolist() for sequences, _ in datamodule.train_dataloader()] == [
+        [20, 20]
+    ] * 2
+    assert len(Own(train_dataset=TEXTS, batch_size=None).train_dataloader()) == 1
+
+
+@pytest.mark.parametrize("kind", ["MixUpDataModule", "DetectionDataModule"])
+def test_a_task_shows_only_the_options_that_it_takes(kind):
+    make = getattr(lc, kind)
+    assert not {"max_tokens", "row_length", "window"} & inspect.signature(make).parameters.keys()
+    assert make(max_tokens=None).max_tokens is None
+    assert len([each for each in make.__mro__ if each.__module__.startswith(lc.__name__)]) <= 4
 
 
 def test_training_on_two_of_our_splits_keeps_the_classes():
@@ -219,23 +230,24 @@ def test_training_on_two_of_our_splits_keeps_the_classes():
     assert rows_in(datamodule.train_dataloader()) == 36 and "test" in datamodule.datasets
 
 
-def test_beside_load_datasets_what_setup_sets_narrows_or_is_warned_of():
+def test_beside_load_datasets_what_setup_sets_narrows():
     class Both(lc.CollateDataModule):
         def load_datasets(self):
             return {"train": [(n, n) for n in range(40)]}
 
         def setup(self, stage):
             self.train_dataset = Subset(self.datasets["train"], range(10))
-            self.val_dataset = [(0, 0)]
 
     datamodule = Both()
     datamodule.setup("fit")
-    with pytest.warns(UserWarning, match="self.val_dataset is not used"):
-        assert rows_in(datamodule.train_dataloader()) == 10
+    assert rows_in(datamodule.train_dataloader()) == 10
 
 
-def test_a_fold_that_is_set_too_late_is_warned_of():
+@pytest.mark.parametrize("change", [{"fold": 1}, {"lowercase": True}, {"test_path": "a.csv"}])
+def test_an_option_of_the_data_cannot_be_changed_once_that_is_loaded(change):
     datamodule = lc.RNNDataModule(train_dataset=TEXTS, fold=0)
     datamodule.setup()
-    with pytest.warns(UserWarning, match="fold=1 has no effect"):
-        datamodule.fold = 1
+    datamodule.fold, datamodule.randomness = 0, 2
+    [(name, value)] = change.items()
+    with pytest.raises(lc.InputError, match=f"{name} cannot be changed.*make a new DataModule"):
+        setattr(datamodule, name, value)

@@ -240,7 +240,7 @@ def test_a_state_of_its_own_spares_the_skipping_and_the_lack_of_one_is_said():
         ({"window": 32}, "window changed from 16 to 32"),
         ({"train": Plain(99, first=1)}, "the first samples of the train stream changed"),
         ({"train": Plain(70)}, "now has other samples"),
-        ({"train": list(Plain(99)), "steps_per_epoch": None}, "kind of training data"),
+        ({"train": list(Plain(99)), "steps_per_epoch": None}, "the training data changed"),
     ],
 )
 def test_a_changed_run_is_refused_by_name(change, message):

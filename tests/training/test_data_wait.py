@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import CSVLogger
 from toys import NoisyData, Recorder, make_trainer
 
 import lightning_collate as lc
-from lightning_collate.training import data_wait
+from lightning_collate.training import loader_metrics
 
 
 @pytest.mark.parametrize(("loading", "share"), [(3, 0.75), (0.1, 1 / 11)])
@@ -16,7 +16,7 @@ def test_the_wait_is_logged_and_a_long_one_gets_advice(
     loading, share, tmp_path, monkeypatch, caplog
 ):
     times = []
-    monkeypatch.setattr(data_wait, "perf_counter", lambda: sum(times))
+    monkeypatch.setattr(loader_metrics, "perf_counter", lambda: sum(times))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
 
     class Slow(NoisyData):
@@ -44,8 +44,8 @@ def test_the_wait_is_logged_and_a_long_one_gets_advice(
 
 def test_the_advice_fits_the_cores_and_the_data(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    assert data_wait.more_workers(0, processes=2) == ["num_workers=3"]
-    assert data_wait.more_workers(3, processes=2) == []
+    assert loader_metrics.more_workers(0, processes=2) == ["num_workers=3"]
+    assert loader_metrics.more_workers(3, processes=2) == []
     [advice] = lc.DetectionDataModule(num_workers=7).loading_advice()
     assert advice.startswith("store_size")
     assert lc.DetectionDataModule(num_workers=7, store_size=64).loading_advice() == []

@@ -15,7 +15,7 @@ from toys import Terminate, make_trainer
 from twins import Toy, ours
 
 import lightning_collate as lc
-from lightning_collate.training.loader import current_batch_info
+from lightning_collate.training.link import current_batch_info
 
 
 class Syncing(LightningModule):

@@ -3,10 +3,10 @@
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +14,39 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from lightning_collate.app.commands import setting_in
-from lightning_collate.app.identity import changes_between, identity_of
-from lightning_collate.app.sweeps.records import Job, jobs_in, last_start
+from lightning_collate.app.identity import (
+    Digests,
+    Identity,
+    Use,
+    changes,
+    code_digests,
+    data_digests_without_trainer,
+    identity_of,
+    require_same,
+)
+from lightning_collate.app.overrides import key_of, setting_in
+from lightning_collate.app.secrets import hide_in_override_dirname
+from lightning_collate.app.sweeps.jobs import FAILED, Job, jobs_in
 from lightning_collate.errors import InputError
+from lightning_collate.files import file_digest
 
 
 class Matcher:
     def __init__(self, config: DictConfig, context: HydraContext, folder: Path) -> None:
         self._config, self._context, self._folder = config, context, folder
-        held, start = jobs_in(folder), last_start(folder)
-        # A sweep without `resume` was to train these anew, as after a change to the code.
-        self.superseded = [job for job in held if job.sweep < start]
-        self.unclaimed = [job for job in held if job.sweep >= start]
-        self._names = {job.name for job in held if job.config}  # without one, it never began
-        self._digests: dict[str, Any] = {}
+        self.unclaimed = jobs_in(folder)
+        self._names = {job.name for job in self.unclaimed if job.identity}  # Others never began.
+        self._digests: dict[str, Digests] = {}
+        self._file_digest = cache(file_digest)  # The jobs mostly name the same weights.
 
     def match(self, jobs: list[Job]) -> list[Job]:
-        """The jobs with their `config`; those that the folder holds, with their record too."""
+        """The jobs with their `identity`; those that the folder holds, with their record too."""
         composed = [self._compose(job) for job in jobs]
-        jobs = [replace(j, config=_identity(c)) for j, c in zip(jobs, composed, strict=True)]
+        jobs = [replace(j, identity=_identity(c)) for j, c in zip(jobs, composed, strict=True)]
         # Two jobs may have one config, so those with the same overrides too are paired first.
         for is_strict, (place, job) in itertools.product((True, False), enumerate(jobs)):
             if not jobs[place].name and (earlier := self._claim(job, is_strict)):
-                self._check_data_and_code(earlier, composed[place])
+                self._check_data_and_code(earlier, job, composed[place])
                 jobs[place] = replace(earlier, number=job.number, overrides=job.overrides)
         return jobs
 
@@ -58,17 +67,17 @@ class Matcher:
         self._names.add(name)
 
     def _is_free(self, name: str) -> bool:
-        # Hydra makes `.hydra` before the job has a record.
+        # A job takes its lock in `.hydra` before it has a record.
         used = (path.name != ".hydra" for path in (self._folder / name).glob("*"))
         return name not in self._names and not any(used)
 
     def _claim(self, job: Job, is_strict: bool) -> Job | None:
-        assert job.config is not None
+        assert job.identity is not None
         found = [
             earlier
             for earlier in self.unclaimed
-            if earlier.config is not None
-            and not changes_between(earlier.config, job.config)
+            if earlier.identity is not None
+            and not changes(earlier.identity, job.identity, Use.SAME_JOB)
             and (not is_strict or setting_in(earlier.overrides) == setting_in(job.overrides))
         ]
         best = min(found, key=lambda e: (e.number != job.number, not e.is_done), default=None)
@@ -78,6 +87,7 @@ class Matcher:
 
     def _compose(self, job: Job) -> DictConfig:
         composed = self._context.config_loader.load_sweep_config(self._config, job.overrides)
+        hide_in_override_dirname(composed)
         if Path(composed.hydra.sweep.dir).absolute() != self._folder:
             raise InputError("resume=true needs one output_dir for all the jobs of a sweep")
         with open_dict(composed):
@@ -86,35 +96,36 @@ class Matcher:
             composed.hydra.runtime.output_dir = str(self._folder / subdir)
         return composed
 
-    def _check_data_and_code(self, earlier: Job, composed: DictConfig) -> None:
+    def _check_data_and_code(self, earlier: Job, job: Job, composed: DictConfig) -> None:
         """Here, so that a finished job needs no place in a cluster's queue to find out."""
-        if earlier.data is None:
+        if not (earlier.identity and earlier.identity.data and job.identity):
             return
+        now = replace(job.identity, data=self._data_digests(composed))
+        if earlier.status != FAILED:  # It has no score, and starts anew once its code is mended.
+            now = replace(now, code=code_digests(now.config, self._file_digest))
+        action, way_on = f"resume job {earlier.name}", "train all jobs anew, without resume=true"
+        allowed = list(composed.allow_changes)
+        require_same(earlier.identity, now, Use.SAME_JOB, allowed, action, way_on)
+
+    def _data_digests(self, composed: DictConfig) -> Digests:
         from lightning.pytorch import seed_everything
 
-        from lightning_collate.app.building import build_datamodule
-        from lightning_collate.app.code_digests import warn_of_changed_code
-        from lightning_collate.app.data_digests import digests_without_trainer, require_same_data
+        from lightning_collate.app.building import build_datamodule, typed_in
 
         with _as_the_job(composed):
             options: Any = OmegaConf.to_container(composed.datamodule, resolve=True)
             seed = composed.seed
+        overrides: Any = OmegaConf.to_container(composed.hydra.overrides.task)
+        typed = typed_in({"datamodule": options, "overridden": map(key_of, overrides)})
         if (key := json.dumps([options, seed], default=str)) not in self._digests:
-            logging.getLogger("lightning_collate").setLevel(logging.WARNING)  # each job reports
+            logging.getLogger("lightning_collate").setLevel(logging.WARNING)  # Each job reports.
             seed_everything(seed, verbose=False)
-            self._digests[key] = digests_without_trainer(build_datamodule(options), options)
-        require_same_data(earlier.data, self._digests[key], f"job {earlier.name}")
-        warn_of_changed_code(earlier.code, earlier.config or {}, self._file_digest)
-
-    @cached_property
-    def _file_digest(self) -> Callable[[Path], str]:
-        """The jobs of a sweep mostly name the same weights, which are then read once."""
-        from lightning_collate.files import file_digest
-
-        return cache(file_digest)
+            datamodule = build_datamodule(options, typed)
+            self._digests[key] = data_digests_without_trainer(datamodule, options)
+        return self._digests[key]
 
 
-def _identity(composed: DictConfig) -> dict[str, Any]:
+def _identity(composed: DictConfig) -> Identity:
     with _as_the_job(composed):
         return identity_of(composed)
 

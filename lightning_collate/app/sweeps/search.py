@@ -10,22 +10,31 @@ import optuna
 from omegaconf import OmegaConf
 from optuna.trial import FrozenTrial, TrialState
 
-from lightning_collate.app.commands import key_of
-from lightning_collate.app.identity import changes_between
-from lightning_collate.app.messages import contradiction, reason_for, say
-from lightning_collate.app.sweeps import records
-from lightning_collate.app.sweeps.records import Job, job_lock, update_job
+from lightning_collate import files
+from lightning_collate.app.identity import Use, changes
+from lightning_collate.app.messages import reason_for, say
+from lightning_collate.app.overrides import key_of
+from lightning_collate.app.run_folder import lock_on
+from lightning_collate.app.secrets import hidden_in_config
+from lightning_collate.app.sweeps.jobs import (
+    FAILED,
+    FINISHED,
+    PRUNED,
+    Job,
+    contradiction,
+    update_job,
+)
+from lightning_collate.app.sweeps.report import REPLICATES
 from lightning_collate.app.sweeps.space import Space
 from lightning_collate.app.sweeps.study import DIRECTIONS, Study, tell
-from lightning_collate.app.sweeps.summary import REPLICATES
 from lightning_collate.app.sweeps.sweep import Sweep
 from lightning_collate.errors import InputError, require_count
 
 RESULTS_FILE = "optimization_results.yaml"
 STATES = {
-    records.FINISHED: TrialState.COMPLETE,
-    records.PRUNED: TrialState.PRUNED,
-    records.FAILED: TrialState.FAIL,
+    FINISHED: TrialState.COMPLETE,
+    PRUNED: TrialState.PRUNED,
+    FAILED: TrialState.FAIL,
 }
 STATUSES = {state: status for status, state in STATES.items()}
 
@@ -36,12 +45,9 @@ def search(sweep: Sweep, arguments: list[str]) -> None:
     require_count(**counts, **{"sweep.stop_after_failures": config.sweep.stop_after_failures})
     require_count(0, **{f"sweep.{k}": v for k, v in config.sweep.items() if "prune_after" in k})
     space = Space(config, arguments)
-    if optuna.__version__.startswith("2.") and (config.sweep.prune or space.grid):
-        # It would lose the reported scores, and draw some points twice.
-        raise InputError("pruning and the grid sampler need a newer Optuna: pip install -U optuna")
     for key in set(map(key_of, space.options)) & set(REPLICATES):
         say(f"Warning: a search over {key} finds a lucky one; a grid gives the mean over them.")
-    OmegaConf.save(config, sweep.folder / "multirun.yaml")
+    files.write_text(sweep.folder / "multirun.yaml", OmegaConf.to_yaml(sweep.hidden_config))
     mode = _typed_mode(sweeper.direction)
     with closing(Study(config, sweep.folder, space.sampler(), mode)) as study:
         Search(sweep, space, study, mode).run()
@@ -85,11 +91,12 @@ class Search:
         for job, trial in zip(jobs, ended.values(), strict=True):
             name = trial.user_attrs["folder"]
             other = next((each for each in matcher.unclaimed if each.name == name), None)
-            if not job.name and other and trial.state != TrialState.FAIL:
-                changes = changes_between(other.config or {}, job.config or {}).values()
+            is_changed = not job.name and trial.state != TrialState.FAIL
+            if is_changed and other and other.identity and job.identity:
+                found = [each.text for each in changes(other.identity, job.identity, Use.SAME_JOB)]
                 raise InputError(
                     f"cannot resume: for trial {job.number} of this search, "
-                    f"{'; '.join(list(changes)[:3])}. Restore that, or choose another output_dir"
+                    f"{'; '.join(found[:3])}. Restore that, or choose another output_dir"
                 )
             # The study has the last word: a poor trial's folder may have been deleted.
             facts = {key: trial.user_attrs[key] for key in ("task", "monitor", "reason", "score")}
@@ -121,7 +128,7 @@ class Search:
             self._space.suggest(trial)
         jobs = self._sweep.plan([Job(n, self._space.overrides(t.params)) for n, t in batch])
         for job, (_, trial) in zip(jobs, batch, strict=True):
-            job.trial = self._study.place_of(trial) | {"mode": self._typed_mode}
+            job.trial = self._study.address_of(trial) | {"mode": self._typed_mode}
         self._launch(jobs)
         ended = [self._sweep.jobs[job.number] for job in jobs]
         for job, place in zip(ended, [job.trial for job in jobs], strict=True):
@@ -141,7 +148,7 @@ class Search:
             reason = reason_for(error)
         for job in jobs:
             if name := self._sweep.jobs[job.number].name:
-                with job_lock(self._sweep.folder / name):  # on a cluster, the others run on
+                with lock_on(self._sweep.folder / name):  # on a cluster, the others run on
                     self._sweep.read_records()
             now = self._sweep.jobs[job.number]
             if now.is_done or now.has_ended and self._sweep.has_launched(now):
@@ -150,7 +157,7 @@ class Search:
                 self._launch([job])
             else:
                 reason = f"its process died, as when it is killed for lack of memory ({reason})"
-                update_job(self._sweep.folder / name, status=records.FAILED, reason=reason)
+                update_job(self._sweep.folder / name, status=FAILED, reason=reason)
                 self._sweep.read_records()
 
     def _require_comparable(self, job: Job) -> None:
@@ -186,7 +193,7 @@ class Search:
 
     @staticmethod
     def _failures(jobs: list[Job]) -> int:
-        return sum(job.status == records.FAILED for job in jobs)
+        return sum(job.status == FAILED for job in jobs)
 
     def _write_results(self) -> None:
         """The table's first row, unless other sweeps have found a better one in a shared study."""
@@ -194,7 +201,8 @@ class Search:
         scored = self._study.optuna.get_trials(states=[TrialState.COMPLETE])
         if best := min(scored, key=lambda t: (sign * t.values[0], t.number), default=None):
             results = {"name": "optuna", "best_params": best.params, "best_value": best.value}
-            OmegaConf.save(OmegaConf.create(results), self._sweep.folder / RESULTS_FILE)
+            text = OmegaConf.to_yaml(hidden_in_config(results))
+            files.write_text(self._sweep.folder / RESULTS_FILE, text)
             if best.number not in [trial.number for trial in self._study.trials]:
                 say(f"The study's best trial, {best.number}, is another sweep's: {best.params}")
 

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_collate.app.commands import key_of
+from lightning_collate.app.overrides import key_of
 from lightning_collate.errors import InputError
 
 SEEDED_ONCE = (".GridSampler", ".QMCSampler")  # their seed fixes one order for the whole search

@@ -1,8 +1,8 @@
 """A search's Optuna study: where it lies, and which of its trials are this sweep's."""
 
-import itertools
 import json
 import uuid
+import warnings
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,11 +12,11 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 from optuna.trial import FrozenTrial, TrialState
 
-from lightning_collate.app.messages import say
+from lightning_collate import files
+from lightning_collate.app.run_folder import set_aside_in
+from lightning_collate.app.sweeps.jobs import SEARCH_ID_FILE, STUDY_FILE
 from lightning_collate.errors import InputError
 
-STUDY_FILE = "study.db"
-ID_FILE = ".search.json"
 DIRECTIONS = {"min": "minimize", "max": "maximize"}
 
 
@@ -27,18 +27,19 @@ class Study:
         self._sweeper, self._folder, self._sampler = config.hydra.sweeper, folder, sampler
         has_one = self._sweeper.storage or (folder / STUDY_FILE).exists()
         self._storage: Any = None
-        if config.resume and has_one and (folder / ID_FILE).exists():
-            self._ids = json.loads((folder / ID_FILE).read_text())
+        if config.resume and has_one and (folder / SEARCH_ID_FILE).exists():
+            self._ids = json.loads((folder / SEARCH_ID_FILE).read_text())
             self._open(mode)
             # A search in which nothing has worked has no history, and its fault may be mended.
             if any(trial.state != TrialState.FAIL for trial in self.trials):
                 return
             self.close()
-        self._set_aside()
+        if not self._sweeper.storage:
+            set_aside_in(folder, [folder / STUDY_FILE])
         own = uuid.uuid4().hex
         default_name = f"search-{own}" if self._sweeper.storage else "search"
         self._ids = {"sweep": own, "study": self._sweeper.study_name or default_name}
-        (folder / ID_FILE).write_text(json.dumps(self._ids))
+        files.write_text(folder / SEARCH_ID_FILE, json.dumps(self._ids))
         self._open(mode)
 
     @property
@@ -57,7 +58,7 @@ class Study:
     def reopen(self, number: int) -> optuna.Trial:
         return trial_in(self._storage, self.optuna, number)
 
-    def place_of(self, trial: optuna.Trial) -> dict[str, Any]:
+    def address_of(self, trial: optuna.Trial) -> dict[str, Any]:
         return {"folder": str(self._folder), "study": self._ids["study"], "number": trial.number}
 
     def turn_to(self, mode: str) -> None:
@@ -87,13 +88,6 @@ class Study:
             direction: Any = DIRECTIONS[mode or "max"]
             self.optuna = optuna.create_study(**options, sampler=self._sampler, direction=direction)
 
-    def _set_aside(self) -> None:
-        if not self._sweeper.storage and (self._folder / STUDY_FILE).exists():
-            names = (self._folder / f"study.{number}.db" for number in itertools.count(1))
-            free = next(name for name in names if not name.exists())
-            (self._folder / STUDY_FILE).rename(free)
-            say(f"This is a new search. An earlier one's study is now {free}")
-
 
 def open_storage(chosen: Any, folder: Path) -> Any:
     """`chosen` is `hydra.sweeper.storage`: a URL, a config with a `_target_`, or `None`."""
@@ -116,3 +110,19 @@ def tell(study: optuna.Study, number: int, state: TrialState, score: float | Non
         # After its last point the grid sampler calls `stop`, which only `optimize` allows.
         if not isinstance(study.sampler, optuna.samplers.GridSampler):
             raise
+
+
+def should_prune(job: dict[str, Any], settings: dict[str, Any], score: float, step: int) -> bool:
+    """Reports a score of the job's trial to the study, and asks Optuna's median rule."""
+    address = job["trial"]
+    storage = open_storage(job["storage"], Path(address["folder"]))
+    pruner = optuna.pruners.MedianPruner(
+        n_startup_trials=settings["prune_after_trials"],
+        n_warmup_steps=settings["prune_after_validations"],
+    )
+    study = optuna.load_study(study_name=address["study"], storage=storage, pruner=pruner)
+    trial = trial_in(storage, study, address["number"])
+    with warnings.catch_warnings():  # A resumed trial may repeat a validation.
+        warnings.filterwarnings("ignore", "The reported value is ignored")
+        trial.report(score, step)
+    return trial.should_prune()

@@ -46,8 +46,8 @@ class Albumentations:
         if type(transforms) is library.Compose:
             given, transforms = transforms, transforms.transforms
         self.transforms = list(transforms) if isinstance(transforms, list | tuple) else [transforms]
-        if strangers := [each for each in self.transforms if not _is_albumentations(each)]:
-            raise InputError(f"Albumentations takes that library's transforms, not {strangers[0]}")
+        if others := [each for each in self.transforms if not is_albumentations(each)]:
+            raise InputError(f"Albumentations takes that library's transforms, not {others[0]}")
         stated = getattr(given.processors.get("bboxes") if given else None, "params", None)
         self._filters = {k: getattr(stated, k) for k in BOX_FILTERS if hasattr(stated, k)}
         self._options = {k: getattr(given, k) for k in ("p", "mask_interpolation") if given}
@@ -70,7 +70,7 @@ class Albumentations:
             return [self]
         parts = [copy.copy(self) for _ in self.transforms]
         for part, transform in zip(parts, self.transforms, strict=True):
-            vars(part).update(transforms=[transform], _pipelines={})
+            part.transforms, part._pipelines = [transform], {}  # noqa: SLF001
         return parts
 
     def _pipeline(self, inputs: tuple[str, ...]) -> Any:
@@ -88,7 +88,7 @@ class Albumentations:
 
 def seeded(transform: Any) -> Any:
     """One of albumentations' transforms in the adapter; any other as it is."""
-    if _is_albumentations(transform):
+    if is_albumentations(transform):
         return Albumentations(transform)
     if "albumentations" in sys.modules and not isinstance(transform, Albumentations):
         warn_if_unseeded(transform)
@@ -106,7 +106,7 @@ def warn_if_unseeded(owner: Any) -> None:
 
 
 def _holds_albumentations(owner: Any, depth: int) -> bool:
-    if _is_albumentations(owner):
+    if is_albumentations(owner):
         return True
     if not depth or isinstance(owner, Albumentations | type) or inspect.ismodule(owner):
         return False
@@ -175,9 +175,11 @@ def _numbered(rows: np.ndarray) -> np.ndarray:
     return np.c_[rows, np.arange(len(rows))].astype(np.float32)
 
 
-def _is_albumentations(transform: Any) -> bool:
+def is_albumentations(transform: Any, *classes: str) -> bool:
+    """Whether it is of one of these classes of that library, or of any. It imports nothing."""
     library = sys.modules.get("albumentations")
-    return bool(library and isinstance(transform, library.BasicTransform | library.BaseCompose))
+    names = classes or ("BasicTransform", "BaseCompose")
+    return bool(library) and isinstance(transform, tuple(getattr(library, n) for n in names))
 
 
 def _library() -> Any:

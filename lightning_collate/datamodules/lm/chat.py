@@ -6,9 +6,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from lightning_collate.errors import InputError
-from lightning_collate.readers.chats import Message
-from lightning_collate.readers.chats import is_learnt
+from lightning_collate.errors import InputError, Setting
+from lightning_collate.readers.chats import Message, is_learnt
 
 Span = tuple[int, int]  # of characters
 MARK = "@@the answer is here@@"
@@ -32,7 +31,7 @@ class ChatWriter:
         if not self.tokenizer.chat_template:
             raise InputError(
                 f"{where} is a conversation, and the tokenizer has no chat template: set "
-                "datamodule.chat_template= to plain, or to a Jinja file"
+                f"{Setting('chat_template', 'plain')}, or name a Jinja file there"
             )
         plain = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
         try:
@@ -108,7 +107,7 @@ class ChatWriter:
         if not (found and text.startswith(before) and text[len(before) :].endswith(after)):
             raise InputError(
                 f"{where}: message {turn + 1} cannot be found in what the chat template writes, so "
-                "its loss cannot be told from the prompt's. Set another datamodule.chat_template="
+                f"its loss cannot be told from the prompt's. Set another {Setting('chat_template')}"
             )
         end = len(text) - len(after)
         closing = self._end_of_turn.match(text, end)

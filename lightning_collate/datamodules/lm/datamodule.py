@@ -5,8 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,9 +13,10 @@ import numpy as np
 from attrs import field
 from torch import nn
 
-from lightning_collate.datamodules.lm import batches, model_checks
-from lightning_collate.datamodules.lm.batches import IGNORED, Pieces, Prompts
+from lightning_collate.datamodules.generated_texts import write_questions
+from lightning_collate.datamodules.lm import collators, model_checks
 from lightning_collate.datamodules.lm.chat import ChatWriter
+from lightning_collate.datamodules.lm.collators import IGNORED, Pieces, Prompts
 from lightning_collate.datamodules.lm.encoding import (
     RecordEncoder,
     kind_of,
@@ -24,24 +24,22 @@ from lightning_collate.datamodules.lm.encoding import (
     texts_in,
     usual_separator,
 )
-from lightning_collate.datamodules.lm.sample import write_questions
 from lightning_collate.datamodules.lm.tokenizer import (
     build_tokenizer,
     fit_tokenizer,
     template_text,
     tokenizer_key,
 )
-from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.datamodules.streaming_task import StreamingTask
-from lightning_collate.errors import InputError, require_count
+from lightning_collate.datamodules.options import defaults_of
+from lightning_collate.datamodules.sample_values import read_each
+from lightning_collate.datamodules.streaming import HEAD_ROWS, StreamOptions, stream_options
+from lightning_collate.datamodules.subclassing import with_options
+from lightning_collate.datamodules.task import TaskDataModule
+from lightning_collate.errors import InputError, Setting, require_count
 from lightning_collate.extras import import_transformers
 from lightning_collate.loading.identity import UNSHOWN
-from lightning_collate.options import with_options
-from lightning_collate.readers.lm_data import open_lm_data
-from lightning_collate.readers.lm_data import read_prompts
-from lightning_collate.readers.lm_data import UNITS
-from lightning_collate.readers.records import LmOptions
-from lightning_collate.readers.records import Notes, Record, Source
+from lightning_collate.readers.lm_data import UNITS, open_lm_data, read_prompts
+from lightning_collate.readers.records import LmOptions, Notes, Record, Source
 from lightning_collate.storage.cache import json_digest
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import PreparedData, Schema
@@ -50,6 +48,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 USUAL_MAX_LENGTH = 2048
+USUAL_VOCAB_SIZE = 8000
 MOST_RECORDS_TO_FIT = 20_000
 CHARACTERS_A_TOKEN = 16  # of a part of a long file: so a part fills about four rows
 KINDS_NEEDED = {  # an option has an effect only on these kinds of data
@@ -63,8 +62,8 @@ KINDS_NEEDED = {  # an option has an effect only on these kinds of data
 }
 
 
-@with_options
-class LanguageModelDataModule(StreamingTask):
+@with_options(without=["cost"])
+class LanguageModelDataModule(TaskDataModule):
     """Batches for a transformers causal model, to be called as `model(**batch)`; 4 rows by default.
 
     It reads plain text, prompts with completions, and chat messages. Only answers count for the
@@ -115,7 +114,7 @@ class LanguageModelDataModule(StreamingTask):
     tokenizer: Any = None
     row_length: int | None = 512
     max_length: int | None = None
-    max_vocab_size: int = 8000
+    max_vocab_size: int = USUAL_VOCAB_SIZE
     chat_template: str | None = None
     as_chat: bool = False
     separator: str | None = None
@@ -126,18 +125,19 @@ class LanguageModelDataModule(StreamingTask):
     messages_column: str | None = None
     delimiter: str | None = None
     header: bool | None = None
+    streaming: bool = False
+    head_rows: int = HEAD_ROWS
 
+    _text_tokenizer: Any = field(default=None, init=False)
     _checked_model: int | None = field(default=None, init=False)
     _watched_stages: set[Any] = field(factory=set, init=False)
     _watch: model_checks.CallWatch | None = field(default=None, init=False)
 
-    def check_options(self) -> None:
-        super().check_options()
+    def _check_options(self) -> None:
+        super()._check_options()
         import_transformers()
         require_count(2, row_length=self.row_length, max_length=self.max_length)
         require_count(258, max_vocab_size=self.max_vocab_size)
-        if self.cost == "summed":
-            raise InputError("cost=summed is not for this task: its samples share rows instead")
         if self.documents not in UNITS:
             raise InputError(f"documents must be one of {', '.join(UNITS)}, not {self.documents!r}")
         pair = self.completion_column if self.prompt_column is None else self.prompt_column
@@ -145,14 +145,19 @@ class LanguageModelDataModule(StreamingTask):
             raise InputError("give text_column, or prompt and completion, or messages_column")
         if self.as_chat and self.separator is not None:
             raise InputError("separator has no effect with as_chat: the chat template writes that")
-        usual_size = self._options["max_vocab_size"].default
-        if self.tokenizer is not None and self.max_vocab_size != usual_size:
+        if self.tokenizer is not None and self.max_vocab_size != USUAL_VOCAB_SIZE:
             warnings.warn("max_vocab_size has no effect on a given tokenizer", stacklevel=2)
 
-    @cached_property
+    @property
+    def _streaming(self) -> StreamOptions | None:
+        return stream_options(self)
+
+    @property
     def text_tokenizer(self) -> Any:
         """The transformers tokenizer that encodes the data, with its chat template."""
-        return copy.deepcopy(build_tokenizer(self.data_schema["tokenizer"]))  # yours to change
+        if self._text_tokenizer is None:  # a copy, which the user may change
+            self._text_tokenizer = copy.deepcopy(build_tokenizer(self.data_schema["tokenizer"]))
+        return self._text_tokenizer
 
     @property
     def data_info(self) -> dict[str, Any]:
@@ -176,13 +181,13 @@ class LanguageModelDataModule(StreamingTask):
             self.data_schema["tokenizer"]["is_trained"],
         )
         longest = max(int(self.sizes_of(split).max()) for split in self.datasets)
-        if self._tables and self._prepared:  # the sizes of a stream are those of its first samples
+        if self._shards and self._prepared:  # the sizes of a stream are those of its first samples
             head = Pieces(self._prepared.store, "train")
             longest = max(longest, int(self.sample_sizes(head, "train").max()))
         for network in networks:
             model_checks.require_own_tokenizer(network, self.text_tokenizer, is_trained)
             model_checks.require_room(network, longest)
-            if self._tables and not self._is_head_whole:
+            if self._shards and not self._shards.is_head_whole:
                 model_checks.require_room(network, self._longest_possible, "of a stream may have")
         for network in (networks or [model]) if self.row_length else ():
             model_checks.require_no_leak(network, self.data_schema["vocab_size"])
@@ -217,10 +222,10 @@ class LanguageModelDataModule(StreamingTask):
         super().teardown(stage)
 
     @property
-    def read_options(self) -> LmOptions:
+    def _read_options(self) -> LmOptions:
         columns: Any = {"source": self.prompt_column, "target": self.completion_column}
         return LmOptions(
-            **vars(super().read_options) | columns,
+            **vars(super()._read_options) | columns,
             messages_column=self.messages_column,
             documents=self.documents,
             part_characters=CHARACTERS_A_TOKEN * (self.row_length or self.max_length or 512),
@@ -238,10 +243,10 @@ class LanguageModelDataModule(StreamingTask):
         return write_questions(folder)
 
     def read_records(self, path: Path, notes: Notes) -> Source[Any]:
-        return open_lm_data(path, self.read_options)
+        return open_lm_data(path, self._read_options)
 
     def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterable[Record]:
-        return read_prompts(inputs, self.read_options, notes)
+        return read_prompts(inputs, self._read_options, notes)
 
     def record_labels(self, record: Record) -> None:
         return None
@@ -250,7 +255,8 @@ class LanguageModelDataModule(StreamingTask):
         some = spread(records, MOST_RECORDS_TO_FIT)
         kinds = [kind for kind, _ in Counter(kind_of(r, self.as_chat) for r in some).most_common()]
         for option, needed in KINDS_NEEDED.items():
-            if getattr(self, option) != self._options[option].default and not needed & {*kinds}:
+            is_set = getattr(self, option) != defaults_of(type(self))[option]
+            if is_set and not needed & {*kinds}:
                 raise InputError(
                     f"{option} has no effect: the data is read as {' and '.join(kinds)}"
                 )
@@ -273,7 +279,7 @@ class LanguageModelDataModule(StreamingTask):
             "stop_ids": tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops))),
         }
 
-    def fix_schema(self, schema: Schema) -> None:
+    def _fix_schema(self, schema: Schema) -> None:
         stored = schema["tokenizer"]
         differs = {
             "separator": self.separator not in (None, schema["separator"]),
@@ -285,7 +291,11 @@ class LanguageModelDataModule(StreamingTask):
             differs["chat_template"] = template not in (None, stored["chat_template"])
         for option in filter(differs.__getitem__, differs):
             warnings.warn(f"{option} has no effect: the checkpoint's is used", stacklevel=2)
-        super().fix_schema(schema)
+        super()._fix_schema(schema)
+
+    def _unload(self) -> None:
+        self._text_tokenizer = None
+        super()._unload()
 
     def encode_records(self, records: list[Record], schema: Schema, notes: Notes) -> dict[str, Any]:
         if "pair" in schema["kinds"]:
@@ -314,11 +324,11 @@ class LanguageModelDataModule(StreamingTask):
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         pad_id = self.data_schema["pad_id"]
         if split == "predict":
-            return partial(batches.left_padded_prompts, pad_id=pad_id)
+            return partial(collators.left_padded_prompts, pad_id=pad_id)
         if self.row_length:
-            return partial(batches.in_shared_rows, row_length=self.row_length, pad_id=pad_id)
+            return partial(collators.in_shared_rows, row_length=self.row_length, pad_id=pad_id)
         rounding: Any = {"multiple": self.pad_multiple, "widths": self.pad_widths}
-        return partial(batches.padded, pad_id=pad_id, **rounding)
+        return partial(collators.padded, pad_id=pad_id, **rounding)
 
     def row_length_of(self, split: str) -> int | None:
         return None if split == "predict" else self.row_length  # an answer grows at its row's end
@@ -326,7 +336,6 @@ class LanguageModelDataModule(StreamingTask):
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         if isinstance(dataset, Pieces):
             return dataset.table[:, 1] - dataset.table[:, 0]
-        self.data_schema  # noqa: B018  (it refuses a Dataset that we have not encoded)
         return read_each(dataset, lambda sample: len(sample["input_ids"]))
 
     def sample_loss_counts(self, dataset: Any, split: str) -> Any:
@@ -339,7 +348,7 @@ class LanguageModelDataModule(StreamingTask):
         return super().data_identity() | {"the tokenizer, template or separator": tokens}
 
     def texts_of(self, column: str, split: str, indices: Sequence[int]) -> list[str] | None:
-        if isinstance(dataset := self.dataset_of(split), Pieces):
+        if isinstance(dataset := self._split(split).dataset, Pieces):
             indices = dataset.table[list(indices), 3].tolist()
         return super().texts_of(column, split, indices)
 
@@ -349,20 +358,21 @@ class LanguageModelDataModule(StreamingTask):
         rows = [np.asarray(prediction).tolist() for prediction in predictions]
         unfinished = sum(not row or row[-1] not in stops for row in rows)
         if unfinished and self.data_schema["kinds"][0] != "text":
-            message = f"{unfinished} answer(s) were cut at model.max_new_tokens, or max_length"
+            limit = Setting("max_new_tokens", of="model")
+            message = f"{unfinished} answer(s) were cut at {limit}, or max_length"
             warnings.warn(message, stacklevel=2)
         return [self._decoded([token for token in row if token not in stops]) for row in rows]
 
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
-        sample = self.dataset_of(split)[index]
-        prompt, answer = np.split(sample["input_ids"], [batches.prompt_length(sample)])
+        sample = self._split(split).dataset[index]
+        prompt, answer = np.split(sample["input_ids"], [collators.prompt_length(sample)])
         # A chat's own text starts with the template's preamble, which says nothing of the sample.
         is_chat = self.data_schema["kinds"][0] == "chat"
         asked = self.texts_of("input.text", split, [index]) if is_chat else None
         return asked[0] if asked else self._decoded(prompt.tolist()), self._decoded(answer.tolist())
 
     def data_facts(self) -> dict[str, Any]:
-        from lightning_collate.datamodules.lm.showing import first_row, row_lines
+        from lightning_collate.datamodules.lm.inspection import first_row, row_lines
 
         tables = {s: d.table for s, d in self.datasets.items() if isinstance(d, Pieces)}
         tokens = {split: int((t[:, 1] - t[:, 0]).sum()) for split, t in tables.items()}
@@ -376,19 +386,12 @@ class LanguageModelDataModule(StreamingTask):
         return facts | {"shown": shown}
 
     def draw_samples(self, figure: "Figure") -> None:
-        from lightning_collate.datamodules.lm.showing import draw_batch
+        from lightning_collate.datamodules.lm.inspection import draw_batch
 
         draw_batch(figure, self._first_batch(), self.sizes_of("train").ravel())
 
-    def _as_split(self, split: str, data: Any) -> Source[Any]:
-        is_rows = isinstance(data, list) and data and isinstance(data[0], Mapping)
-        if not is_rows or split == "predict":
-            return super()._as_split(split, data)
-        source = self._open(data)
-        return replace(source, splits={split: source.splits["train"]})
-
     def _first_batch(self) -> dict[str, Any]:
-        dataset = self.head_of("train") or self.dataset_of("train")
+        dataset = self._split("train").samples
         indices = next(iter(self.make_plan("train")))
         return self.make_collator("train")([dataset[index] for index in indices])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_collate.datamodules.lm.chat import ChatWriter, Span
 from lightning_collate.datamodules.lm.tokenizer import build_tokenizer
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers.records import Notes, Record
 from lightning_collate.readers.tables.rows import PART_SEPARATOR
 from lightning_collate.storage.prepared import Schema
@@ -51,8 +51,8 @@ def refuse_unread_chats(records: Sequence[Record]) -> None:
     if 2 * len(chats) > len(records):
         raise InputError(
             f"{chats[0].where} is a conversation, and would be learnt as plain text. Put these in "
-            "a column called messages (in a CSV file, set datamodule.header=true), or set "
-            "datamodule.text_column= if it is meant so"
+            f"a column called messages (in a CSV file, set {Setting('header', True)}), or set "
+            f"{Setting('text_column')} if it is meant so"
         )
 
 

@@ -11,12 +11,11 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from lightning_collate.datamodules.lm.batches import in_shared_rows
+from lightning_collate.datamodules.lm.collators import in_shared_rows
 from lightning_collate.datamodules.lm.tokenizer import has_vocabulary
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.extras import import_transformers
 
-PAD_INSTEAD = "set row_length=None (datamodule.row_length=null) to pad instead"
 PROBE_LENGTH = 4
 
 
@@ -70,7 +69,7 @@ def require_no_leak(network: nn.Module, vocab_size: int) -> None:
         raise InputError(
             f"{name} lets the samples of a shared row see each other: changing one moved the "
             f"next one's output by {across:.2g}. Use a model that restarts attention where "
-            f"position_ids restart, or {PAD_INSTEAD}"
+            f"position_ids restart, or set {Setting('row_length', None)} to pad instead"
         )
     if not within > noise:
         _warn_unchecked(f"{name}'s output does not yet depend on earlier tokens")
@@ -113,7 +112,8 @@ class CallWatch:
         if found := [fault for fault, is_so in faults.items() if is_so]:
             raise InputError(
                 f"{type(module).__name__} was called {' and '.join(found)}, so the samples of a "
-                f"shared row would see each other. Call it as model(**batch), or {PAD_INSTEAD}"
+                "shared row would see each other. Call it as model(**batch), or set "
+                f"{Setting('row_length', None)} to pad instead"
             )
 
 
@@ -163,6 +163,7 @@ def _pretrained_models(model: nn.Module) -> list[Any]:
 def _warn_unchecked(reason: str) -> None:
     warnings.warn(
         f"could not check that the model keeps the samples of a row apart: {reason}. It must "
-        f"restart attention where position_ids restart; else {PAD_INSTEAD}",
+        f"restart attention where position_ids restart; else set {Setting('row_length', None)} to "
+        "pad instead",
         stacklevel=3,
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.extras import import_transformers
 from lightning_collate.files import file_digest
 
@@ -29,8 +29,8 @@ def fit_tokenizer(
     tokenizer = _train(texts, max_vocab_size) if given is None else _load(given)
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token is None:
         raise InputError(
-            f"datamodule.tokenizer={getattr(tokenizer, 'name_or_path', tokenizer)} is not a causal "
-            "model's fast tokenizer: it needs a tokenizer.json and an eos_token"
+            f"{Setting('tokenizer', str(getattr(tokenizer, 'name_or_path', tokenizer)))} is not a "
+            "causal model's fast tokenizer: it needs a tokenizer.json and an eos_token"
         )
     special = {name: getattr(tokenizer, name) for name in SPECIAL_TOKENS}
     context = tokenizer.model_max_length
@@ -72,7 +72,7 @@ def template_text(given: str | None) -> str | None:
         return Path(given).expanduser().read_text(encoding="utf-8")
     except (OSError, UnicodeError) as error:
         raise InputError(
-            f"datamodule.chat_template={given} is not plain, a Jinja template or its file: {error}"
+            f"{Setting('chat_template', given)} is not plain, a Jinja template or its file: {error}"
         ) from None
 
 
@@ -95,11 +95,11 @@ def _load(given: Any) -> Any:
         )
     except Exception as error:  # the hub, the files and the library each have their own
         raise InputError(
-            f"datamodule.tokenizer={given} could not be loaded as a folder or hub name: "
+            f"{Setting('tokenizer', str(given))} could not be loaded as a folder or hub name: "
             f"{' '.join(str(error).split())[:300]}"
         ) from error
     if not has_vocabulary(tokenizer):
-        raise InputError(f"datamodule.tokenizer={given} has a model, but no tokenizer files")
+        raise InputError(f"{Setting('tokenizer', str(given))} has a model, but no tokenizer files")
     return tokenizer
 
 

@@ -2,61 +2,29 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Subset
 
-from lightning_collate.datamodules.sizes import read_each
-from lightning_collate.errors import InputError
+from lightning_collate.datamodules.sample_values import read_each
+from lightning_collate.errors import InputError, Setting
+from lightning_collate.loading.datasets import by_sample, leaves
 from lightning_collate.storage.prepare import spread
 
 SAMPLES_TO_CHECK = 4
 
 
-def parts_of(dataset: Any) -> Iterator[Any]:
-    """The Datasets beneath any Subset and ConcatDataset."""
-    if not isinstance(dataset, Subset | ConcatDataset):
-        yield dataset
-        return
-    for inner in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
-        yield from parts_of(inner)
-
-
 def listed_labels(dataset: Any) -> np.ndarray | None:
-    """Each sample's class, if the Dataset lists them."""
-    if type(dataset).__getitem__ is Subset.__getitem__:
-        whole = listed_labels(dataset.dataset)
-        return None if whole is None else whole[np.asarray(dataset.indices, int)]
-    if type(dataset).__getitem__ is ConcatDataset.__getitem__:
-        parts: list[Any] = list(map(listed_labels, dataset.datasets))
-        return None if any(part is None for part in parts) else np.concatenate(parts)
-    is_torchvisions = getattr(type(dataset).__getitem__, "__module__", "").startswith(
-        "torchvision."
-    )
-    labels = _label_list(dataset)
-    if labels is None and is_torchvisions and hasattr(dataset, "loader"):  # such as Food101
-        blind = copy.copy(dataset)
-        blind.loader, blind.transform = str, None
-        return np.array(read_each(blind, lambda sample: int(sample[1])))
-    if labels is None or is_torchvisions:
-        return labels
-    # Another `__getitem__` may give other labels than it lists.
-    some = spread(range(len(labels)), SAMPLES_TO_CHECK)
-    given = read_each(Subset(dataset, some), lambda sample: int(sample[1]))
-    return labels if given == labels[some].tolist() else None
+    """Each sample's class, if the Datasets list them."""
+    return by_sample(leaves(dataset, unchanged=True), _own_labels)
 
 
 def class_names(datasets: Mapping[str, Any], count: int) -> list[str] | None:
     """The Datasets' own names for the first `count` classes. They must number them alike."""
-    named = [
-        (split, names)
-        for split, dataset in datasets.items()
-        for names in (_names(part, count) for part in parts_of(dataset))
-        if names
-    ]
+    named = [(s, names) for s, d in datasets.items() for names in own_class_names(d, count)]
     if not named:
         return None
     first_split, longest = max(named, key=lambda each: (len(each[1]), each[0] == "train"))
@@ -67,7 +35,8 @@ def class_names(datasets: Mapping[str, Any], count: int) -> list[str] | None:
                 raise InputError(
                     f"the class {name!r} is {numbers[name]} in a {first_split} Dataset and "
                     f"{number} in a {split} Dataset: give them the same class folders, or give "
-                    "the folders as path and val_path, which match classes by name"
+                    f"the folders as {Setting('path')} and {Setting('val_path')}, which match "
+                    "classes by name"
                 )
         if other := [pair for pair in zip(longest, names, strict=False) if pair[0] != pair[1]]:
             message = f"{other[0][1]!r} of a {split} Dataset counts as the class {other[0][0]!r}"
@@ -75,12 +44,36 @@ def class_names(datasets: Mapping[str, Any], count: int) -> list[str] | None:
     return longest[:count] if len(longest) >= count else None
 
 
+def own_class_names(dataset: Any, count: int) -> list[list[str]]:
+    """The names that each Dataset beneath this one has for its classes, if it has any."""
+    return [names for leaf in leaves(dataset, []) if (names := _names(leaf.dataset, count))]
+
+
 def own_transforms(dataset: Any) -> list[Any]:
-    return [p.transform for p in parts_of(dataset) if callable(getattr(p, "transform", None))]
+    found = (getattr(leaf.dataset, "transform", None) for leaf in leaves(dataset, []))
+    return list(filter(callable, found))
 
 
 def reads_files(dataset: Any) -> bool:
-    return any(hasattr(part, "loader") or hasattr(part, "samples") for part in parts_of(dataset))
+    parts = (leaf.dataset for leaf in leaves(dataset, []))
+    return any(hasattr(part, "loader") or hasattr(part, "samples") for part in parts)
+
+
+def _own_labels(dataset: Any) -> np.ndarray | None:
+    is_torchvisions = getattr(type(dataset).__getitem__, "__module__", "").startswith(
+        "torchvision."
+    )
+    labels = _label_list(dataset)
+    if labels is None and is_torchvisions and hasattr(dataset, "loader"):  # such as Food101
+        unread = copy.copy(dataset)
+        unread.loader, unread.transform = str, None
+        return np.array(read_each(unread, lambda sample: int(sample[1])))
+    if labels is None or is_torchvisions:
+        return labels
+    # Another `__getitem__` may give other labels than it lists.
+    some = spread(range(len(labels)), SAMPLES_TO_CHECK)
+    given = read_each(Subset(dataset, some), lambda sample: int(sample[1]))
+    return labels if given == labels[some].tolist() else None
 
 
 def _label_list(dataset: Any) -> np.ndarray | None:

@@ -111,9 +111,10 @@ class Cost:
         return as_spans(np.array(starts), samples)
 
     def _rows_that_fit(self, widths: np.ndarray, guess: int) -> int:
+        budget = self.max_tokens or math.inf
         while True:
             guess *= 2
-            rows = int(self.running_cells(widths[:, :guess]).searchsorted(self.max_tokens, "right"))
+            rows = int(self.running_cells(widths[:, :guess]).searchsorted(budget, "right"))
             if rows < guess:
                 return max(rows, 1)  # an oversized sample goes alone
 

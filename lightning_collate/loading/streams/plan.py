@@ -197,6 +197,11 @@ class StreamPlan:
     # The numbers of the sources that hold only this rank's data. The ranks find that out together.
     split_already: frozenset[int] = frozenset()
 
+    def follow(self, shard: Shard) -> bool:
+        """Take a Trainer's shard. A stream has none of its own to keep, so this is always True."""
+        self.shard = shard
+        return True
+
     @property
     def num_replicas(self) -> int:
         return self.shard.count

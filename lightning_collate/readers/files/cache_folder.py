@@ -85,5 +85,5 @@ def _make_folder_of(entry: Path) -> int | None:
 def _with_advice(error: InputError) -> InputError:
     advice = f"{error}; {Setting('cache_dir')} moves the cache"
     if isinstance(error.__cause__, PermissionError):
-        advice += ", and docs/formats.md says how to share one"
+        advice += ", and docs/tasks.md says how to share one"
     return InputError(advice)
