@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: train test lint docs bench bench-quality bench-lm bench-rows bench-scale bench-streams \
-	bench-image-setup gpu-check
+	bench-global bench-image-setup gpu-check
 
 train: .venv/installed
 	$(BIN)/python train.py datamodule=seq2seq
@@ -27,6 +27,9 @@ bench-quality: .venv/installed-dev
 
 bench-lm: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lm_speed
+
+bench-global: .venv/installed-dev
+	$(BIN)/python -m benchmarks.global_batches
 
 bench-rows: .venv/installed-dev
 	$(BIN)/python -m benchmarks.rows

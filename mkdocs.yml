@@ -59,6 +59,7 @@ nav:
       - mixtures.md
   - Your own data and tasks:
       - datamodules.md
+      - global-batches.md
       - rows.md
       - own-task.md
       - other-trainers.md

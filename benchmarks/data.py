@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 TATOEBA = "tatoeba_eng_fra/fra-eng.zip"
+SMS = "sms_spam"
 GSM8K = "gsm8k/train.jsonl"
 
 

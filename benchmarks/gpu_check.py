@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import training_speed
+from benchmarks import global_batches, lm_speed, training_speed
 from benchmarks.timing import markdown_table
 from lightning_collate.app.main import main as command_line
 
@@ -60,6 +60,8 @@ def checks(device: str) -> dict[str, Check]:
     if on_gpu:
         found["resuming seq2seq"] = partial(resumes, device, "seq2seq")
         found["resuming mixup"] = partial(resumes, device, "mixup")
+        found["cutting global batches"] = global_batches.table
+        found["fine-tuning speed"] = partial(lm_speed.table, device)
     return found | {"training speed": partial(speed, device)}
 
 
@@ -96,7 +98,7 @@ def resumes(device: str, task: str) -> str:
 
 
 def speed(device: str) -> str:
-    sizes = {} if device == "cuda" else {"batches": 1, "batch_size": 8}
+    sizes = {} if device == "cuda" else {"steps": 1, "batch_size": 6}
     return markdown_table(training_speed.rows(device, **sizes))
 
 

@@ -43,7 +43,7 @@ PEERS = {"DataLoader, `pad_sequence`": pad_pairs, "DataLoader, three lines": sca
 def pairs() -> Iterator[Row]:
     """The peers are handed our batches of indices ready-made; our time includes planning them."""
     path = find(TATOEBA)
-    ours = lc.Seq2SeqDataModule(path, batch_size=128).train_dataloader()
+    ours = lc.Seq2SeqDataModule(path, batch_size=128, group=True).train_dataloader()
     yield from _compare(f"an epoch of the seq2seq loader, {pairs_name(path)}", ours, 8)
 
     ours = lc.Seq2SeqDataModule(path, batch_size=32, num_workers=1).test_dataloader()

@@ -54,7 +54,7 @@ def first_start(path: Path) -> str:
 
 
 def second_start(path: Path) -> str:
-    datamodule = lc.Seq2SeqDataModule(path, cache_dir=path.parent, batch_size=128)
+    datamodule = lc.Seq2SeqDataModule(path, cache_dir=path.parent, batch_size=128, group=True)
     _, opening, _ = measured(datamodule.prepare_data)
     batches = iter(datamodule.train_dataloader())
     next(batches)

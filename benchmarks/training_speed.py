@@ -1,84 +1,114 @@
-"""Real tokens a second of Transformer training: `python -m benchmarks.training_speed`."""
+"""Real tokens a second of training on random steps: `python -m benchmarks.training_speed`."""
 
-import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 
 import lightning_collate as lc
 from benchmarks.data import TATOEBA, find, pairs_name
 from benchmarks.timing import Row, compare, markdown_table
-from benchmarks.translators import OurTranslator, PlainTransformer
+from benchmarks.translators import OurTranslator, PaddedTranslator, PlainTransformer
 
-BATCH_SIZE = 128
-BATCHES = 12
-SHAPE = {"hidden_size": 128, "layers": 2, "heads": 4, "dropout": 0.1}  # `Translator`'s own
+SHAPE = {"hidden_size": 160, "layers": 2, "heads": 4, "dropout": 0.0}  # `experiment=tatoeba`'s
+MICRO_BATCHES = 8
+Steps = list[list[Any]]  # each optimiser step's batches
 
 
-def rows(device: str = "cpu", batches: int = BATCHES, batch_size: int = BATCH_SIZE) -> list[Row]:
+def rows(device: str = "cpu", steps: int = 12, batch_size: int = 96) -> list[Row]:
     path = find(TATOEBA)
-    datamodule = lc.Seq2SeqDataModule(path, batch_size=batch_size)
+    datamodule = lc.Seq2SeqDataModule(path, max_vocab_size=4000)
     torch.manual_seed(0)
-    models: dict[str, Any] = {
-        "Translator": OurTranslator(datamodule.vocab_size, **SHAPE),
-        "nn.Transformer": PlainTransformer(datamodule.vocab_size, **SHAPE, norm_first=False),
-    }
-    trainings = {f"`{name}`": _trainer(model.to(device), device) for name, model in models.items()}
+    found = [
+        *_ragged_attention(datamodule, device, steps, batch_size),
+        _global_batches(datamodule, device, -(-steps // 6), batch_size * 2 // 3),
+    ]
     return [
-        row._replace(work=f"training {name} on {pairs_name(path)}, 1,000 real tokens")
-        for name, train in trainings.items()
-        for row in _against_peers(datamodule, train, batches)
+        row._replace(work=f"{row.work}, {pairs_name(path)}, 1,000 real tokens") for row in found
     ]
 
 
-def _trainer(model: Any, device: str) -> Callable[[list[Any]], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    on_gpu = device == "cuda"
+def _ragged_attention(datamodule: Any, device: str, steps: int, size: int) -> Iterator[Row]:
+    ours, peer = (
+        kind(datamodule.vocab_size, **SHAPE) for kind in (OurTranslator, PaddedTranslator)
+    )
+    peer.load_state_dict(ours.state_dict())
+    sizes = datamodule.sizes_of("train")
 
-    def train(batches: list[Any]) -> None:
-        for batch in batches:
+    def batches(group: bool) -> Steps:
+        """From all over the epoch's range of sizes."""
+        epoch = lc.BatchPlan(sizes, batch_size=size, group=group)
+        by_size = sorted(epoch, key=lambda rows: sizes[rows].max(axis=0).sum())
+        chosen = [by_size[(2 * n + 1) * len(by_size) // (2 * steps)] for n in range(steps)]
+        return [[_batch(datamodule, rows)] for rows in chosen]
+
+    random = batches(group=False)
+    torch.testing.assert_close(ours.loss(random[0][0]), peer.loss(random[0][0]))
+    for name, theirs, reach in (("random", random, 1.85), ("grouped", batches(group=True), 0.95)):
+        arms = (_training(*arm, datamodule, device) for arm in ((ours, random), (peer, theirs)))
+        yield _per_token("`Translator`, random batches", f"padded, on {name} batches", *arms, reach)
+
+
+def _global_batches(datamodule: Any, device: str, steps: int, size: int) -> Row:
+    """Both arms take the same samples in each step, and so the same gradient."""
+    model = PlainTransformer(datamodule.vocab_size, **SHAPE)
+    sizes, count = datamodule.sizes_of("train"), steps * MICRO_BATCHES
+    plan = lc.BatchPlan(sizes, global_batch_size=MICRO_BATCHES * size, batch_size=size)
+    cut = list(plan)[:count]
+    by_step = [cut[n : n + MICRO_BATCHES] for n in range(0, count, MICRO_BATCHES)]
+    shuffle = np.random.default_rng(0).permutation
+    shuffled = [np.split(shuffle(np.concatenate(step)), MICRO_BATCHES) for step in by_step]
+    ours, theirs = (
+        [[_batch(datamodule, rows) for rows in s] for s in arm] for arm in (by_step, shuffled)
+    )
+    gradients = []
+    for arm in (ours, theirs):
+        model.zero_grad()
+        _accumulate(model, arm[0], lambda batch: batch)
+        gradients.append(model.output.weight.grad.clone())
+    torch.testing.assert_close(*gradients)
+    arms = (_training(model, arm, datamodule, device) for arm in (ours, theirs))
+    work = f"`nn.Transformer`, `global_batch_size` of {MICRO_BATCHES} x {size}"
+    return _per_token(work, "a shuffled DataLoader", *arms, 2.2)
+
+
+def _batch(datamodule: Any, rows: Any) -> Any:
+    return lc.pad_batch(datamodule.datasets["train"].__getitems__(rows))
+
+
+def _accumulate(model: Any, step: list[Any], move: Callable[[Any], Any]) -> None:
+    counts = [int(batch.targets.count_nonzero()) for batch in step]
+    for batch, count in zip(step, counts, strict=True):
+        (model.loss(move(batch)) * (count / sum(counts))).backward()
+
+
+def _training(
+    model: Any, steps: Steps, datamodule: Any, device: str
+) -> tuple[Callable[[], None], int]:
+    """What takes these steps, and their real tokens."""
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True)
+    move = partial(datamodule.transfer_batch_to_device, device=device, dataloader_idx=0)
+
+    def train() -> None:
+        for step in steps:
             optimizer.zero_grad()
-            model.loss(move_data_to_device(batch, device) if on_gpu else batch).backward()
+            _accumulate(model, step, move)
             optimizer.step()
-        if on_gpu:  # or only the queueing of the work would be timed
+        if device == "cuda":  # or only the queueing of the work would be timed
             torch.cuda.synchronize()
 
-    return train
+    sides = (side for step in steps for batch in step for side in batch.inputs)
+    return train, sum(int(side.count_nonzero()) for side in sides)
 
 
-def _against_peers(
-    datamodule: Any, train: Callable[[list[Any]], None], count: int
-) -> Iterator[Row]:
-    from transformers.trainer_pt_utils import LengthGroupedSampler
-
-    dataset, batch_size = datamodule.datasets["train"], datamodule.batch_size
-    lengths = datamodule.sample_sizes(dataset, "train").sum(axis=1)
-
-    def workload(epoch: list[list[int]]) -> tuple[Any, int]:
-        """Batches from all over the epoch's range of sizes, and their real tokens."""
-        by_size = sorted(epoch, key=lambda rows: lengths[rows].max())
-        chosen = [by_size[(2 * n + 1) * len(epoch) // (2 * count)] for n in range(count)]
-        batches = [lc.pad_batch(dataset.__getitems__(rows)) for rows in chosen]
-        return partial(train, batches), sum(int(lengths[rows].sum()) for rows in chosen)
-
-    ours, our_tokens = workload(list(datamodule.train_dataloader().plan))
-    peers = [
-        ("random batches", random.Random(0).sample(range(len(dataset)), len(dataset)), 2.2),
-        # Given both sides' length, the best that its one number a sample can say.
-        ("transformers' grouping", LengthGroupedSampler(batch_size, lengths=lengths.tolist()), 1.5),
-    ]
-    for name, order, reach in peers:
-        peer, tokens = workload(list(torch.utils.data.BatchSampler(order, batch_size, False)))
-        row = compare("", name, ours, peer, reach=reach, rounds=3)
-        ratios = {
-            key: getattr(row, key) * our_tokens / tokens for key in ("speedup", "low", "high")
-        }
-        times = {"ours": 1000 * row.ours / our_tokens, "peer": 1000 * row.peer / tokens}
-        yield row._replace(**ratios, **times)
+def _per_token(work: str, peer_name: str, ours: Any, peer: Any, reach: float) -> Row:
+    row = compare(work, peer_name, ours[0], peer[0], reach=reach, rounds=5)
+    ratios = {key: getattr(row, key) * ours[1] / peer[1] for key in ("speedup", "low", "high")}
+    return row._replace(**ratios, ours=1000 * row.ours / ours[1], peer=1000 * row.peer / peer[1])
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     print(markdown_table(rows()))

@@ -1,12 +1,15 @@
 """The models whose training is timed, each with `loss(batch)` for padded pairs and shared rows."""
 
+from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import lightning_collate as lc
 from lightning_collate.core.sequences import Seq2SeqRows
+from lightning_collate.models.translation_networks import _attend_padded, _waves
 
 PAD, SOS = 0, 1
 
@@ -69,7 +72,7 @@ class PlainTransformer(nn.Module):
 
 
 class OurTranslator(nn.Module):
-    """`Translator`, which keeps padding out of its output layer."""
+    """`Translator`, which runs on real tokens alone."""
 
     def __init__(self, vocab_size: int, **shape: Any) -> None:
         super().__init__()
@@ -80,3 +83,23 @@ class OurTranslator(nn.Module):
 
 
 MODELS: dict[str, Any] = {"Translator": OurTranslator, "nn.Transformer": PlainTransformer}
+
+
+class PaddedTranslator(OurTranslator):
+    """The same network as a padded Transformer: only its output layer skips the padding."""
+
+    def loss(self, batch: Any) -> Tensor:
+        model, ((source, target), labels) = self.model, batch
+        network, real = model.network, labels != PAD
+        mask, *memories = network.encode(model._embed(source), source != PAD)
+        y = model._embed(F.pad(target[:, :-1], (1, 0), value=SOS))
+        y = y + _waves(y, torch.arange(y.shape[1], device=y.device))
+        for layer, memory in zip(network.decoder, memories, strict=False):
+            y, _ = layer.decode(y, memory, _attend_causally, partial(_attend_padded, mask=mask))
+        logits = F.linear(network.decoder_norm(y)[real], model.embedding.weight)
+        return F.cross_entropy(logits.float(), labels[real])
+
+
+def _attend_causally(*parts: Tensor) -> Tensor:
+    by_head = (part.transpose(1, 2) for part in parts)
+    return F.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)

@@ -1,6 +1,7 @@
 # The exported names. `__init__.py` reads this file to load each on first use.
 
 from .app.predicting import predict as predict
+from .core.attention import ragged_attention as ragged_attention
 from .core.collator import Collator as Collator
 from .core.detection import detection_collate as detection_collate
 from .core.errors import CollateError as CollateError
@@ -44,6 +45,7 @@ from .loading.plan.batch_plan import BatchPlan as BatchPlan
 from .models.detection import Detector as Detector
 from .models.images import ImageClassifier as ImageClassifier
 from .models.language_model import LanguageModel as LanguageModel
+from .models.ragged_transformers import use_ragged_attention as use_ragged_attention
 from .models.rnn import RNNClassifier as RNNClassifier
 from .models.seq2seq import Translator as Translator
 from .readers.records import Notes as Notes

@@ -60,6 +60,8 @@ def migrate_state(state: State, task: str | None = None, run: State | None = Non
         state = _with_schema(state, run or {})
         if task == "MixUpDataModule":
             state = _with_image_options(state)
+        if task == "Seq2SeqDataModule" and not _has_loss_counts(state):
+            state["options"] = {"token_mean": False}
     return state | {"format_version": CHECKPOINT_FORMAT}
 
 
@@ -84,6 +86,17 @@ def _with_schema(state: State, run: State) -> State:
     if "the vocabulary" in digests and not had_own_tokens:
         state["schema_without"] = ["own_special_tokens"]
     return state
+
+
+def _has_loss_counts(state: State) -> bool:
+    """Up to format 2, seq2seq counted tokens by default only in shared rows."""
+    plan = state.get("plan", {})
+    return bool(plan.get("the loss counts") or plan.get("row_length") or not plan)
+
+
+def weighs_samples(checkpoint: State) -> bool:
+    """Up to format 2, our classifiers and detector let each batch count alike."""
+    return checkpoint.get("weighs_samples", False)
 
 
 def _with_image_options(state: State) -> State:
@@ -184,7 +197,8 @@ def _identity_of_checkpoint(run: State, beside: State | None) -> State:
     unknown = [f"datamodule.{name}" for name in ("path", "val_path", "test_path")]
     if beside is None or not data.items() <= beside["data"].items():
         unknown += ["trainer", "callbacks"]
-        return {"config": run["config"], "data": data, "unknown": unknown}
+        defaults = _changed_defaults({"datamodule.group": run["config"]["datamodule"].get("group")})
+        return {"config": run["config"], "data": data, "unknown": unknown, "defaults": defaults}
     rest = {k: v for k, v in beside["config"].items() if k.partition(".")[0] not in run["config"]}
     return beside | {"config": rest | run["config"], "unknown": [*beside["unknown"], *unknown]}
 
@@ -209,4 +223,10 @@ def _identity_in(record: State, ranking: State) -> State:
         "data": record.get("data") or {},
         "chosen": chosen,
         "unknown": hashed,
+        "defaults": _changed_defaults(config),
     }
+
+
+def _changed_defaults(config: State) -> State:
+    """Format 1 had `group: true` in its configs, where today's have null."""
+    return {"datamodule.group": True} if config.get("datamodule.group") is True else {}

@@ -8,7 +8,7 @@ _target_: lightning_collate.Seq2SeqDataModule
 
 pad_multiple: 1
 pad_widths: null
-token_mean: null  # weigh batches by their target tokens; null is on with row_length
+token_mean: null  # weigh batches by their target tokens; null is on
 
 source: null  # a column, or the suffix of a parallel file
 target: null

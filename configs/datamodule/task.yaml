@@ -19,11 +19,12 @@ id_column: null  # of mode=predict's input; its answers keep it
 data_checks: stop  # warn goes on with data whose scores would mean nothing
 
 batch_size: null  # null is the task's own, unless max_tokens is set
+global_batch_size: null  # the samples of an optimiser step, on any number of devices
 max_tokens: null
 cost: padded  # or summed, for chained and packed fields
 row_length: null  # let samples share rows of this length; batch_size then counts rows
 oversized: alone
-group: true
+group: null  # null gives random training batches, unless max_tokens or row_length is set
 randomness: 0.5
 largest_first: false
 balance_classes: false

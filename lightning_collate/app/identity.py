@@ -65,6 +65,7 @@ MAY_CHANGE: dict[Use | None, tuple[str, ...]] = {
         "",  # any other key; `ExactCheckpoint` itself refuses another monitor or mode
         "datamodule.data_checks",
         "datamodule.id_column",
+        "model.attn_implementation",
         "model.gradient_checkpointing",
         "trainer.accelerator",
         "trainer.benchmark",
@@ -94,6 +95,7 @@ MAY_CHANGE: dict[Use | None, tuple[str, ...]] = {
         "model.beam_size",
         "model.decay_epochs",
         "model.dropout",
+        "model.dtype",
         "model.lr",
         "model.max_new_tokens",
         "model.min_size",
@@ -140,6 +142,7 @@ class Identity:
         data: Digests of the data.
         chosen: The values of the keys that the config leaves to the model, such as the monitor.
         unknown: Keys of the config, with all beneath them, that an earlier release did not record.
+        defaults: What an earlier release's configs had where ours have null. Its runs keep that.
 
     Of `code` and `data`, only the parts that both runs have are compared.
     """
@@ -149,6 +152,7 @@ class Identity:
     data: Digests = field(default_factory=dict)
     chosen: dict[str, Any] = field(default_factory=dict)
     unknown: list[str] = field(default_factory=list)
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 class Change(NamedTuple):
@@ -168,6 +172,14 @@ def identity_of(composed: DictConfig) -> Identity:
     folder = HydraConfig.get().runtime.output_dir
     text = json.dumps(flat(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)))
     return Identity(json.loads(text.replace(json.dumps(folder)[1:-1], "<folder>")))
+
+
+def keep_defaults(config: Any, defaults: dict[str, Any]) -> None:
+    """Gives a nested config an earlier run's `defaults`, where it leaves those keys at null."""
+    for key, value in defaults.items():
+        group, name = key.split(".")
+        if name in config[group] and config[group][name] is None:
+            config[group][name] = value
 
 
 def flat(config: Any) -> dict[str, Any]:
@@ -243,7 +255,8 @@ def _changed_keys(then: Identity, now: Identity) -> Iterator[str]:
         else:
             # To state what the model had chosen is no change.
             before = then.config[key] if then.config[key] is not None else then.chosen.get(key)
-            if not any(_is_equal(now.config[key], each) for each in (then.config[key], before)):
+            value = now.config[key] if now.config[key] is not None else then.defaults.get(key)
+            if not any(_is_equal(value, each) for each in (then.config[key], before)):
                 yield key
 
 

@@ -165,6 +165,9 @@ def rebuild(
     data_info = run["data_info"]
     model_options = _without_downloads(stored["model"]) | changes.get("model", {})
     data_info.pop("restored", None)
+    # Such a name can make transformers fetch a kernel and run it.
+    if "attn_implementation" not in changes.get("model", {}) and not config["trust_checkpoint"]:
+        model_options.pop("attn_implementation", None)
     if takes_option(model_options, "restored"):
         data_info |= _restored(checkpoint)
     elif issubclass(_imported(model_options["_target_"]) or object, ReferenceModel):

@@ -63,7 +63,14 @@ def train(config: Config) -> float | None:
     model, then = _model_for(config, datamodule, resumed, now)
 
     monitor, mode = _monitored_score(config, model)
-    now = replace(now, chosen={"checkpoint.monitor": monitor, "checkpoint.mode": mode})
+    if then:  # The DataModule has taken them from its own state.
+        kept = {key: value for key, value in then.defaults.items() if now.config.get(key) is None}
+        now = replace(now, config=now.config | kept)
+    now = replace(
+        now,
+        defaults=then.defaults if then else {},
+        chosen={"checkpoint.monitor": monitor, "checkpoint.mode": mode},
+    )
     settings = config["checkpoint"] | {"folder": folder, "monitor": monitor, "mode": mode}
     saver, store, history = (
         ExactCheckpoint(**settings),

@@ -1,6 +1,6 @@
 """Samples' values as tensors: their conversion, their sizes, and stacking those of one shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from numbers import Number, Real
@@ -317,3 +317,33 @@ def _stack_arrays(values: Sequence[Any], field: Field) -> Tensor:
     ):
         return default_collate(tensors)
     return torch.stack(tensors)
+
+
+def moved_with_source(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """Moves a tensor so that `on_host` can read it later without waiting for the device."""
+    moved = move(tensor)
+    if moved is not tensor and tensor.is_cpu:
+        vars(moved)["_source"] = tensor, _version_of(moved)
+    return moved
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    source, version = vars(tensor).get("_source", (None, None))
+    return source if source is not None and version == _version_of(tensor) else tensor.cpu()
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Sends what was worked out on the host, without waiting for the device."""
+    tensor = torch.as_tensor(values)
+    staged = tensor.pin_memory() if device.type == "cuda" else tensor  # Else the copy would wait.
+    return moved_with_source(tensor, lambda _: staged.to(device, non_blocking=is_async(device)))
+
+
+def is_async(device: torch.device) -> bool:
+    """Whether a copy to it is safe without waiting. On MPS it may read memory that is gone."""
+    return device.type not in ("cpu", "mps")
+
+
+def _version_of(tensor: Tensor) -> int | None:
+    """It rises with each change in place. A tensor made under inference mode has none."""
+    return None if tensor.is_inference() else tensor._version  # noqa: SLF001

@@ -27,6 +27,7 @@ from lightning_collate.core.arrays import (
     long_numpy_rows,
     prefer_numpy,
     row_lengths,
+    to_device,
     to_torch,
 )
 from lightning_collate.core.errors import Field
@@ -362,7 +363,7 @@ class PackOrder:
         cells = steps[:, None] + starts[self.sorted_indices]
         index = cells[prefix_mask(self.batch_sizes, len(starts))]
         if isinstance(values, Tensor):
-            return values.index_select(0, torch.from_numpy(index).to(values.device))
+            return values.index_select(0, to_device(index, values.device))
         return torch.from_numpy(values.take(index, axis=0))
 
     def select(self, values: np.ndarray, lengths: np.ndarray) -> Tensor:
@@ -385,7 +386,7 @@ class PackOrder:
     def sequence(self, data: Tensor) -> PackedSequence:
         order = [torch.from_numpy(self.sorted_indices), torch.from_numpy(self.unsorted_indices)]
         if not data.is_cpu:
-            order = [indices.to(data.device) for indices in order]
+            order = [to_device(indices, data.device) for indices in order]
         return PackedSequence._make((data, torch.from_numpy(self.batch_sizes), *order))
 
 

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_collate.core.arrays import first_fraction, prefer_numpy, stack_values, to_torch
+from lightning_collate.core.arrays import (
+    first_fraction,
+    prefer_numpy,
+    stack_values,
+    to_device,
+    to_torch,
+)
 from lightning_collate.core.containers import split_pairs
 from lightning_collate.core.errors import CollateError, Field
 from lightning_collate.core.kernels import (
@@ -224,6 +230,21 @@ def pack_padded_sequence(
     if enforce_sorted:
         return PackedSequence(data, torch.from_numpy(order.batch_sizes))
     return order.sequence(data)
+
+
+def unpacked(like: PackedSequence, data: Tensor, steps: int | None = None) -> tuple[Tensor, Tensor]:
+    """Packed `data` as `(T, B, *)` and its mask `(T, B)`. Torch's own waits for a GPU."""
+    sizes = like.batch_sizes.numpy()
+    sizes = np.pad(sizes, (0, (steps or len(sizes)) - len(sizes)))
+    real = np.arange(sizes[0]) < sizes[:, None]
+    cells, mask = (to_device(each, data.device) for each in (np.flatnonzero(real), real))
+    padded = data.new_zeros(real.size, *data.shape[1:]).index_copy(0, cells, data)
+    padded = padded.unflatten(0, real.shape)
+    if like.unsorted_indices is None:
+        return padded, mask
+    return padded.index_select(1, like.unsorted_indices), mask.index_select(
+        1, like.unsorted_indices
+    )
 
 
 def _checked_lengths(lengths: Any, count: int, steps: int) -> np.ndarray:

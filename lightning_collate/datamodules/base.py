@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from inspect import ismethod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -54,8 +55,9 @@ from lightning_collate.loading.steps import BatchInfo, Position
 from lightning_collate.loading.streams.libraries import is_stream
 from lightning_collate.migrations import CHECKPOINT_FORMAT, RUN_KEY, migrate_state
 from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.training.global_batch import set_accumulation
 from lightning_collate.training.lightning_internals import is_reloading, loaded_checkpoint, reloads
-from lightning_collate.training.link import Handover, LoaderContext, shard_of
+from lightning_collate.training.link import Handover, LoaderContext, has_batch_norm, shard_of
 from lightning_collate.training.loader_metrics import more_workers, report_wait
 from lightning_collate.training.stream_loader import DataModuleStreamLoader
 
@@ -64,7 +66,15 @@ if TYPE_CHECKING:
 
 DATASET_ATTRIBUTES = {f"{split}_dataset": split for split in SPLITS}
 # A saved hyperparameter with another option's name, such as `window`, may mean something else.
-HPARAMS = ("batch_size", "max_tokens", "num_workers", "pin_memory", "group", "randomness")
+HPARAMS = (
+    "batch_size",
+    "global_batch_size",
+    "max_tokens",
+    "num_workers",
+    "pin_memory",
+    "group",
+    "randomness",
+)
 
 
 class _FromDatasetsClass:
@@ -87,13 +97,17 @@ class CollateDataModule(LightningDataModule):
 
     Args:
         batch_size: Rows a batch and rank. Without `max_tokens`, the default is 32 or the task's.
+        global_batch_size: The samples of an optimiser step, over all ranks. They are a random draw,
+            cut by size into micro-batches of `batch_size` on average at most. We set the Trainer's
+            accumulation and weigh each micro-batch, so the run is the same on any devices.
         max_tokens: Bounds a batch's rows times the sum of its padded widths.
         cost: `summed` makes `max_tokens` bound the sum of the sizes, for chained and packed fields.
         row_length: Let samples share rows of this length: one number, or one for each side.
             `collate` and a `Collator` then lay their padded fields so; any other collator must.
         oversized: A sample over `max_tokens` or `row_length` goes `alone`, or we `drop` it from
             training, or it is an `error`.
-        group: Batch samples of similar size together. It needs `sample_sizes`.
+        group: Batch samples of similar size together. By default training does so only with
+            `max_tokens`, `row_length` or sizes of your own, and never for a model with BatchNorm.
         randomness: Over how many batches the order by size is blurred.
         largest_first: Start each epoch with its costliest batch.
         pad_multiple: The collator rounds widths up to a multiple of this.
@@ -128,15 +142,17 @@ class CollateDataModule(LightningDataModule):
     """
 
     default_batch_size: ClassVar[int] = 32
+    _has_users_sizes: ClassVar[bool] = True  # A task finds sizes unasked.
     from_datasets = _FromDatasetsClass()
     train_dataset = val_dataset = test_dataset = predict_dataset = None
 
     _batch_size: int | None = field(default=None, alias="batch_size", metadata=BATCHES)
+    global_batch_size: int | None = field(default=None, metadata=BATCHES)
     max_tokens: int | None = field(default=None, metadata=BATCHES)
     cost: Literal["padded", "summed"] = field(default="padded", metadata=BATCHES)
     row_length: int | Sequence[int] | None = field(default=None, metadata=BATCHES)
     oversized: Literal["alone", "drop", "error"] = field(default="alone", metadata=BATCHES)
-    group: bool = field(default=True, metadata=BATCHES)
+    group: bool | None = field(default=None, metadata=BATCHES)
     randomness: float = field(default=DEFAULT_RANDOMNESS, metadata=BATCHES)
     largest_first: bool = field(default=False, metadata=BATCHES)
     pad_multiple: int = field(default=1, metadata=BATCHES)
@@ -162,6 +178,7 @@ class CollateDataModule(LightningDataModule):
     _seen_hparams: dict[str, Any] = field(factory=dict, init=False)
     _stated_batch_size: int | None = field(default=None, init=False)
     _stored_options: dict[str, Any] = field(factory=dict, init=False)
+    _stored_plan: dict[str, Any] | None = field(default=None, init=False)
     _handover: Handover = field(factory=Handover, init=False)
     _newest_loader: Any = field(default=None, init=False)
     _current_loader: Any = field(default=None, init=False)
@@ -229,7 +246,13 @@ class CollateDataModule(LightningDataModule):
                 "none, so they have no effect. To pad so, write pad(x, multiple=...).",
                 stacklevel=2,
             )
-        return options.plan_arguments(split) | {"row_length": self.row_length_of(split)}
+        arguments = options.plan_arguments(split) | {"row_length": self.row_length_of(split)}
+        if split == "train" and options.group is None:
+            stored = (self._stored_plan or {}).get("group")
+            arguments["group"] = self._groups_by_default() if stored is None else stored
+            if options.global_batch_size and arguments["group"]:
+                arguments["group"] = None  # The same, but a far outlier may then be alone.
+        return arguments
 
     def data_identity(self) -> dict[str, Any]:
         """Plain values, by name, that must be unchanged for a run to resume."""
@@ -313,7 +336,10 @@ class CollateDataModule(LightningDataModule):
         for name in self.splits:
             if stage is None or split_of(name) in wanted:
                 batching = self._batching(name)
-                self._split(name).loader_plan(batching)
+                plan = self._split(name).loader_plan(batching)
+                # Here already, since a strategy may read the accumulation before it has loaders.
+                if self.trainer and isinstance(plan, BatchPlan) and plan.global_batch_size:
+                    set_accumulation(self.trainer, plan)
 
     def teardown(self, stage: str) -> None:
         if stage == "fit":
@@ -369,7 +395,7 @@ class CollateDataModule(LightningDataModule):
         self._take_schema(state)
         if has_begun:
             self._take_tuned_batch_size(state)
-            self._handover.state = state
+            self._handover.state, self._stored_plan = state, state.get("plan")
         if is_checked:
             batching = self._batching("train")
             refuse_changes(state["plan"], self._split("train").loader_plan(batching).identity)
@@ -399,6 +425,14 @@ class CollateDataModule(LightningDataModule):
         if rows is None and self.max_tokens is None:
             rows = self.default_batch_size
         return options_from(BatchOptions, self, batch_size=rows)
+
+    def _groups_by_default(self) -> bool:
+        """Whether training batches hold samples of one size, where `group` does not say."""
+        if self.row_length_of("train") is not None:  # Packed rows are random all the same.
+            return True
+        is_asked = self.max_tokens or self.global_batch_size or overrides(self, "sample_sizes")
+        model = self.trainer.lightning_module if self.trainer else None
+        return bool(is_asked or self._has_users_sizes) and not has_batch_norm(model)
 
     def _split_options(self) -> SplitOptions:
         return options_from(SplitOptions, self)
@@ -577,10 +611,12 @@ class CollateDataModule(LightningDataModule):
         return Batching(
             options,
             self._without_trainer() if isinstance(split, StreamSplit) else self,
+            partial(self.plan_options, split.kind),
             sharing_rows(collator, row_length),
             row_length,
             shard,
             on_cuda if options.pin_memory is None else options.pin_memory,
+            self._stored_plan if name == "train" else None,
         )
 
     def _without_trainer(self) -> Any:

@@ -13,6 +13,7 @@ import attrs
 
 from lightning_collate.core.kernels import WidthRule
 from lightning_collate.errors import InputError, require_count
+from lightning_collate.loading.plan.batch_plan import require_global_batch
 from lightning_collate.storage.splits import Fold
 
 DEFAULT_FOLDS = 5
@@ -53,11 +54,12 @@ class BatchOptions:
     """How samples are batched and loaded. `CollateDataModule` describes each field."""
 
     batch_size: int | None
+    global_batch_size: int | None
     max_tokens: int | None
     cost: str
     row_length: int | Sequence[int] | None
     oversized: str
-    group: bool
+    group: bool | None
     randomness: float
     largest_first: bool
     pad_multiple: int
@@ -73,6 +75,7 @@ class BatchOptions:
     def __post_init__(self) -> None:
         require_count(batch_size=self.batch_size, max_tokens=self.max_tokens)
         require_count(steps_per_epoch=self.steps_per_epoch, window=self.window)
+        require_global_batch(self.global_batch_size, self.max_tokens)
         require_count(0, num_workers=self.num_workers, seed=self.seed)
         context = self.multiprocessing_context
         if context not in (None, *multiprocessing.get_all_start_methods()):
@@ -98,13 +101,14 @@ class BatchOptions:
             "row_length": self.row_length,
             "training": split == "train",
             # `Trainer.predict` returns a bare list, which people read as being in input order.
-            "group": self.group and split != "predict",
+            "group": self.group is not False and split != "predict",
             "randomness": self.randomness,
             "oversized": self.oversized,
             "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed,
         }
         if split == "train":
             arguments.update(steps_per_epoch=self.steps_per_epoch, largest_first=self.largest_first)
+            arguments.update(global_batch_size=self.global_batch_size)
         return arguments
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_collate import InputError, Notes, Record, Source, pad_and_pack
+from lightning_collate.core.arrays import is_async
 from lightning_collate.core.sequences import PackedBatch
 from lightning_collate.datamodules.generated_texts import write_requests
 from lightning_collate.datamodules.sample_values import class_labels, read_each, ready_labels
@@ -148,7 +149,7 @@ class RNNDataModule(TextDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if isinstance(batch, PackedBatch) and device.type == "cuda":
+        if isinstance(batch, PackedBatch) and is_async(device):
             # Lightning copies only plain tensors without blocking.
             sequences: Any = batch.sequences  # torch's stub has no form for these arguments
             batch = batch._replace(sequences=sequences.to(device, non_blocking=True))

@@ -11,13 +11,15 @@ from attrs import field
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_collate import Notes, Record, Source, pad_batch
+from lightning_collate.core.arrays import moved_with_source
 from lightning_collate.core.rows import RowLength, for_each_side
-from lightning_collate.core.sequences import Seq2SeqBatch, pairs_in_rows
+from lightning_collate.core.sequences import Seq2SeqBatch, Seq2SeqRows, pairs_in_rows
 from lightning_collate.datamodules.generated_texts import write_translations
 from lightning_collate.datamodules.options import BATCHES
 from lightning_collate.datamodules.sample_values import read_each
 from lightning_collate.datamodules.subclassing import with_options
 from lightning_collate.datamodules.text import MOST_ROWS_TO_FIT, TextDataModule
+from lightning_collate.errors import InputError
 from lightning_collate.readers.pairs import open_pairs
 from lightning_collate.readers.records import Column
 from lightning_collate.storage.flat import FlatDataset
@@ -53,7 +55,7 @@ class Seq2SeqDataModule(TextDataModule):
             A training batch is then a NamedTuple of `source`, `source_positions`,
             `source_segments`, the same for `target`, and `decoder_input`. Other splits are padded.
         token_mean: Count each pair's target tokens in `batch_info.loss_scale`, which `Translator`
-            then applies. By default on with `row_length`, and else off.
+            then applies. It is on unless it is `False`.
 
     Raises:
         InputError: For data that cannot be read. The message names the place.
@@ -136,12 +138,18 @@ class Seq2SeqDataModule(TextDataModule):
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         return self._written(0, split, [index])[0], self.references(split, [index])[0]
 
+    def _check_options(self) -> None:
+        super()._check_options()
+        if self.global_batch_size and self.token_mean is False:
+            raise InputError("a global batch's loss is a mean over tokens: leave token_mean unset")
+
     def row_length_of(self, split: str) -> RowLength | None:
         return self.row_length if split == "train" else None  # decoding needs a row for each pair
 
     def sample_loss_counts(self, dataset: Any, split: str) -> Any:
-        is_on = self.row_length is not None if self.token_mean is None else self.token_mean
-        return np.asarray(self.sample_sizes(dataset, split))[:, 1] if is_on else None
+        if self.token_mean is False:
+            return None
+        return np.asarray(self.sample_sizes(dataset, split))[:, 1]
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         if (length := self.row_length_of(split)) is not None:
@@ -158,7 +166,11 @@ class Seq2SeqDataModule(TextDataModule):
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
         move = partial(move_data_to_device, device=device)
-        return batch.moved(move) if isinstance(batch, Seq2SeqBatch) else move(batch)
+        # `Translator` reads the lengths on the host.
+        keeping = partial(moved_with_source, move=move)
+        if isinstance(batch, Seq2SeqRows):
+            return Seq2SeqRows(*map(keeping, batch))
+        return batch.moved(keeping) if isinstance(batch, Seq2SeqBatch) else move(batch)
 
     def plan_options(self, split: str, sizes: Any) -> dict[str, Any]:
         options = super().plan_options(split, sizes)

@@ -3,7 +3,7 @@
 import abc
 import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -18,9 +18,10 @@ from lightning_collate.datamodules.data import HeldOutPart, split_of, values_of
 from lightning_collate.datamodules.options import BatchOptions
 from lightning_collate.datamodules.sample_values import StreamedSamples, read_each
 from lightning_collate.datamodules.sizes import recipe_lengths, require_unpadded
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.loading.mixture import Mixture, Quotas
 from lightning_collate.loading.plan.batch_plan import (
+    WEIGHS_STEPS,
     BatchPlan,
     as_cost,
     as_loss_counts,
@@ -58,8 +59,6 @@ class SampleHooks(Protocol):
 
     def sample_loss_counts(self, dataset: Any, split: str) -> Any: ...
 
-    def plan_options(self, split: str, sizes: Any) -> dict[str, Any]: ...
-
 
 @dataclass(frozen=True)
 class Batching:
@@ -67,16 +66,20 @@ class Batching:
 
     Attributes:
         hooks: A stream's workers call them, so they must not lead to a Trainer.
+        plan_options: From the sizes to the arguments of the plan. It may ask the Trainer.
         row_length: That of this split's shared rows, or `None`.
         shard: The Trainer's, or `None` for that of the process.
+        stored_plan: The identity of the plan of a run that is continued.
     """
 
     options: BatchOptions
     hooks: SampleHooks
+    plan_options: Callable[[Any], dict[str, Any]]
     collator: Callable[[Any], Any]
     row_length: RowLength | None
     shard: Shard | None
     pin_memory: bool
+    stored_plan: dict[str, Any] | None
 
     @property
     def in_rows(self) -> bool:
@@ -194,7 +197,7 @@ class IndexedSplit(Split):
             raise InputError(f"there are no {self.name} samples")
         hooks, sizes = batching.hooks, self.sizes(batching)
         widths = None if sizes is None else self._allocated(sizes, batching)
-        arguments = hooks.plan_options(self.kind, widths)
+        arguments = batching.plan_options(widths)
         if sizes is not None:
             allocation = partial(batching.allocation, sizes, self.raw)
             arguments |= {"real_sizes": sizes, "allocation": allocation}
@@ -204,6 +207,8 @@ class IndexedSplit(Split):
         plan = BatchPlan(len(self.dataset) if widths is None else widths, **arguments | changes)
         if batching.shard is not None:
             plan.follow(batching.shard)
+        if batching.stored_plan is not None:
+            plan.continue_from(batching.stored_plan)
         return plan
 
     def loader_plan(self, batching: Batching) -> BatchPlan:
@@ -303,10 +308,16 @@ class StreamSplit(Split):
         sources, head = self._trial()
         if self.name == "train":
             self._require_unweighted(batching)
+        if self.name == "train" and batching.options.global_batch_size:
+            raise InputError(
+                "global_batch_size needs all samples at hand, and each rank reads its own part of "
+                f"a stream: set {Setting('global_batch_size', None)}, or use a Dataset with a "
+                "length"
+            )
         measure = _Measure(batching, self.kind, head)
         widths, _, units = measure(head)
         sizes = measure.sizes(head)
-        arguments = batching.hooks.plan_options(self.kind, None if sizes is None else widths.T)
+        arguments = batching.plan_options(None if sizes is None else widths.T)
         rules = self._window_rules(arguments, widths, measure)
         return StreamPlan(
             sources,
@@ -318,7 +329,9 @@ class StreamSplit(Split):
             training=arguments["training"],
             window=_window(batching.options.window, rules, widths, _mean_bytes(head)),
             head_sizes=None if sizes is None else sizes.T,
-            allocation=None if sizes is None else partial(batching.allocation, sizes.T, head),
+            allocation=None
+            if sizes is None
+            else partial(measure.batching.allocation, sizes.T, head),
             collator_may_draw=_may_draw(batching.collator, head[0]),
             stated_window=batching.options.window,
             oversized=arguments["oversized"],
@@ -329,6 +342,7 @@ class StreamSplit(Split):
             # `Trainer.predict` returns a bare list, which people read as being in input order.
             readers=1 if self.kind == "predict" else max(1, batching.options.num_workers),
             shard=batching.shard or Shard.of_process(),
+            may_weigh_steps=batching.stored_plan is None or WEIGHS_STEPS in batching.stored_plan,
         )
 
     def _require_unweighted(self, batching: Batching) -> None:
@@ -373,7 +387,8 @@ class _Measure:
     """Asks the hooks about lists of a stream's samples, as a worker reads them."""
 
     def __init__(self, batching: Batching, split: str, head: list[Any]) -> None:
-        self.batching, self.split = batching, split
+        # Workers get this object, so it must not lead to a Trainer.
+        self.batching, self.split = replace(batching, plan_options=dict), split
         sizes = self.sizes(head)
         self.has_sizes, self.has_loss_counts = sizes is not None, self._units(head) is not None
         self.planned = None if sizes is None else batching.planned_allocation(sizes.T, head)

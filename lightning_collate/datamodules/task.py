@@ -105,6 +105,7 @@ class TaskDataModule(CollateDataModule):
 
     # The entries that `_complete_schema` sets. Encoding does not depend on them.
     _completed_keys: ClassVar[tuple[str, ...]] = ()
+    _has_users_sizes = False
 
     path: Any = field(default=None, kw_only=False)
     val_path: Any = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset
 
@@ -49,8 +50,11 @@ class BatchMaker:
         if self._draws_nothing:
             return self._collate(self.dataset.__getitems__(step.indices), step)
         with globals_restored():
-            seed_globals(derive_seed(step.seed, "fetch"))
-            samples = _fetch(self.dataset, step.indices.tolist(), step)
+            if step.draws is not None and self.may_draw:
+                samples = _fetch_one_by_one(self.dataset, step, step.draws)
+            else:
+                seed_globals(derive_seed(step.seed, "fetch"))
+                samples = _fetch(self.dataset, step.indices.tolist(), step)
             torch.default_generator.manual_seed(step.seed)
             return self._collate(samples, step)
 
@@ -86,5 +90,14 @@ def _fetch(dataset: Dataset[Any], indices: list[int], step: Step) -> Any:
         seen[index] = seen.get(index, 0) + 1
         # Only torch is seeded for each sample: NumPy and Python cost ten times as much to seed.
         torch.default_generator.manual_seed(derive_seed(step.sample_seed, index, seen[index]))
+        samples.append(dataset[index])
+    return samples
+
+
+def _fetch_one_by_one(dataset: Dataset[Any], step: Step, draws: np.ndarray) -> list[Any]:
+    """All generators are seeded for each sample, so that its batch mates do not matter."""
+    samples = []
+    for index, draw in zip(step.indices.tolist(), draws.tolist(), strict=True):
+        seed_globals(derive_seed(step.sample_seed, draw))
         samples.append(dataset[index])
     return samples

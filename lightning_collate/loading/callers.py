@@ -22,6 +22,11 @@ def is_sharded_by_accelerate() -> bool:
     return any(name.startswith("BatchSamplerShard.") for name in names)
 
 
+def is_read_by_lightning() -> bool:
+    """Whether a Trainer's loop is taking batches from the calling batch sampler."""
+    return any(name == "lightning.pytorch.loops.fetchers" for name, _ in calling_frames())
+
+
 def _outwards_from(frame: FrameType | None) -> Iterator[tuple[str, FrameType]]:
     while frame is not None:
         yield frame.f_globals.get("__name__") or "", frame

@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_collate.core.arrays import is_array
 from lightning_collate.core.recipes import Wrapped
 from lightning_collate.core.walk import collate
-from lightning_collate.errors import InputError, require_count
+from lightning_collate.errors import InputError, Setting, require_count
 from lightning_collate.loading.batch_maker import BatchMaker, Staged
 from lightning_collate.loading.identity import refuse_changes
 from lightning_collate.loading.mixture import Mixture
@@ -51,6 +52,7 @@ class ResumableLoader(DataLoader[Any]):
             raise InputError(f"the plan has {plan.sample_count} sizes for {len(dataset)} samples")
         if isinstance(dataset, Mixture) and plan.training and plan.quotas is None:
             raise InputError("a Mixture gets its shares from BatchPlan(..., weights=mixture)")
+        require_accumulation(plan, accumulate_grad_batches)
         if not options.get("in_order", True):
             raise InputError("in_order=False would make the stream depend on timing")
         # Lightning builds the loader again to predict, around a batch sampler of its own.
@@ -62,7 +64,7 @@ class ResumableLoader(DataLoader[Any]):
         # Lightning looks for a DistributedSampler here; DataLoader forbids setting one this late.
         self.__dict__["sampler"] = plan
         self.plan = plan
-        self.accumulate_grad_batches = accumulate_grad_batches
+        self._accumulation = accumulate_grad_batches
         self._info: BatchInfo | None = None
         self._maker = BatchMaker(dataset, collate_fn)
         self._workers: WorkerPool | None = None
@@ -77,6 +79,15 @@ class ResumableLoader(DataLoader[Any]):
     @property
     def batch_info(self) -> BatchInfo | None:
         return self._info
+
+    @property
+    def accumulate_grad_batches(self) -> int:
+        """The batches of an optimiser step. With `global_batch_size`, the plan decides."""
+        return self.plan.accumulate_grad_batches or self._accumulation
+
+    @accumulate_grad_batches.setter
+    def accumulate_grad_batches(self, count: int) -> None:
+        self._accumulation = count
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""
@@ -108,15 +119,18 @@ class ResumableLoader(DataLoader[Any]):
         self._position = self._next_position().after(self.plan.num_replicas, self._skipped)
         self._taken, self._skipped, self._started, self.plan.asked_epoch = 0, 0, True, None
         steps, size = self.plan.steps(self._position), self.accumulate_grad_batches
+        guard = _requiring_loss_scale(self) if self.plan.global_batch_size else nullcontext()
         self._record_indices()
-        for step, batch in zip(steps, self._batches(steps), strict=True):
-            # Windows are counted from the start of the epoch, which ends at `len`.
-            first = self._taken - (len(self.plan) - len(steps) + self._taken) % size
-            window = steps[max(0, first) : first + size]
-            scale = partial(loss_scale, step, window, self.plan.num_replicas, size)
-            self._taken += 1
-            self._on_batch(batch, BatchInfo(step, scale) if self.plan.training else BatchInfo(step))
-            yield batch
+        with guard:
+            for step, batch in zip(steps, self._batches(steps), strict=True):
+                # Windows are counted from the start of the epoch, which ends at `len`.
+                first = self._taken - (len(self.plan) - len(steps) + self._taken) % size
+                window = steps[max(0, first) : first + size]
+                scale = partial(loss_scale, step, window, self.plan.num_replicas, size)
+                self._taken += 1
+                info = BatchInfo(step, scale) if self.plan.training else BatchInfo(step)
+                self._on_batch(batch, info)
+                yield batch
 
     def _on_batch(self, batch: Any, info: BatchInfo) -> None:
         self._info = info
@@ -185,6 +199,30 @@ class _PlanBatches:
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)
+
+
+@contextmanager
+def _requiring_loss_scale(loader: ResumableLoader) -> Iterator[None]:
+    """Refuses an optimiser's step on micro-batches that were not weighed."""
+
+    def check(*_: Any) -> None:
+        if loader.batch_info is not None and not loader.batch_info.is_scale_read:
+            raise InputError(
+                "the micro-batches of global_batch_size differ in size: multiply each one's mean "
+                "loss by loader.batch_info.loss_scale / loader.accumulate_grad_batches"
+            )
+
+    with register_optimizer_step_pre_hook(check):
+        yield
+
+
+def require_accumulation(plan: BatchPlan, stated: int) -> None:
+    if stated not in (1, needed := plan.accumulate_grad_batches or stated):
+        raise InputError(
+            f"global_batch_size and batch_size give {needed} micro-batch(es) a step on each rank, "
+            f"not {stated}: set {Setting('accumulate_grad_batches', 1, of='trainer')}, and we set "
+            "it"
+        )
 
 
 def require_indexable(dataset: Any) -> None:

@@ -76,6 +76,8 @@ class Step(NamedTuple):
         is_filler: The batch only keeps a rank in step, and must not count in any score.
         units: The sum of its samples' `loss_counts`; 0 for a filler.
         units_of_all: The units of all shards' batches in this step.
+        mean_units: Where steps are grouped, the units of the epoch's mean batch; else 0.
+        draws: In a global batch, each sample's place in the epoch, which seeds its augmentation.
     """
 
     indices: np.ndarray
@@ -85,6 +87,8 @@ class Step(NamedTuple):
     is_filler: bool = False
     units: int = 0
     units_of_all: int = 0
+    mean_units: float = 0
+    draws: np.ndarray | None = None
 
 
 class BatchInfo:
@@ -95,10 +99,13 @@ class BatchInfo:
         is_filler: The batch only keeps this rank in step, and must not count in any score.
         loss_scale: Multiply the batch's mean loss by it. Once ranks and accumulated batches are
             averaged, the gradient is that of the mean over all units of the optimiser step.
+            Grouped steps also weigh as much as they have units. It is 1 where a Trainer applies
+            it for you, as with `global_batch_size`.
     """
 
     def __init__(self, step: Step, loss_scale: Callable[[], float] = lambda: 1.0) -> None:
         self.step = step
+        self.is_scale_read = False
         self._loss_scale = loss_scale
 
     @property
@@ -111,6 +118,7 @@ class BatchInfo:
 
     @property
     def loss_scale(self) -> float:
+        self.is_scale_read = True
         return self._loss_scale()
 
     def __reduce__(self) -> tuple[type, tuple[Step]]:
@@ -122,4 +130,6 @@ class BatchInfo:
 
 def loss_scale(step: Step, window: Sequence[Step], shards: int, accumulated: int) -> float:
     """Undoes the division by `shards` and `accumulated`, which a short last window gets too."""
+    if step.mean_units:
+        return step.units / step.mean_units
     return step.units * shards * accumulated / max(1, sum(each.units_of_all for each in window))

@@ -16,6 +16,8 @@ from torchmetrics import MeanMetric
 from lightning_collate.core.mixup import mixup_loss
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.errors import InputError, NoEffectWarning, Setting, did_you_mean
+from lightning_collate.loading.steps import BatchInfo
+from lightning_collate.migrations import weighs_samples
 from lightning_collate.models.class_results import ClassResults, classified
 from lightning_collate.training.lightning_internals import batch_progress
 from lightning_collate.training.link import current_batch_info
@@ -78,7 +80,7 @@ class ReferenceModel(LightningModule):
         self.lr, self.weight_decay = lr, weight_decay
         self.warmup_steps, self.decay_epochs = warmup_steps, decay_epochs
         self.train_loss = WeightedMean()
-        self._unknown_samples = 0
+        self._unknown_samples, self._weighs_samples = 0, True
         self.class_results: dict[str, ClassResults] = {}  # of each split's last scoring
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -107,11 +109,32 @@ class ReferenceModel(LightningModule):
         epochs = self.current_epoch + batches / self.trainer.num_training_batches
         return share * max(LOWEST_LEARNING_RATE, 1 - epochs / self.decay_epochs)
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["weighs_samples"] = self._weighs_samples
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._weighs_samples = weighs_samples(checkpoint)
+
+    @torch.compiler.disable
+    def scaled(self, loss: Tensor) -> Tensor:
+        """A batch's mean loss, weighed so that every sample or token of the run counts alike."""
+        info = self._batch_info
+        return loss if info is None or (scale := info.loss_scale) == 1 else loss * scale
+
+    @property
+    def _batch_info(self) -> BatchInfo | None:
+        return current_batch_info(self.trainer) if self._trainer is not None else None
+
+    @torch.compiler.disable
     def log_training_loss(self, loss: Tensor, weight: int | Tensor) -> None:
         """`weight` is the samples or tokens that `loss` is the mean of."""
+        if (info := self._batch_info) is not None and info.is_filler:
+            weight = 0
         self.train_loss.update(loss.detach(), weight)
-        self.log("train/loss", self.train_loss, on_step=False, on_epoch=True, batch_size=1)
-        self.log("train/step_loss", loss, prog_bar=True, batch_size=1)
+        each_epoch: Any = {"on_step": False, "on_epoch": True, "prog_bar": True}
+        self.log("train/loss", self.train_loss, batch_size=1, **each_epoch)
+        self.log("train/step_loss", loss, batch_size=1)  # A bar would wait for it at each step.
 
     def validation_step(self, batch: Any) -> None:
         if (info := current_batch_info(self.trainer)) is None:
@@ -171,7 +194,7 @@ class Classifier(ReferenceModel):
         options: Any = {"label_smoothing": self.label_smoothing, "multi_label": self.multi_label}
         loss = mixup_loss(logits, targets, **options)
         self.log_training_loss(loss, len(logits))
-        return loss
+        return self.scaled(loss) if self._weighs_samples else loss
 
     def evaluate(self, batch: Any, indices: list[int]) -> None:
         inputs, labels = batch

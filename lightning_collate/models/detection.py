@@ -162,7 +162,7 @@ class Detector(VisionModel):
         with self._at_chosen_scale(images, targets):
             loss = torch.stack(list(self.network(images, targets).values())).sum()
         self.log_training_loss(loss, len(images))
-        return loss
+        return self.scaled(loss) if self._weighs_samples else loss
 
     def on_train_epoch_end(self) -> None:
         sides, size = self._trained_sides, self.network.transform.min_size[-1]

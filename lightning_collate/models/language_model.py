@@ -14,11 +14,20 @@ from lightning_collate.models.base import (
     WEIGHT_DECAY,
     ReferenceModel,
     WeightedMean,
+    choice,
     warn_if_set,
 )
-from lightning_collate.training.link import current_batch_info
+from lightning_collate.models.ragged_transformers import (
+    IGNORED,
+    in_one_row,
+    takes_one_row,
+    use_ragged_attention,
+)
 
-IGNORED = -100
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
+LAYOUT_KEYS = {"attention_mask", "position_ids"}
+BATCH_KEYS = {"input_ids", "labels", "use_cache", *LAYOUT_KEYS}
+BATCH_KEYS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 SCRATCH_LR, PRETRAINED_LR = 2e-3, 5e-5
 HIDDEN_SIZE, LAYERS, HEADS = 128, 2, 4
 # These keys of a config could make transformers fetch or run code.
@@ -42,6 +51,9 @@ class LanguageModel(ReferenceModel):
         layers: Transformer blocks.
         heads: Attention heads.
         gradient_checkpointing: Recompute activations, to save memory.
+        dtype: That of the weights, such as `"bfloat16"`.
+        attn_implementation: One of transformers', such as `"flash_attention_2"`. By default it is
+            `ragged_attention`, where the model needs no more than that.
         max_new_tokens: The longest answer that is generated.
         lr: By default 5e-5 with `weights`, and 2e-3 without.
         weight_decay: AdamW's.
@@ -71,6 +83,8 @@ class LanguageModel(ReferenceModel):
         layers: int = LAYERS,
         heads: int = HEADS,
         gradient_checkpointing: bool = False,
+        dtype: str = "float32",
+        attn_implementation: str | None = None,
         max_new_tokens: int = 128,
         lr: float | None = None,
         weight_decay: float = WEIGHT_DECAY,
@@ -85,29 +99,38 @@ class LanguageModel(ReferenceModel):
         self.pad_id, self.stop_ids, self.max_length = pad_id, list(stop_ids or ()), max_length
         self.max_new_tokens, self.gradient_checkpointing = max_new_tokens, gradient_checkpointing
         self.loss = WeightedMean()
+        self._weights_dtype, self._attention = choice("dtype", dtype, DTYPES), attn_implementation
         if not weights:
-            self._use(self._from_scratch(vocab_size, hidden_size, layers, heads), None)
+            network = self._from_scratch(vocab_size, hidden_size, layers, heads)
+            self._use(network.to(self._weights_dtype), None)
             return
         warn_if_set(
             "hidden_size", hidden_size, HIDDEN_SIZE, f"with {Setting('weights', of='model')}"
         )
         warn_if_set("layers", layers, LAYERS, f"with {Setting('weights', of='model')}")
         warn_if_set("heads", heads, HEADS, f"with {Setting('weights', of='model')}")
-        network = _pretrained(str(weights))
+        network = _pretrained(str(weights), self._weights_dtype)
         self._use(network, _without_unsafe_keys(json.loads(network.config.to_json_string(False))))
 
     def forward(self, **batch: Any) -> Any:
         return self.network(**batch)
 
     def training_step(self, batch: dict[str, Any]) -> Tensor:
-        loss = self(**batch).loss
-        self.log_training_loss(loss, _counted(batch))
-        if (info := current_batch_info(self.trainer)) is None:
+        loss, tokens = self.token_loss(batch)
+        self.log_training_loss(loss, tokens)
+        if self._batch_info is None:
             raise InputError("LanguageModel needs one of our loaders, which know a step's tokens")
-        return loss * info.loss_scale
+        return self.scaled(loss)
+
+    def token_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The mean loss over the tokens that count, and their number."""
+        tokens = (batch["labels"][:, 1:] != IGNORED).sum()
+        is_ours = batch.keys() <= BATCH_KEYS and not batch.keys().isdisjoint(LAYOUT_KEYS)
+        return self(**in_one_row(batch) if self._takes_one_row and is_ours else batch).loss, tokens
 
     def evaluate(self, batch: Any, indices: list[int]) -> None:
-        self.loss.update(self(**batch).loss.float(), _counted(batch))
+        loss, tokens = self.token_loss(batch)
+        self.loss.update(loss.float(), tokens)
 
     def scores(self, split: str) -> dict[str, Any]:
         return {"perplexity": self.loss.compute().exp(), "loss": self.loss}
@@ -151,13 +174,18 @@ class LanguageModel(ReferenceModel):
             network = transformers.AutoModelForCausalLM.from_config(built, trust_remote_code=False)
         except (TypeError, ValueError) as error:
             raise InputError(f"the checkpoint's model cannot be built: {error!s:.200}") from error
-        self._use(network.to(self.device, self.dtype), config)
+        self._use(network.to(self.device, self.network.dtype), config)
 
     def _use(self, network: Any, config: dict[str, Any] | None) -> None:
         self.network, self._config = network.train(self.training), config
         if self.stop_ids:
             network.generation_config.eos_token_id = self.stop_ids
         network.generation_config.pad_token_id = self.pad_id
+        self._takes_one_row = False
+        if self._attention is None:
+            self._takes_one_row = use_ragged_attention(network) and takes_one_row(network)
+        else:
+            _set_attention(network, self._attention)
         if self.gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -195,16 +223,20 @@ class LanguageModel(ReferenceModel):
         return [row[keep] for row, keep in zip(generated, kept, strict=True)]
 
 
-def _counted(batch: dict[str, Any]) -> Tensor:
-    return (batch["labels"][:, 1:] != IGNORED).sum()
+def _set_attention(network: Any, name: str) -> None:
+    try:
+        network.set_attn_implementation(name)
+    except (ImportError, ValueError) as error:
+        setting = Setting("attn_implementation", name, "model")
+        raise InputError(f"{setting}: {' '.join(str(error).split())[:300]}") from error
 
 
-def _pretrained(weights: str) -> Any:
+def _pretrained(weights: str, dtype: torch.dtype) -> Any:
     folder = Path(weights).expanduser()
     loader = import_transformers().AutoModelForCausalLM
     try:
         return loader.from_pretrained(
-            folder if folder.exists() else weights, trust_remote_code=False, dtype=torch.float32
+            folder if folder.exists() else weights, trust_remote_code=False, dtype=dtype
         )
     except Exception as error:  # the hub, the files and the library each have their own
         raise InputError(

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence
 
+from lightning_collate.core.sequences import unpacked
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base
 
@@ -87,9 +88,7 @@ class RNNClassifier(base.Classifier):
         data = sequences.data
         data = data.reshape(len(data), -1) if self.embedding is None else self.embedding(data)
         inputs = sequences._replace(data=self.dropout(data.to(self.head.weight.dtype)))
-        states, lengths = pad_packed_sequence(self.rnn(inputs)[0])
-        lengths = lengths.to(states.device)[:, None]
-        padding = torch.arange(len(states), device=states.device)[:, None, None] >= lengths
-        mean = (base.widened(states).sum(dim=0) / lengths).to(states.dtype)
-        pooled = [mean, states.masked_fill(padding, -torch.inf).amax(dim=0)]
+        states, real = unpacked(sequences, self.rnn(inputs)[0].data)
+        mean = (base.widened(states).sum(dim=0) / real.sum(dim=0)[:, None]).to(states.dtype)
+        pooled = [mean, states.masked_fill(~real[..., None], -torch.inf).amax(dim=0)]
         return self.head(self.dropout(torch.cat(pooled, dim=1)))

@@ -2,20 +2,27 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from sacrebleu import BLEU, CHRF
 from torch import Tensor, nn
 
+from lightning_collate.core.arrays import on_host, to_device
+from lightning_collate.core.kernels import row_positions
 from lightning_collate.core.ranks import from_all_ranks
 from lightning_collate.core.sequences import Seq2SeqRows
 from lightning_collate.errors import InputError, require_count
 from lightning_collate.models import base
-from lightning_collate.models.attention_gru import AttentionGRU
-from lightning_collate.models.decoding import beam_search
-from lightning_collate.models.transformer import Transformer
+from lightning_collate.models.translation_networks import (
+    AttentionGRU,
+    Sentences,
+    Transformer,
+    beam_search,
+)
 
 HEADS = 4
+CPU_LOGIT_ROWS = 512
 
 
 class Translator(base.ReferenceModel):
@@ -98,10 +105,9 @@ class Translator(base.ReferenceModel):
         self._outputs: list[tuple[int, tuple[int, list[int]]]] = []
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        """Logits `(real target tokens, vocabulary)`: padding is left out of the costliest layer."""
-        shifted = F.pad(target[:, :-1], (1, 0), value=self.sos_id)
-        hidden, _ = self.network.decode(self._embed(shifted), self._encode(source))
-        return F.linear(hidden[target != self.pad_id], self.embedding.weight)
+        """Logits `(real target tokens, vocabulary)`: no layer but attention sees padding."""
+        hidden, _ = self._decoded(((source, target), target), may_start_with_sos=False)
+        return F.linear(hidden, self.embedding.weight)
 
     def translate(self, source: Tensor, beam_size: int | None = None) -> list[list[int]]:
         """The ids of each row's translation, without EOS, for padded ids `(B, S)`."""
@@ -117,7 +123,7 @@ class Translator(base.ReferenceModel):
     def training_step(self, batch: Any) -> Tensor:
         loss, tokens = self.token_loss(batch, self.label_smoothing)
         self.log_training_loss(loss, tokens)
-        return loss * self._loss_scale()
+        return self.scaled(loss) if self._counts_tokens() else loss
 
     def predict_step(self, batch: Any) -> list[list[int]]:
         return self.translate(batch[0][0])
@@ -145,41 +151,84 @@ class Translator(base.ReferenceModel):
 
     def token_loss(self, batch: Any, smoothing: float = 0.0) -> tuple[Tensor, int]:
         """The mean loss over the target tokens of padded pairs or shared rows, and their count."""
+        hidden, labels = self._decoded(batch)
+        # A CPU keeps a few rows of logits in its cache, and need not map fresh memory for them.
+        rows = CPU_LOGIT_ROWS if hidden.is_cpu and not torch.compiler.is_compiling() else None
+        parts = (
+            zip(hidden.split(rows), labels.split(rows), strict=True) if rows else [(hidden, labels)]
+        )
+        options: Any = {"label_smoothing": smoothing, "reduction": "sum"}
+        losses = [
+            F.cross_entropy(F.linear(x, self.embedding.weight).float(), y, **options)
+            for x, y in parts
+        ]
+        return torch.stack(losses).sum() / len(labels), len(labels)
+
+    def _counts_tokens(self) -> bool:
+        """With `token_mean=False` each batch counts alike."""
+        plan = getattr(self._trainer and self.trainer.train_dataloader, "plan", None)
+        return plan is not None and plan.loss_counts is not None
+
+    def _decoded(self, batch: Any, may_start_with_sos: bool = True) -> tuple[Tensor, Tensor]:
+        """The decoder's outputs and the labels, of the real target tokens."""
+        source, target, labels = self._without_padding(batch, may_start_with_sos)
+        if isinstance(self.network, Transformer):
+            x, y = self._embed(source.tokens), self._embed(target.tokens)
+            hidden = self.network(x, y, source, target)
+        elif isinstance(batch, Seq2SeqRows):
+            raise InputError("a GRU cannot share rows: unset row_length, or use the transformer")
+        else:
+            hidden = self._by_gru(batch[0][0], source, target)
+        return hidden, labels
+
+    @torch.compiler.disable
+    def _without_padding(
+        self, batch: Any, may_start_with_sos: bool
+    ) -> tuple[Sentences, Sentences, Tensor]:
+        """The sources, the decoder's inputs, and the labels. The host finds them, so none waits."""
         if isinstance(batch, Seq2SeqRows):
-            logits, labels = self._in_rows(batch)
+            source, target, labels = batch.source, batch.target, batch.target
+            sources, targets = (
+                on_host(x).numpy() for x in (batch.source_segments, batch.target_segments)
+            )
         else:
             (source, target), labels = batch
-            if self._start_with_sos(target):
-                target, labels = target[:, 1:], labels[:, 1:]
-            logits, labels = self(source, target), labels[labels != self.pad_id]
-        return F.cross_entropy(logits.float(), labels, label_smoothing=smoothing), len(labels)
-
-    def _loss_scale(self) -> float:
-        """1, unless the training data has `loss_counts`: otherwise each batch counts alike."""
-        try:
-            loader: Any = self.trainer.train_dataloader
-        except (RuntimeError, AttributeError):  # called without a Trainer
-            return 1.0
-        is_counted = hasattr(loader, "plan") and loader.plan.loss_counts is not None
-        return loader.batch_info.loss_scale if is_counted else 1.0
-
-    def _in_rows(self, rows: Seq2SeqRows) -> tuple[Tensor, Tensor]:
-        """The logits and labels of the real target tokens."""
-        if not isinstance(self.network, Transformer):
-            raise InputError("a GRU cannot share rows: unset row_length, or use the transformer")
-        if self._start_with_sos(rows.target):
-            positions = rows.target_positions
-            segments = rows.target_segments.masked_fill(positions == 0, -1)
-            rows = rows._replace(target_segments=segments, target_positions=(positions - 1).relu())
-        real = rows.target_segments >= 0
-        hidden = self.network.in_rows(
-            self._embed(rows.source), self._embed(rows.decoder_input), rows
+            rows = np.arange(len(source))[:, None]
+            sources, targets = (
+                np.where(on_host(x) != self.pad_id, rows, -1) for x in (source, labels)
+            )
+        count, ids = int(sources.max()) + 1, on_host(target).numpy()
+        cells, positions, offsets = _real_cells(targets, count)
+        # As BERT's and BART's do. The decoder is given its SOS, and must not learn to write it.
+        starts = ids.ravel()[cells[positions == 0]]
+        if may_start_with_sos and self.sos_id != self.eos_id and (starts == self.sos_id).all():
+            targets = targets.copy()
+            targets.flat[cells[positions == 0]] = -1
+            cells, positions, offsets = _real_cells(targets, count)
+        shifted = np.where(positions, ids.ravel()[cells - 1], self.sos_id)
+        source_cells, source_positions, source_offsets = _real_cells(sources, count)
+        tokens = on_host(source).numpy().ravel()[source_cells]
+        arrays = (
+            tokens,
+            source_positions,
+            shifted,
+            positions,
+            on_host(labels).numpy().ravel()[cells],
         )
-        return F.linear(hidden[real], self.embedding.weight), rows.target[real]
+        moved = to_device(np.concatenate(arrays), source.device).split(list(map(len, arrays)))
+        return Sentences(*moved[:2], source_offsets), Sentences(*moved[2:4], offsets), moved[4]
 
-    def _start_with_sos(self, targets: Tensor) -> bool:
-        """As BERT's and BART's do. The decoder is given its SOS, and must not learn to write it."""
-        return self.sos_id != self.eos_id and bool((targets[:, 0] == self.sos_id).all())
+    def _by_gru(self, padded_source: Tensor, source: Sentences, target: Sentences) -> Tensor:
+        assert isinstance(self.network, AttentionGRU)
+        lengths = target.offsets.diff().numpy()
+        real = np.arange(lengths.max()) < lengths[:, None]
+        cells = to_device(np.flatnonzero(real), padded_source.device)
+        shifted = target.tokens.new_full((real.size,), self.pad_id).index_copy(
+            0, cells, target.tokens
+        )
+        y, mask = self._embed(shifted.view(real.shape)), padded_source != self.pad_id
+        state = self.network.encode(self._embed(padded_source), mask, source.offsets.diff())
+        return self.network.decode(y, state)[0].flatten(0, 1).index_select(0, cells)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.embedding(tokens) * 2 * self.embedding.embedding_dim**0.5)
@@ -192,6 +241,13 @@ class Translator(base.ReferenceModel):
         logits = F.linear(hidden[:, 0], self.embedding.weight).float()
         logits[:, [self.pad_id, self.sos_id]] = -torch.inf
         return logits.log_softmax(dim=1), state
+
+
+def _real_cells(samples: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    """From each cell's sample, or -1: the real cells, their positions, and the samples' offsets."""
+    cells = np.flatnonzero(samples >= 0)
+    lengths = np.bincount(samples.ravel()[cells], minlength=count)
+    return cells, row_positions(lengths), torch.from_numpy(np.append(0, lengths.cumsum()))
 
 
 def _source_of(loader: Any) -> Any:

@@ -107,13 +107,14 @@ class VisionModel(ReferenceModel):
         ]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
         options = checkpoint.setdefault("hyper_parameters", {})
         options["restored"] = self._origin()
         if isinstance(options.get("weights"), Path):  # it would stop the file loading safely
             options["weights"] = str(options["weights"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # Older checkpoints have no entry: their networks were built alike for any weights.
+        super().on_load_checkpoint(checkpoint)
         restored = checkpoint.get("hyper_parameters", {}).get("restored") or {}
         self.image_preprocessing = restored.get("preprocessing")
         self.hparams["restored"] = None  # or a new model of these options would stay random

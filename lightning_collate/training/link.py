@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from lightning_collate.errors import InputError
 from lightning_collate.loading.steps import BatchInfo, Shard
 from lightning_collate.training import lightning_internals as internals
@@ -121,6 +123,13 @@ class TrainerLink:
         kept = self.handover.state if self.handover and internals.is_resuming(trainer) else None
         state = own if own and "batch" in own else kept or own
         return None if not state or state.get("is_temporary") else state
+
+
+def has_batch_norm(model: Any) -> bool:
+    """Its statistics, and so its scores, go wrong on batches that hold samples of one size."""
+    kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+    lazy = nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d
+    return model is not None and any(isinstance(each, kinds + lazy) for each in model.modules())
 
 
 def is_called_by_trainer() -> bool:

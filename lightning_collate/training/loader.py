@@ -9,7 +9,12 @@ from lightning_collate.loading.loader import ResumableLoader
 from lightning_collate.loading.plan.batch_plan import BatchPlan
 from lightning_collate.loading.steps import BatchInfo, Position, Step
 from lightning_collate.training import lightning_internals as internals
-from lightning_collate.training.link import LoaderContext, TrainerLink, is_called_by_trainer
+from lightning_collate.training.link import (
+    LoaderContext,
+    TrainerLink,
+    has_batch_norm,
+    is_called_by_trainer,
+)
 from lightning_collate.training.loader_metrics import log_planned_shares, timed
 from lightning_collate.training.position import TrainingPosition
 
@@ -88,6 +93,12 @@ class PlannedLoader(ResumableLoader):
         if sum(each is self for each in internals.combined_loader(fit.trainer).flattened) > 1:
             message = "a loader that is listed twice does not resume exactly: make two"
             warnings.warn(message, stacklevel=1)
+        if has_batch_norm(fit.trainer.lightning_module):
+            self.plan.avoid_grouping()
+        if self.plan.global_batch_size:
+            from lightning_collate.training.global_batch import follow_global_batches
+
+            follow_global_batches(fit)
         if state:
             fit.resume(state, self._require_same)
 

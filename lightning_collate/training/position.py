@@ -97,7 +97,9 @@ class TrainingPosition:
         else:
             self._begin_ahead()
         first, steps = self.next_batch, self._steps_from(self.next_batch)
-        scales = (partial(self._loss_scale, first + n) for n in range(len(steps)))
+        if self.plan.global_batch_size:  # `WeighMicroBatches` applies the scale.
+            return [(step, BatchInfo(step)) for step in steps]
+        scales = (partial(self.loss_scale, first + n) for n in range(len(steps)))
         return [(step, BatchInfo(step, scale)) for step, scale in zip(steps, scales, strict=True)]
 
     def state_dict(self) -> State:
@@ -178,6 +180,8 @@ class TrainingPosition:
         rest, limit = len(self.plan.steps(position)), internals.batch_limit(self.trainer, self.plan)
         if not rest:
             return None
+        if self.plan.global_batch_size:  # The steps are the same, in other micro-batches.
+            return len(self.plan) - rest if len(self.plan) - rest < limit else None
         if has_same_ranks and "batch" in state and position.version == Position().version:
             return batch if batch < limit else None
         # The rest takes more or fewer steps than it would have, and still ends at the limit.
@@ -205,7 +209,7 @@ class TrainingPosition:
             self._cycles[cycle] = steps
         return self._cycles[cycle]
 
-    def _loss_scale(self, batch: int) -> float:
+    def loss_scale(self, batch: int) -> float:
         size = self.trainer.accumulate_grad_batches
         first = batch - batch % size
         end = min(first + size, self.trainer.num_training_batches)

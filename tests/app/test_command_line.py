@@ -3,6 +3,7 @@ import json
 import sys
 import zipfile
 
+import attrs
 import pytest
 import yaml
 from hydra import compose, initialize_config_dir
@@ -79,6 +80,7 @@ def test_a_config_has_the_defaults_of_its_class(task):
         config = OmegaConf.to_container(compose("train", [f"datamodule={task}"]).datamodule)
     kind = getattr(lc, config.pop("_target_").rpartition(".")[2])
     defaults = {name: p.default for name, p in inspect.signature(kind).parameters.items()}
+    defaults = {field.alias: field.default for field in attrs.fields(kind)} | defaults
     if "tokenizer" in defaults:
         defaults |= {"tokenizer": kind.default_tokenizer, "max_vocab_size": kind.default_vocab_size}
     assert {k: v or None for k, v in config.items()} == {k: defaults[k] or None for k in config}
@@ -108,7 +110,9 @@ def test_a_users_config_gets_the_model_of_the_task_that_it_extends(tmp_path):
 
 @pytest.mark.parametrize("task", SMALL)
 def test_inspect_reports_and_draws(tmp_path, task):
-    cli("mode=inspect", f"datamodule={task}", f"output_dir={tmp_path}").succeeded()
+    cli(
+        "mode=inspect", f"datamodule={task}", "datamodule.group=true", f"output_dir={tmp_path}"
+    ).succeeded()
     facts = json.loads((tmp_path / "inspect.json").read_text())
     assert list(facts["samples"]) == ["train", "val", "test"] and facts["dropped"] == {}
     assert (

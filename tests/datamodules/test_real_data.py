@@ -45,7 +45,7 @@ def test_no_surname_is_on_two_sides(real_data):
     ],
 )
 def test_padding_stays_within_five_percent(real_data, kind, name, samples, batch_size):
-    datamodule = kind(real_data / name, batch_size=batch_size)
+    datamodule = kind(real_data / name, batch_size=batch_size, group=True)
     assert sum(map(len, datamodule.datasets.values())) == samples
     plan = datamodule.train_dataloader().plan
     assert max(plan.padding(epoch) for epoch in range(3)) <= 0.05

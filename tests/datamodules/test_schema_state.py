@@ -31,7 +31,7 @@ def run(tmp_path_factory):
     torch.manual_seed(0)
     datamodule = lc.RNNDataModule(path, batch_size=8)
     model = lc.RNNClassifier(**datamodule.data_info, hidden_size=8, lr=0.05, warmup_steps=0)
-    trainer = make_trainer(max_epochs=3)
+    trainer = make_trainer(max_epochs=5)
     trainer.fit(model, datamodule)
     trainer.save_checkpoint(folder / "a.ckpt")
     return model, datamodule, folder / "a.ckpt", other

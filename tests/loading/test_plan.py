@@ -237,6 +237,7 @@ def test_no_sample_is_alone_that_fits_the_budget_twice(sizes, limits, group, wor
 )
 def test_an_epoch_begun_by_version_1_ends_with_its_batches(run):
     plan = BatchPlan(run["sizes"], rank=0, **run["options"])
+    plan.continue_from(run["identity"])
     assert plan.identity == run["identity"]
     position = Position.from_state(run["position"])
     assert [[step.seed, *step.indices.tolist()] for step in plan.steps(position)] == run["rest"]

@@ -7,7 +7,7 @@ from toys import make_trainer
 
 import lightning_collate as lc
 from lightning_collate.models.networks import GridMeans
-from lightning_collate.models.transformer import _waves
+from lightning_collate.models.translation_networks import _waves
 
 HALF = ["bf16-true", "16-true", "bf16-mixed"]
 
@@ -70,7 +70,7 @@ def test_boxes_stay_float32_under_true_half_precision():
 def test_positions_and_batches_do_not_depend_on_the_default_dtype():
     def made():
         loaders = [each.val_dataloader() for each in datamodules]
-        return _waves(zeros, 0), [list(loader) for loader in loaders]
+        return _waves(zeros, torch.arange(600)), [list(loader) for loader in loaders]
 
     zeros = torch.zeros(1, 600, 8)
     datamodules = [task(name)[1] for name in ("mixup", "detection")]

@@ -6,7 +6,7 @@ import torch
 from toys import make_trainer
 
 import lightning_collate as lc
-from lightning_collate.models.decoding import beam_search
+from lightning_collate.models.translation_networks import beam_search
 
 SOURCES = [[1, 5, 6, 7, 8, 9, 2], [1, 4, 2], [1, 9, 9, 3, 2]]
 architectures = pytest.mark.parametrize("architecture", ["transformer", "gru"])

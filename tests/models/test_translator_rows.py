@@ -47,9 +47,10 @@ class Gradients(Callback):
 
 
 @pytest.mark.parametrize(
-    ("options", "is_exact"), [({"row_length": 16}, True), ({"token_mean": True}, True), ({}, False)]
+    ("options", "is_exact"),
+    [({"row_length": 16}, True), ({"token_mean": False}, False), ({}, True)],
 )
-def test_accumulated_batches_give_the_mean_over_tokens_if_asked(options, is_exact):
+def test_accumulated_batches_give_the_mean_over_tokens_unless_told_not_to(options, is_exact):
     model, gradients = translator().float(), Gradients()
     loss, _ = model.token_loss(lc.pad_batch(PAIRS))
     expected = torch.autograd.grad(loss, list(model.parameters()))

@@ -91,6 +91,8 @@ def summary(batch):
 
     def walk(value):
         if isinstance(value, Mapping):
+            # The release's batches had no offsets for FlashAttention.
+            value = {k: v for k, v in value.items() if not k.startswith(("cu_seq", "max_length_"))}
             exact.append(sorted(value))
             for key in sorted(value):
                 walk(value[key])
@@ -289,6 +291,7 @@ ON_TWO_RANKS = ("rnn", "rnn stream", "seq2seq max_tokens", "lm short rows", "mix
 def batches_of(name):
     """The summaries of two epochs of training, and of validation and test."""
     data = DATAMODULES[name]()
+    data.group = data.group is not False  # as was the default
     loader, found = data.train_dataloader(), {}
     for epoch in range(2):
         if "stream" not in name:  # a stream goes on where it was

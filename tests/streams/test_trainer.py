@@ -86,7 +86,13 @@ def tokens_of(ids):
 
 def two_ranks(folder, stop=None, ckpt_path=None):
     warnings.simplefilter("ignore")
-    options = {"max_tokens": 60, "steps_per_epoch": 5, "num_workers": 2, "loss_counts": "tokens"}
+    options = {
+        "batch_size": 4,
+        "group": False,
+        "steps_per_epoch": 5,
+        "num_workers": 2,
+        "loss_counts": "tokens",
+    }
     datamodule = streaming(ByWorker(400), Plain(13), **options)
     callbacks = [ExactCheckpoint(folder, monitor=None), *([Terminate(*stop)] if stop else [])]
     model = fit(datamodule, ckpt_path, max_epochs=2, accumulate_grad_batches=2, callbacks=callbacks)

@@ -193,7 +193,7 @@ def _scale_losses():
         {"accumulate_grad_batches": 3},
         {"accumulate_grad_batches": 3, "limit_train_batches": 5},
     ):
-        options = {"max_tokens": 24, "sizes": length, "loss_counts": length}
+        options = {"batch_size": 4, "group": False, "sizes": length, "loss_counts": length}
         model, trainer = Scaled(), make_trainer(max_epochs=2, **flags)
         trainer.fit(model, lc.CollateDataModule.from_datasets(ROWS, **options))
         assert len(model.steps) == trainer.global_step > 2
@@ -207,7 +207,7 @@ def test_loss_scale_gives_the_gradient_of_one_large_batch(ranks):
 
 def test_loss_scale_in_a_loop_of_ones_own():
     lengths = twins.sizes(ROWS)
-    plan = lc.BatchPlan(lengths, max_tokens=24, loss_counts=lengths)
+    plan = lc.BatchPlan(lengths, batch_size=4, group=False, loss_counts=lengths)
     loader = lc.PlannedLoader(ROWS, plan, accumulate_grad_batches=4)
     found = [(int((batch["x"] > 0).sum()), loader.batch_info.loss_scale) for batch in loader]
     for start in range(0, len(found), 4):

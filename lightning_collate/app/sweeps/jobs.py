@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from lightning_collate import files
 from lightning_collate.app.config import dotted_keys
 from lightning_collate.app.file_formats import write_json
-from lightning_collate.app.identity import Identity, identity_of
+from lightning_collate.app.identity import Identity, identity_of, keep_defaults
 from lightning_collate.app.messages import one_line, reason_for, say, traceback_of
 from lightning_collate.app.overrides import hydra_spelling
 from lightning_collate.app.run_folder import EARLIER, JOB_RECORD, LOCK_FILE
@@ -110,12 +110,14 @@ class RecordedTask:
     function: Callable[..., float | None]
     started: float
     jobs: dict[int, Job] = field(default_factory=dict)  # by the number that the launcher gives
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that the sweep began with
 
     def __call__(self, composed: DictConfig) -> float | None:
         hydra = HydraConfig.get()
         job, folder = self.jobs[hydra.job.num], Path(hydra.runtime.output_dir)
         with read_write(hydra.job):  # type: ignore[arg-type]
             hydra.job.num = job.number  # the launcher does not count the jobs that are skipped
+        keep_defaults(composed, self.defaults)
         keys = dotted_keys(OmegaConf.to_container(composed))
 
         def say_waiting() -> None:

@@ -22,6 +22,7 @@ from lightning_collate.app.identity import (
     code_digests,
     data_digests_without_trainer,
     identity_of,
+    keep_defaults,
     require_same,
 )
 from lightning_collate.app.overrides import key_of, setting_in
@@ -36,6 +37,8 @@ class Matcher:
         self._config, self._context, self._folder = config, context, folder
         self.unclaimed = jobs_in(folder)
         self._names = {job.name for job in self.unclaimed if job.identity}  # Others never began.
+        identities = (job.identity for job in self.unclaimed if job.identity)
+        self.defaults = {key: value for each in identities for key, value in each.defaults.items()}
         self._digests: dict[str, Digests] = {}
         self._file_digest = cache(file_digest)  # The jobs mostly name the same weights.
 
@@ -88,6 +91,7 @@ class Matcher:
     def _compose(self, job: Job) -> DictConfig:
         composed = self._context.config_loader.load_sweep_config(self._config, job.overrides)
         hide_in_override_dirname(composed)
+        keep_defaults(composed, self.defaults)
         if Path(composed.hydra.sweep.dir).absolute() != self._folder:
             raise InputError("resume=true needs one output_dir for all the jobs of a sweep")
         with open_dict(composed):

@@ -90,6 +90,7 @@ class Sweep:
         # It also names the folders that Hydra would name after overrides, with their secrets.
         needs_names = config.resume or names_folders_after_secrets(self.config)
         self.matcher = Matcher(self.config, context, self.folder) if needs_names else None
+        self._task.defaults = self.matcher.defaults if self.matcher else {}
         Sweep.current = self
 
     def launch(self, batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:

@@ -160,7 +160,7 @@ class DetectionDataModule(ImageDataModule):
         """Sides scaled to a short side of 100: where images are rescaled, only the shape pads."""
         if isinstance(dataset, annotations.StoredAnnotatedImages):
             sizes = dataset.store.array("size")[dataset.rows]
-        elif self.group:
+        elif self.group is not False:
             sizes = np.array(read_each(dataset, lambda sample: as_image(sample[0]).shape[1:]))
         else:
             return None
@@ -324,6 +324,9 @@ class DetectionDataModule(ImageDataModule):
         image = as_image(image)
         size = [int(side) for side in target.get("original_size", image.shape[1:])]
         draw_found(figure, image, size, self._original(split, index, prediction), self.classes)
+
+    def _groups_by_default(self) -> bool:
+        return True  # An aspect ratio says little of a label, and batches are padded to it.
 
     def _resolved(self, split: str, indices: list[int]) -> tuple[Any, list[int]]:
         """The one Dataset that holds these samples, beneath any Subset, and their indices in it."""

@@ -57,10 +57,18 @@ class Prompts(StoredSplit):
 
 
 def in_shared_rows(samples: Sequence[Sample], row_length: int, pad_id: int) -> dict[str, Any]:
-    """transformers keeps samples apart by `position_ids`, but only with no mask and no cache."""
+    """transformers keeps samples apart by `position_ids`, but only with no mask and no cache.
+
+    Its FlashAttention needs the offsets too, in which a row's padding is a sample of its own.
+    """
     [layout] = row_layouts([[len(sample["input_ids"]) for sample in samples]], row_length)
     ids, labels = (np.concatenate([s[key] for s in samples]) for key in ("input_ids", "labels"))
+    segments = layout.segments.numpy()
+    starts = np.flatnonzero(np.diff(segments, prepend=-2))
+    offsets = np.append(starts, segments.size).astype(np.int32)
     return {
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(offsets)),
+        **dict.fromkeys(("max_length_q", "max_length_k"), int(np.diff(offsets).max())),
         "input_ids": layout.lay(ids, pad_id),
         "position_ids": layout.positions,
         # A subclass's samples may have `labels = input_ids`, as transformers teaches.

@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from attrs import field
-from torch import nn
+from lightning.pytorch.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
 
+from lightning_collate.core.arrays import moved_with_source
 from lightning_collate.datamodules.generated_texts import write_questions
 from lightning_collate.datamodules.lm import collators, model_checks
 from lightning_collate.datamodules.lm.chat import ChatWriter
@@ -68,8 +71,9 @@ class LanguageModelDataModule(TaskDataModule):
 
     It reads plain text, prompts with completions, and chat messages. Only answers count for the
     loss; of plain text, every token does. A batch is a dict of `input_ids`, `position_ids` and
-    unshifted `labels`, int64 `(rows, row_length)` each, and `use_cache=False`. Padded batches have
-    an `attention_mask` in place of `position_ids`. Those to predict on hold left-padded prompts.
+    unshifted `labels`, int64 `(rows, row_length)` each, `use_cache=False`, and the offsets and
+    longest length that FlashAttention takes. Padded batches have an `attention_mask` in place of
+    positions and offsets. Those to predict on hold left-padded prompts.
 
     Args:
         tokenizer: A hub name, a folder, or a transformers tokenizer. With `None`, a byte-level BPE
@@ -214,6 +218,10 @@ class LanguageModelDataModule(TaskDataModule):
         if self.row_length and stage not in self._watched_stages:
             self._watched_stages.add(stage)
             self._watch = model_checks.CallWatch(model, batch)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        move = partial(move_data_to_device, device=device)  # Attention reads lengths on the host.
+        return apply_to_collection(batch, Tensor, moved_with_source, move=move)
 
     def teardown(self, stage: str) -> None:
         if self._watch:

@@ -16,7 +16,7 @@ from torch.utils.data import DistributedSampler
 from lightning_collate.core.measure import Allocation
 from lightning_collate.core.rows import RowLength, for_each_side
 from lightning_collate.errors import FillerBatchWarning, InputError, Setting, require_count
-from lightning_collate.loading.callers import is_sharded_by_accelerate
+from lightning_collate.loading.callers import is_read_by_lightning, is_sharded_by_accelerate
 from lightning_collate.loading.identity import digest
 from lightning_collate.loading.mixture import Mixture, Quotas
 from lightning_collate.loading.plan.balancing import (
@@ -28,6 +28,7 @@ from lightning_collate.loading.plan.balancing import (
 )
 from lightning_collate.loading.plan.cost import Batches, Cost, RowCost, SummedCost, sample_counts
 from lightning_collate.loading.plan.epochs import EpochBatcher
+from lightning_collate.loading.plan.global_batches import GlobalBatcher
 from lightning_collate.loading.plan.outliers import minding_outliers
 from lightning_collate.loading.plan.row_packing import RowBatcher
 from lightning_collate.loading.seeding import derive_seed, keyed_random, shuffled
@@ -35,6 +36,7 @@ from lightning_collate.loading.steps import PLAN_VERSION, Position, Shard, Step,
 from lightning_collate.loading.torch_internals import first_ranks_value
 
 DEFAULT_RANDOMNESS = 0.5
+WEIGHS_STEPS = "the weighing of steps"  # in a plan's identity
 
 # The seeds that this process's plans have taken from `seed_everything` on several ranks, in turn.
 _inherited_seeds: list[int] = []
@@ -58,6 +60,10 @@ class BatchPlan(DistributedSampler[Any]):
         allocation: A DataModule's way to tell what its collator's recipes make of `real_sizes`.
             It is called under `max_tokens`, and by `padding`.
         batch_size: The most samples in a batch; with `row_length`, the most rows.
+        global_batch_size: The samples of one optimiser step, over all ranks. They are a random
+            draw that depends on the seed and epoch alone, and are cut by size into a micro-batch
+            for each rank and accumulation. `batch_size` is then their mean size at most, and
+            decides `accumulate_grad_batches`. It does not go with `max_tokens`.
         max_tokens: The most cells that a batch allocates, over all sides. Set this, `batch_size`
             or both.
         cost: How cells are counted. "padded" is the samples times the sum of the widest on each
@@ -68,7 +74,8 @@ class BatchPlan(DistributedSampler[Any]):
         training: False gives the same batches in every epoch, with each sample exactly once.
         group: Put samples of similar size together. False gives random batches in training,
             and the input order in evaluation. With `row_length`, True packs the rows full, and
-            False fills them in that order.
+            False fills them in that order. With `global_batch_size`, False cuts a step without
+            regard to size. The default is True, unless a Trainer's model has BatchNorm.
         randomness: How far a sample may stray from its place in the size order, in batches.
         oversized: What happens to a sample that exceeds `max_tokens` alone, or `row_length`: a
             batch of its own, being left out of training, or an error. The first two warn.
@@ -76,7 +83,7 @@ class BatchPlan(DistributedSampler[Any]):
             `Mixture` that is the dataset: each source then gets exactly its share.
         loss_counts: `(N,)`, the units that each sample adds to a mean loss, such as its label
             tokens; 1 by default. `batch_info.loss_scale` is worked out from them.
-        steps_per_epoch: The length of an epoch, with `weights`.
+        steps_per_epoch: The length of an epoch, with `weights`, in batches or global batches.
         largest_first: Start each epoch with its costliest step, to run out of memory at once.
         seed: Decides the batches of every epoch. It must be the same on all ranks. By default
             it is `seed_everything`'s, else 0.
@@ -111,11 +118,12 @@ class BatchPlan(DistributedSampler[Any]):
         real_sizes: ArrayLike | None = None,
         allocation: Callable[[], Allocation] | None = None,
         batch_size: int | None = None,
+        global_batch_size: int | None = None,
         max_tokens: int | None = None,
         cost: Literal["padded", "summed"] = "padded",
         row_length: RowLength | None = None,
         training: bool = True,
-        group: bool = True,
+        group: bool | None = None,
         randomness: float = DEFAULT_RANDOMNESS,
         oversized: Literal["alone", "drop", "error"] = "alone",
         weights: ArrayLike | Mixture | Quotas | None = None,
@@ -127,7 +135,10 @@ class BatchPlan(DistributedSampler[Any]):
         world_size: int | None = None,
     ) -> None:
         require_count(batch_size=batch_size, max_tokens=max_tokens, steps_per_epoch=steps_per_epoch)
+        require_global_batch(global_batch_size, max_tokens)
         if batch_size is None and max_tokens is None:
+            batch_size = None if training else global_batch_size
+        if not (batch_size or max_tokens or global_batch_size):
             raise InputError(f"set {Setting('batch_size')} or {Setting('max_tokens')}")
         sized = {"max_tokens": max_tokens, "row_length": row_length, "cost": cost != "padded"}
         if (option := next(filter(sized.get, sized), None)) and np.isscalar(sizes):
@@ -153,8 +164,17 @@ class BatchPlan(DistributedSampler[Any]):
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.epoch, self.training = 0, training
         self._has_own_seed, self._allocation = seed is not None, allocation
-        axes = allocation().axes if allocation and max_tokens else ()
-        self.cost = as_cost(cost, row_length, batch_size, max_tokens, len(widths), axes)
+        axes = allocation().axes if allocation and (max_tokens or global_batch_size) else ()
+        self.cost = as_cost(
+            cost, row_length, batch_size or global_batch_size, max_tokens, len(widths), axes
+        )
+        self.global_batch_size = int(global_batch_size) if global_batch_size and training else None
+        if self.global_batch_size and oversized == "alone" and self.cost.oversized(widths).any():
+            raise InputError(
+                f"a sample of {widths.max()} is longer than a row, and a global batch cannot give "
+                f"it a batch of its own: raise {Setting('row_length')}, or set "
+                f"{Setting('oversized', 'drop')}"
+            )
         self.kept = kept = kept_samples(widths, self.cost, oversized, training)
         if isinstance(weights, Mixture):
             tokens = widths.sum(axis=0) if np.ndim(sizes) else None
@@ -162,18 +182,12 @@ class BatchPlan(DistributedSampler[Any]):
         self.quotas = weights if isinstance(weights, Quotas) else None
         if isinstance(weights, Quotas):
             weights = weights.restrict_to(kept, self.sample_count)
-        self._batcher = self._batcher_before_version_3 = (
-            EpochBatcher if row_length is None else RowBatcher
-        )(
-            widths,
-            kept,
-            None if weights is None else as_weights(weights, self.sample_count, kept),
-            self.cost,
-            group=bool(group and np.ndim(sizes) > 0),
-            randomness=float(randomness),
-        )
-        if (minding := minding_outliers(self.cost, widths, kept)) is not self.cost:
-            self._batcher = replace(self._batcher, cost=minding)
+        self._cumulative_weights = None
+        if weights is not None:
+            self._cumulative_weights = as_weights(weights, self.sample_count, kept)
+        self._asked_group, self._has_sizes = group, bool(np.ndim(sizes))
+        self._least_samples = 2 if group else 1  # Whoever insists may have BatchNorm.
+        self._randomness, self._weighs_steps = float(randomness), True
         self.loss_counts = None
         if loss_counts is not None:
             self.loss_counts = as_loss_counts(loss_counts, self.sample_count)
@@ -185,6 +199,7 @@ class BatchPlan(DistributedSampler[Any]):
         self.asked_epoch: int | None = None
         self._evaluations: dict[int, Batches] = {}
         self._reported_for = 1
+        self._use_grouping(group is None or bool(group))
         self._report_uneven_ranks()
 
     @property
@@ -215,10 +230,25 @@ class BatchPlan(DistributedSampler[Any]):
         """Choose the epoch that the next pass yields."""
         self.epoch = self.asked_epoch = epoch
 
+    @property
+    def accumulate_grad_batches(self) -> int | None:
+        """The micro-batches of a global batch on each rank; `None` without `global_batch_size`."""
+        return self._global and self._global.accumulation(self.num_replicas)
+
+    def avoid_grouping(self) -> None:
+        """For a model with BatchNorm: draw random batches, unless `group` was given."""
+        is_open = self._asked_group is None and not isinstance(self.cost, RowCost)
+        if is_open and self.training and self._batcher.group:
+            self._use_grouping(False)
+
     def continue_from(self, identity: dict[str, Any]) -> None:
-        """Prepare to go on with a stored run. One that had no seed keeps 0, whatever is set now."""
+        """Go on as a stored run began, in all that this plan was not told."""
         if not self._has_own_seed and identity.get("seed") == 0:
             self.seed, self._has_own_seed = 0, True
+        if self._asked_group is None and "group" in identity:
+            self._asked_group = identity["group"]
+            self._use_grouping(identity["group"])
+        self._weighs_steps = WEIGHS_STEPS in identity
 
     def __len__(self) -> int:
         if self.training:
@@ -231,6 +261,11 @@ class BatchPlan(DistributedSampler[Any]):
                 "accelerator.prepare() would share out batches that the plan has shared out "
                 "already, and lose samples. Leave the loader out of prepare(), and move each batch "
                 "with accelerate.utils.send_to_device: see docs/other-trainers.md"
+            )
+        if self._global and is_read_by_lightning():
+            raise InputError(
+                "a DataLoader cannot weigh the micro-batches of global_batch_size: use "
+                "PlannedLoader(dataset, plan) in its place"
             )
         # A generator: Lightning calls `iter` before `set_epoch`.
         yield from (step.indices.tolist() for step in self.steps(Position(self.epoch)))
@@ -265,19 +300,28 @@ class BatchPlan(DistributedSampler[Any]):
         epoch = position.epoch
         self._report_uneven_ranks()
         self._require_one_seed()
-        batches = self._rest_of(position)
+        batches, draws = (
+            self._global_rest(position) if self._global else (self._rest_of(position), None)
+        )
         drawn_for = epoch if self.training else "evaluation"
         sample_seed = derive_seed(self.seed, drawn_for, "samples")
         rank, ranks = self.shard
         units = self._units(batches)
         own, of_all = units[:, rank].tolist(), units.sum(axis=1).tolist()
-        steps = []
+        steps, mean = [], self._mean_units(position, units)
         for number, (start, end) in enumerate(batches.spans[rank::ranks].tolist()):
             seed = derive_seed(self.seed, drawn_for, "batch", start)
             # A sample that comes twice in an epoch must not be augmented twice alike.
             may_recur = self._weighted or start >= batches.first_repeat
             indices, seeds = batches.order[start:end], (seed, seed if may_recur else sample_seed)
-            steps.append(Step(indices, epoch, *seeds, False, own[number], of_all[number]))
+            counts = own[number], of_all[number], mean
+            if draws is None:
+                steps.append(Step(indices, epoch, *seeds, False, *counts))
+            else:
+                is_filler = start >= batches.first_repeat
+                steps.append(
+                    Step(indices, epoch, seed, sample_seed, is_filler, *counts, draws[start:end])
+                )
         if len(steps) < len(units):
             # An evaluation step may sync, and Lightning raises on a rank with no batch.
             seeds = sample_seed, sample_seed
@@ -289,12 +333,65 @@ class BatchPlan(DistributedSampler[Any]):
         units = sample_counts(batches.spans)
         if self.loss_counts is not None:
             units = batches.sums(self.loss_counts[batches.order])
+        if self._global:
+            units = units * (batches.spans[:, 0] < batches.first_repeat)
         return np.pad(units, (0, -len(units) % self.num_replicas)).reshape(-1, self.num_replicas)
+
+    def _mean_units(self, position: Position, units: np.ndarray) -> float:
+        """Of the whole epoch's batches, where steps are to weigh as much as they have units."""
+        if WEIGHS_STEPS not in self.identity:
+            return 0
+        if position.done:
+            units = self._units(self._rest_of(replace(position, done=())))
+        return float(units.mean())
+
+    def _use_grouping(self, group: bool) -> None:
+        kind = RowBatcher if isinstance(self.cost, RowCost) else EpochBatcher
+        group = group and self._has_sizes
+        self._batcher = self._batcher_before_version_3 = kind(
+            self.widths, self.kept, self._cumulative_weights, self.cost, group, self._randomness
+        )
+        if (minding := minding_outliers(self.cost, self.widths, self.kept)) is not self.cost:
+            self._batcher = replace(self._batcher, cost=minding)
+        self._global = None
+        if self.global_batch_size:
+            mean_size: float | None = self._batch_size
+            if mean_size and isinstance(self.cost, RowCost):  # It counts rows.
+                mean_size /= (self.widths[:, self.kept].mean(axis=1) / self.cost.row_length).max()
+            size, least = self.global_batch_size, self._least_samples
+            self._global = GlobalBatcher(self.widths, self.cost, size, mean_size, group, least)
+
+    def _global_rest(self, position: Position) -> tuple[Batches, np.ndarray]:
+        """The micro-batches from `position` on, and each sample's place in the epoch's draw."""
+        assert self._global is not None
+        size, ranks = self._global.size, self.num_replicas
+        random = keyed_random(self.seed, position.epoch, "global batches")
+        count = self._steps_per_epoch * size if self._steps_per_epoch else len(self.kept)
+        if self.quotas:
+            drawn = self.quotas.draw(self.seed, position.epoch, count)
+        else:
+            drawn = self._batcher.draw(count, random) if self._weighted else self.kept
+        drawn = drawn[shuffled(count, random)]
+        if self._largest_first and (whole := count // size):
+            step = self.cost.row_cells(self.widths[:, drawn[: whole * size]]).argmax() // size
+            steps = drawn[: whole * size].reshape(whole, size)
+            steps[[0, step]] = steps[[step, 0]]
+        batches, draws = self._global.batches(drawn, ranks)
+        # A step that other ranks had only begun comes again: its gradients are in no checkpoint.
+        taken, before = 0, ranks
+        for run in (*position.done, StepsRun(ranks, 0)):
+            if run.world_size != before:
+                done = taken // self._global.accumulation(before)
+                taken, before = done * self._global.accumulation(run.world_size), run.world_size
+            taken += run.steps
+        return batches._replace(spans=batches.spans[taken * ranks :]), draws
 
     def _rest_of(self, position: Position) -> Batches:
         """The batches of all ranks from `position` to the end of its epoch."""
         if not self.training:
             return self._evaluation()
+        if self._global:
+            return self._global_rest(position)[0]
         runs = [*position.done, StepsRun(self.num_replicas, 0)]
         world_size = runs[0].world_size
         batches = self._whole_epoch(position, world_size)
@@ -359,6 +456,9 @@ class BatchPlan(DistributedSampler[Any]):
         return queue.take(np.arange(epoch * count, (epoch + 1) * count), mode="wrap")
 
     def _step_count(self, world_size: int, version: int = PLAN_VERSION) -> int:
+        if self._global:
+            steps = self._steps_per_epoch or math.ceil(len(self.kept) / self._global.size)
+            return steps * self._global.accumulation(world_size)
         if self._steps_per_epoch:
             return self._steps_per_epoch
         return math.ceil(self._batcher_of(version).batch_count(version) / world_size)
@@ -382,25 +482,32 @@ class BatchPlan(DistributedSampler[Any]):
     @property
     def identity(self) -> dict[str, Any]:
         """Everything that decides the batches, except the world size. A resume compares it."""
-        return self._identity_of_batching | {"seed": int(self.seed)}
+        identity = self._identity_of_batching | {
+            "group": self._batcher.group,
+            "seed": int(self.seed),
+        }
+        may_weigh = self.training and self._weighs_steps and not self._global
+        if may_weigh and are_steps_by_size(self.cost, self._batcher.group):
+            identity[WEIGHS_STEPS] = True
+        return identity
 
     @cached_property
     def _identity_of_batching(self) -> dict[str, Any]:
         if_set = {
             "cost": "summed" if isinstance(self.cost, SummedCost) else None,
             "row_length": self.cost.limit[1] if isinstance(self.cost, RowCost) else None,
+            "global_batch_size": self.global_batch_size,
             "the loss counts": digest(self.loss_counts),
             **(self.quotas.mixture.identity() if self.quotas else {}),
         }
         return {name: value for name, value in if_set.items() if value} | {
             "the number of samples": self.sample_count,
             "the sizes of the samples": digest(self.widths),
-            "the sample weights": digest(self._batcher.cumulative_weights),
+            "the sample weights": digest(self._cumulative_weights),
             "the number of oversized samples left out": self.sample_count - len(self.kept),
             "batch_size": self._batch_size,
             "max_tokens": self._max_tokens,
-            "group": self._batcher.group,
-            "randomness": self._batcher.randomness,
+            "randomness": self._randomness,
             "steps_per_epoch": self._steps_per_epoch,
             "largest_first": self._largest_first,
         }
@@ -410,7 +517,7 @@ class BatchPlan(DistributedSampler[Any]):
         if self._reported_for == ranks:
             return
         self._reported_for = ranks
-        if self.training and not self._weighted:
+        if self.training and not (self._weighted or self._global):
             _warn_of_repeats(len(self) * ranks - len(self.kept), "each epoch")
         elif not self.training and (fillers := -len(self._evaluation().spans) % ranks):
             warnings.warn(
@@ -509,6 +616,20 @@ def as_cost(
         )
     max_rows = min(max_rows, int(max_tokens) // row_cells) if max_tokens else max_rows
     return RowCost(max_rows, max_rows * row_cells, lengths)
+
+
+def are_steps_by_size(cost: Cost, group: bool) -> bool:
+    """Then a step's units depend on its samples' size, and its own mean would favour some."""
+    return not isinstance(cost, RowCost) and bool(group or cost.max_tokens)
+
+
+def require_global_batch(global_batch_size: int | None, max_tokens: int | None) -> None:
+    require_count(global_batch_size=global_batch_size)
+    if global_batch_size and max_tokens:
+        raise InputError(
+            "a random global batch cannot keep to max_tokens in a fixed number of micro-batches: "
+            f"set {Setting('max_tokens', None)}, and bound memory with {Setting('batch_size')}"
+        )
 
 
 def require_options(randomness: object, oversized: str) -> None:

@@ -53,7 +53,7 @@ class EpochBatcher:
             mean_size = len(self.kept) / self.batch_count(version)
             size = mean_size if self.cost.max_tokens or self._has_outliers else self.cost.max_rows
             draws = math.ceil(count * size)
-            samples = draw(draws) if draw else self._draw(draws, random)
+            samples = draw(draws) if draw else self.draw(draws, random)
             batches = self.order_and_cut(samples, random)
             chosen = shuffled(len(batches.spans), random)[:count]
             return batches._replace(spans=batches.spans[chosen])
@@ -97,9 +97,9 @@ class EpochBatcher:
         random = keyed_random("probe", number)
         if self.cumulative_weights is None:
             return self.order_and_cut(self.kept, random)
-        return self.order_and_cut(self._draw(len(self.kept), random), random)
+        return self.order_and_cut(self.draw(len(self.kept), random), random)
 
-    def _draw(self, count: int, random: np.random.Generator) -> np.ndarray:
+    def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         assert self.cumulative_weights is not None
         draws = np.sort(random.random(count))  # searching in order is much faster
         return self.kept[self.cumulative_weights.searchsorted(draws, side="right")]

@@ -112,7 +112,9 @@ class StreamLoader:
                 self._advance({rank: each[offset] for rank, each in notes.items()}, feed)
                 batch, step = feed.pop()
                 scale = note.units * shard.count * size / max(1, units)
-                known = partial(_loss_scale, scale, len(notes) == shard.count)
+                if plan.weighs_steps:
+                    scale = note.units / (note.mean_units or 1)
+                known = partial(_loss_scale, scale, len(notes) == shard.count or plan.weighs_steps)
                 self._on_batch(batch, BatchInfo(step._replace(epoch=epoch), known))
                 yield batch
 

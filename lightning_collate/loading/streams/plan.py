@@ -12,7 +12,7 @@ from lightning_collate.core.measure import Allocation
 from lightning_collate.core.rows import row_starts
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan.balancing import lend_to_lone
-from lightning_collate.loading.plan.batch_plan import BatchPlan
+from lightning_collate.loading.plan.batch_plan import WEIGHS_STEPS, BatchPlan, are_steps_by_size
 from lightning_collate.loading.plan.cost import Batches, Cost, RowCost, SummedCost, sample_counts
 from lightning_collate.loading.plan.epochs import EpochBatcher
 from lightning_collate.loading.plan.outliers import minding_outliers
@@ -196,11 +196,18 @@ class StreamPlan:
     shard: Shard = Shard()
     # The numbers of the sources that hold only this rank's data. The ranks find that out together.
     split_already: frozenset[int] = frozenset()
+    may_weigh_steps: bool = True
 
     def follow(self, shard: Shard) -> bool:
         """Take a Trainer's shard. A stream has none of its own to keep, so this is always True."""
         self.shard = shard
         return True
+
+    @property
+    def weighs_steps(self) -> bool:
+        """Whether a step weighs as much as it has units, beside the mean of its window."""
+        is_by_size = are_steps_by_size(self.rules.cost, self.rules.group)
+        return self.training and self.may_weigh_steps and is_by_size
 
     @property
     def num_replicas(self) -> int:
@@ -229,7 +236,9 @@ class StreamPlan:
     def identity(self) -> dict[str, Any]:
         """The options, which must be equal on all ranks and on resuming."""
         cost = self.rules.cost
-        return (self.mixture.identity() if self.mixture else {}) | {
+        identity = self.mixture.identity() if self.mixture else {}
+        identity |= {WEIGHS_STEPS: True} if self.weighs_steps else {}
+        return identity | {
             "the kind of training data": "a stream",
             "cost": "summed" if isinstance(cost, SummedCost) else None,
             "row_length": cost.limit[1] if isinstance(cost, RowCost) else None,

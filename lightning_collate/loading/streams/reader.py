@@ -210,6 +210,7 @@ class BatchMeta(NamedTuple):
         mark: That of its window, with a reader's first batch from that window.
         taken: How many of the window's batches are gone with this one. 0: the pass has ended.
         by_source: The samples and the tokens of each source of a mixture.
+        mean_units: The units of its window's mean batch.
     """
 
     reader: int
@@ -217,6 +218,7 @@ class BatchMeta(NamedTuple):
     taken: int
     units: int = 0
     by_source: list[list[int]] | None = None
+    mean_units: float = 0
 
 
 class LoadedBatch(NamedTuple):
@@ -373,6 +375,7 @@ class BatchReader:
         self, batches: list[MeasuredSamples], mark: ReaderState, skipped: int
     ) -> Iterator[LoadedBatch]:
         key = *self._key, mark["cursors"][0]["pass"], mark["number"]
+        mean_units = sum(int(each.units.sum()) for each in batches) / max(1, len(batches))
         for number in range(skipped, len(batches)):
             samples, batches[number] = batches[number], NO_SAMPLES
             batch = self._collated(samples, (*key, number))
@@ -382,7 +385,7 @@ class BatchReader:
                 tokens = np.bincount(samples.sources, samples.tokens, len(counts))
                 by_source = [counts, tokens.astype(int).tolist()]
             news, units = mark if number == skipped else None, sum(samples.units.tolist())
-            note = BatchMeta(self.number, news, number + 1, units, by_source)
+            note = BatchMeta(self.number, news, number + 1, units, by_source, mean_units)
             yield LoadedBatch(note, batch, samples.indices.tobytes())
             for cursor, count in zip(self._cursors, counts, strict=True):
                 cursor.read_ahead(count)
