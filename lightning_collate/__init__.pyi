@@ -51,6 +51,7 @@ from .models.seq2seq import Translator as Translator
 from .readers.records import Notes as Notes
 from .readers.records import Record as Record
 from .readers.records import Source as Source
+from .readers.tables.reading import read_table as read_table
 from .storage.prepared import PreparedData as PreparedData
 from .training.checkpoint import ExactCheckpoint as ExactCheckpoint
 from .training.loader import PlannedLoader as PlannedLoader

@@ -1,6 +1,6 @@
 """The error that a user can fix, and how its message names the option that fixes it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from numbers import Integral
@@ -76,6 +76,13 @@ def require_count(least: int = 1, **options: object) -> None:
         is_count = isinstance(value, Integral) and not isinstance(value, bool)
         if value is not None and not (is_count and int(value) >= least):  # type: ignore[call-overload]
             raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+
+
+def require_choice(choices: Sequence[str], **options: object) -> None:
+    """Each option is `None` or one of the `choices`."""
+    for name, value in options.items():
+        if value is not None and value not in choices:
+            raise InputError(f"{name} must be {' or '.join(choices)}, not {value!r}")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -20,6 +20,15 @@ State = dict[str, Any]
 CHECKPOINT_FORMAT = 3
 RECORD_FORMAT = 2  # of `run.json` and a sweep's `job.json`
 RUN_KEY = "lightning_collate"  # what the command line adds to a checkpoint
+# These give the splits and classes that a run had up to checkpoint format 2 and record format 1.
+EARLIER_DATA_OPTIONS = {
+    "keep_together": "equal",
+    "shared_inputs": "keep",
+    "label_spelling": "exact",
+    "split_column": False,
+    "group_column": False,
+    "data_checks": "warn",
+}
 
 
 def migrate_checkpoint(checkpoint: State, beside: Callable[[], State | None]) -> State:
@@ -62,6 +71,7 @@ def migrate_state(state: State, task: str | None = None, run: State | None = Non
             state = _with_image_options(state)
         if task == "Seq2SeqDataModule" and not _has_loss_counts(state):
             state["options"] = {"token_mean": False}
+        state["options"] = EARLIER_DATA_OPTIONS | state.get("options", {})
     return state | {"format_version": CHECKPOINT_FORMAT}
 
 
@@ -229,4 +239,5 @@ def _identity_in(record: State, ranking: State) -> State:
 
 def _changed_defaults(config: State) -> State:
     """Format 1 had `group: true` in its configs, where today's have null."""
-    return {"datamodule.group": True} if config.get("datamodule.group") is True else {}
+    grouping = {"group": True} if config.get("datamodule.group") is True else {}
+    return {f"datamodule.{k}": value for k, value in (EARLIER_DATA_OPTIONS | grouping).items()}

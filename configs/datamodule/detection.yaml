@@ -6,6 +6,9 @@ defaults:
 
 _target_: lightning_collate.DetectionDataModule
 
+box_format: null
+image_column: null
+label_column: null
 skip_corrupt: false
 store_size: null  # keep decoded images in the cache, their short side at most this
 normalize_on_device: false

@@ -12,7 +12,12 @@ cache_dir: null
 val_fraction: null  # held out where the data has no such split; null is 0.1
 test_fraction: null
 split_seed: 0
-group_column: null  # its rows stay on one side of a split
+sheet: null
+split_column: null
+group_column: null
+keep_together: null
+shared_inputs: null
+label_spelling: null
 folds: null  # cross-validation; null is 5 if fold is set
 fold: null  # the validation fold, from 0
 id_column: null  # of mode=predict's input; its answers keep it

@@ -21,7 +21,7 @@ from lightning_collate.app.callbacks import Progress
 from lightning_collate.app.cluster import LAUNCHED, require_one_job
 from lightning_collate.app.config import Config, require_flag
 from lightning_collate.config_folder import CONFIG_FOLDER
-from lightning_collate.datamodules.base import CollateDataModule
+from lightning_collate.datamodules.base import CollateDataModule, take_options
 from lightning_collate.datamodules.options import defaults_of
 from lightning_collate.datamodules.subclassing import options_not_taken, our_class, users_classes
 from lightning_collate.errors import InputError, did_you_mean
@@ -51,6 +51,11 @@ def build_datamodule(options: Config, typed: Collection[str] = ()) -> Any:
         unset = {name for name in stated & defaults.keys() if options.get(name) == defaults[name]}
     given = {name: value for name, value in options.items() if name not in unset}
     return _build("datamodule", given, CollateDataModule, {})
+
+
+def follow_defaults(datamodule: Any, defaults: Config) -> None:
+    """Before it reads any data, give a DataModule the `Identity.defaults` of a stored run."""
+    take_options(datamodule, {key.partition(".")[2]: value for key, value in defaults.items()})
 
 
 def build_model(options: Config | None, data_info: dict[str, Any]) -> Any:

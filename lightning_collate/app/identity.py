@@ -248,7 +248,9 @@ def _changed_keys(then: Identity, now: Identity) -> Iterator[str]:
         if _is_under(key, [*then.unknown, *now.unknown]):
             continue
         if key not in then.config:
-            if not _is_our_default(key, now.config):  # An upgrade may have brought the key.
+            # An upgrade may have brought the key.
+            is_as_then = key in then.defaults and now.config[key] in (None, then.defaults[key])
+            if not (is_as_then or _is_our_default(key, now.config)):
                 yield key
         elif key not in now.config:
             yield key

@@ -1,6 +1,7 @@
 """The Hydra entry point. It imports no torch, so that `--help` and a typo are answered at once."""
 
 import argparse
+import glob
 import os
 import shutil
 import signal
@@ -105,6 +106,8 @@ def _run(composed: DictConfig, in_sweep: Job | None) -> float | None:
     wanted = config["required_data"]
     if wanted and config["mode"] in ("train", "inspect") and not config["datamodule"].get("path"):
         raise InputError(f"set datamodule.path= to {wanted}")
+    if config["mode"] in ("train", "inspect"):
+        _require_files(config["datamodule"])
     trial = in_sweep.trial if in_sweep else None
     refuse_idle_options(composed, is_search=trial is not None)
     _require_local(output_dir := config["output_dir"])
@@ -154,6 +157,16 @@ def _name_run_for_all_ranks() -> None:
     elif {"LOCAL_RANK", "MASTER_PORT"} <= os.environ.keys():  # Two jobs cannot share a port.
         started = time.strftime("%Y-%m-%d_%H-%M-%S")
         os.environ["LIGHTNING_COLLATE_RUN"] = f"{started}_{os.environ['MASTER_PORT']}"
+
+
+def _require_files(options: dict[str, Any]) -> None:
+    """Before torch is imported. A user's own class may fetch its files, or mean other things."""
+    if not str(options.get("_target_")).startswith("lightning_collate."):
+        return
+    for name in (options.get(option) for option in ("path", "val_path", "test_path")):
+        is_plain = isinstance(name, str) and ":" not in name and glob.escape(name) == name
+        if is_plain and not (path := Path(name).expanduser().absolute()).exists():
+            raise InputError(f"{name} does not exist (looked for {path})")
 
 
 def _require_local(*output_dirs: Any) -> None:

@@ -19,6 +19,8 @@ from lightning_collate.app.config import Config
 from lightning_collate.app.file_formats import write_json
 from lightning_collate.app.identity import Digests, Identity, Use, flat, require_same
 from lightning_collate.app.run_folder import RunFolder
+from lightning_collate.datamodules.base import take_options
+from lightning_collate.datamodules.subclassing import our_class
 from lightning_collate.datamodules.task import restore_for_evaluation
 from lightning_collate.errors import InputError
 from lightning_collate.files import HIDDEN, AnyPath, as_path, hide_secrets
@@ -29,6 +31,7 @@ from lightning_collate.migrations import (
     datamodule_key,
     migrate_checkpoint,
     migrate_run_record,
+    migrate_state,
 )
 from lightning_collate.models.base import ReferenceModel
 from lightning_collate.readers.files.fetch import needs_download
@@ -158,10 +161,14 @@ def rebuild(
     stored["datamodule"].pop("cache_dir", None)
     typed = changes.get("datamodule", {})
     datamodule = build_datamodule(stored["datamodule"] | typed, [*run["typed"], *typed])
+    state = migrate_state(
+        checkpoint[datamodule_key(checkpoint)], our_class(type(datamodule)).__name__
+    )
+    take_options(datamodule, state.get("options", {}))
     if hasattr(datamodule, "use_schema"):
         if not schema_in(checkpoint):
             raise InputError("the checkpoint lacks the vocabulary and classes of its data")
-        restore_for_evaluation(datamodule, checkpoint[datamodule_key(checkpoint)])
+        restore_for_evaluation(datamodule, state["schema"])
     data_info = run["data_info"]
     model_options = _without_downloads(stored["model"]) | changes.get("model", {})
     data_info.pop("restored", None)

@@ -15,7 +15,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_collate import files
 from lightning_collate.app import reports, stored_run
-from lightning_collate.app.building import build_datamodule, build_trainer, typed_in
+from lightning_collate.app.building import (
+    build_datamodule,
+    build_trainer,
+    follow_defaults,
+    typed_in,
+)
 from lightning_collate.app.callbacks import History, OnSetup, Pruning, StopOnSigterm
 from lightning_collate.app.cluster import (
     JOB_FILE,
@@ -58,13 +63,17 @@ def train(config: Config) -> float | None:
     now = Identity(config["job"]["identity"], code_digests(config["job"]["identity"]))
     resumed, record = _run_to_continue(config, folder, now)
     datamodule = build_datamodule(config["datamodule"], typed_in(config))
+    if record:
+        follow_defaults(datamodule, record["identity"].get("defaults", {}))
     if record and record["result"] and (output.path / "metrics.json").exists():
         return _repeat_result(config, record, now, datamodule)
     model, then = _model_for(config, datamodule, resumed, now)
 
     monitor, mode = _monitored_score(config, model)
     if then:  # The DataModule has taken them from its own state.
-        kept = {key: value for key, value in then.defaults.items() if now.config.get(key) is None}
+        kept = {
+            key: value for key, value in then.defaults.items() if now.config.get(key, 0) is None
+        }
         now = replace(now, config=now.config | kept)
     now = replace(
         now,
@@ -183,6 +192,7 @@ def _model_for(
     then = stored_run.identity_in(checkpoint) if checkpoint else None
     if then:
         _require_same_run(config, then, now)
+        follow_defaults(datamodule, then.defaults)
     if hasattr(type(datamodule), "data_info"):
         datamodule.prepare_data()
     if checkpoint:  # Before the weights, which other data would not fit: this says what changed.

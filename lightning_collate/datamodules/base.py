@@ -17,7 +17,6 @@ from lightning_collate.core.rows import RowLength
 from lightning_collate.core.walk import collate
 from lightning_collate.datamodules.data import (
     SPLITS,
-    HeldOutPart,
     LoadedData,
     is_view_of,
     mixture_in,
@@ -123,6 +122,9 @@ class CollateDataModule(LightningDataModule):
         test_fraction: The same for `test`.
         folds: Cross-validate with this many stratified folds; 5 if only `fold` is set.
         fold: Which of them, from 0, is the validation split.
+        keep_together: What a split that we make never parts. `similar`, the default, is equal
+            inputs, texts that differ by punctuation, and Roboflow's copies of a photo. `equal` is
+            equal inputs alone, and of ready Datasets those in a list of tuples.
         num_workers: Worker processes, which persist between epochs.
         pin_memory: By default, on under CUDA.
         multiprocessing_context: `fork`, `spawn` or `forkserver`.
@@ -166,6 +168,7 @@ class CollateDataModule(LightningDataModule):
     test_fraction: float | None = None
     folds: int | None = None
     fold: int | None = None
+    keep_together: Literal["similar", "equal"] | None = None
     num_workers: int = field(default=0, metadata=NOTHING)
     pin_memory: bool | None = field(default=None, metadata=NOTHING)
     multiprocessing_context: str | None = field(default=None, metadata=NOTHING)
@@ -178,6 +181,7 @@ class CollateDataModule(LightningDataModule):
     _seen_hparams: dict[str, Any] = field(factory=dict, init=False)
     _stated_batch_size: int | None = field(default=None, init=False)
     _stored_options: dict[str, Any] = field(factory=dict, init=False)
+    _held_out: Mapping[str, np.ndarray] = field(factory=dict, init=False)
     _stored_plan: dict[str, Any] | None = field(default=None, init=False)
     _handover: Handover = field(factory=Handover, init=False)
     _newest_loader: Any = field(default=None, init=False)
@@ -374,6 +378,9 @@ class CollateDataModule(LightningDataModule):
         state |= {"format_version": CHECKPOINT_FORMAT, "batch_size": self.batch_size}
         if self._stored_options:
             state["options"] = self._stored_options
+        if reloads(self.trainer) and self._data is not None:
+            ids = self._data.held_out.items()
+            state["held_out"] = {name: torch.tensor(each.view(np.int64)) for name, each in ids}
         if self._batch_size != self._stated_batch_size:
             state["batch_size_tuned_from"] = self._stated_batch_size
         return state
@@ -382,6 +389,9 @@ class CollateDataModule(LightningDataModule):
         run = loaded_checkpoint(self.trainer).get(RUN_KEY) if self.trainer else None
         state = migrate_state(state_dict, our_class(type(self)).__name__, run)
         self._take_options(state.get("options", {}))
+        if held_out := state.get("held_out"):  # The data may have grown since it was first split.
+            self._held_out = {s: ids.cpu().numpy().view(np.uint64) for s, ids in held_out.items()}
+            self._encode_again()
         if self.trainer is not None and self.trainer.state.fn != "fit":
             self._take_schema(state)
             return
@@ -463,8 +473,8 @@ class CollateDataModule(LightningDataModule):
     def _take_options(self, options: Mapping[str, Any]) -> None:
         """Those that a migration gives replace today's defaults, so a run goes on as it began."""
         defaults = defaults_of(type(self))
+        self._stored_options = options = {k: v for k, v in options.items() if k in defaults}
         changed = {k: v for k, v in options.items() if v != getattr(self, k) == defaults[k]}
-        self._stored_options = dict(options)
         for name, value in changed.items():
             object.__setattr__(self, name, value)
         if any(effects_of_options(type(self))[name] is Affects.DATA for name in changed):
@@ -494,7 +504,7 @@ class CollateDataModule(LightningDataModule):
         return self._data
 
     def _loaded_data(self, datasets: dict[str, Any]) -> LoadedData:
-        return LoadedData(with_held_out(datasets, self._split_options(), self.sample_labels))
+        return with_held_out(datasets, self._split_options(), self.sample_labels, self._held_out)
 
     def _unload(self) -> None:
         self._data, self._splits, self._views = None, None, {}
@@ -521,15 +531,8 @@ class CollateDataModule(LightningDataModule):
             views = self._views.values()
             self._views = {v.name: self._new_split(v.name, v.raw, v.dataset) for v in views}
             return
-        before = self._load().datasets["train"]
+        self._held_out = self._load().held_out
         self._unload_changed_data()
-        now = self._load().datasets["train"]
-        if isinstance(now, HeldOutPart) and now.indices != getattr(before, "indices", None):
-            warnings.warn(
-                "the training data has changed, and is split anew, so the held-out splits may get "
-                "samples that were trained on: give a validation Dataset of your own",
-                stacklevel=2,
-            )
 
     def _assigned_datasets(self) -> dict[str, Any]:
         found = {split: getattr(self, name) for name, split in DATASET_ATTRIBUTES.items()}
@@ -646,6 +649,11 @@ class CollateDataModule(LightningDataModule):
     def _on_batch(self, loader: Any, batch: Any) -> None:
         self._current_loader = loader
         self.on_batch_loaded(batch)
+
+
+def take_options(datamodule: CollateDataModule, options: Mapping[str, Any]) -> None:
+    """Give it a stored run's options before it reads any data, for which no state is needed."""
+    datamodule._take_options(options)  # noqa: SLF001
 
 
 # Lightning files a DataModule's state under the name of its class, so the name must stay.

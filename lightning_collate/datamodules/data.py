@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from lightning_collate.loading.loader import require_indexable
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.loading.streams.libraries import is_stream
-from lightning_collate.storage.fingerprint import input_keys
+from lightning_collate.storage.keys import dataset_keys
 from lightning_collate.storage.prepared import PreparedData, Schema
-from lightning_collate.storage.splits import hold_out
+from lightning_collate.storage.splits import hold_out, hold_out_again
 
 SPLITS = ("train", "val", "test", "predict")
 
@@ -31,11 +31,13 @@ class LoadedData:
             like `val/a` and `val/b`.
         prepared: A task's cached data; `None` for Datasets that are used as they are.
         schema: What the training data fixes, such as the classes; `None` until it is asked for.
+        held_out: Hashes of the samples or groups of each split that we held out.
     """
 
     datasets: Mapping[str, Any]
     prepared: PreparedData | None = None
     schema: Schema | None = None
+    held_out: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 class HeldOutPart(Subset[Any]):
@@ -74,13 +76,16 @@ def require_datasets(datasets: Mapping[str, Any]) -> None:
 
 
 def with_held_out(
-    datasets: dict[str, Any], options: SplitOptions, labels_of: Callable[[Any, str], Any]
-) -> dict[str, Any]:
-    """Add the splits that `options` ask for, cut from the training Dataset."""
+    datasets: dict[str, Any],
+    options: SplitOptions,
+    labels_of: Callable[[Any, str], Any],
+    before: Mapping[str, np.ndarray],
+) -> LoadedData:
+    """Add the splits that `options` ask for. What was held out `before` stays so."""
     present = set(map(split_of, datasets))
     fractions, fold = options.fractions(present), options.validation_fold
     if "train" not in present or not (fractions or fold):
-        return datasets
+        return LoadedData(datasets)
     if fold and "val" in present:
         raise InputError("a fold is the validation split: give no validation Dataset")
     if is_stream(whole := datasets["train"]):
@@ -88,9 +93,14 @@ def with_held_out(
             "a stream cannot be split by val_fraction, test_fraction or folds: keep some of "
             "its shards apart, and give those as the validation or test data"
         )
-    labels = labels_of(whole, "train")
-    rows = hold_out(input_keys(whole), labels, fractions, options.split_seed, fold=fold)
-    return datasets | {name: HeldOutPart(whole, found.tolist()) for name, found in rows.items()}
+    keys = dataset_keys(whole, similar=options.keep_together != "equal")
+    if not (rows := hold_out_again(keys, before)):
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        labels = labels_of(whole, "train")
+        rows = hold_out(first[inverse], labels, fractions, options.split_seed, fold=fold)
+    parts = {name: HeldOutPart(whole, found.tolist()) for name, found in rows.items()}
+    held_out = {name: np.unique(keys[found]) for name, found in rows.items() if name != "train"}
+    return LoadedData(datasets | parts, held_out=held_out)
 
 
 def values_of(dataset: Any, hook: Callable[[Any], Any]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import attrs
 
 from lightning_collate.core.kernels import WidthRule
-from lightning_collate.errors import InputError, require_count
+from lightning_collate.errors import InputError, require_choice, require_count
 from lightning_collate.loading.plan.batch_plan import require_global_batch
 from lightning_collate.storage.splits import Fold
 
@@ -121,8 +121,10 @@ class SplitOptions:
     test_fraction: float | None
     folds: int | None
     fold: int | None
+    keep_together: str | None
 
     def __post_init__(self) -> None:
+        require_choice(("similar", "equal"), keep_together=self.keep_together)
         require_count(0, split_seed=self.split_seed, fold=self.fold)
         require_count(2, folds=self.folds)
         fractions = [self.val_fraction or 0, self.test_fraction or 0]

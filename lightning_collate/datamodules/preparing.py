@@ -1,14 +1,13 @@
 """A task's sources -> its `PreparedData`, built once for a key of all that it depends on."""
 
 import logging
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_collate.datamodules.options import SplitOptions
 from lightning_collate.datamodules.sources import Files, content_of
 from lightning_collate.files import hide_secrets
 from lightning_collate.readers.joining import merged, with_notes
@@ -19,7 +18,7 @@ from lightning_collate.readers.layout import (
     unused_findings,
 )
 from lightning_collate.readers.records import Source
-from lightning_collate.readers.refusals import Ambiguous
+from lightning_collate.readers.refusals import refuse
 from lightning_collate.storage.fingerprint import settings_digest
 from lightning_collate.storage.prepare import Encoder, Splitting, prepare
 from lightning_collate.storage.prepared import PreparedData, Schema
@@ -32,38 +31,31 @@ class Encoding:
     """All that decides the prepared data, beside the records.
 
     Attributes:
-        settings: What the encoder's output depends on.
+        settings: What the encoder's output, and the shares of the splits, depend on.
         schema: A trained model's, or `None` to fit one.
-        held_out: The default share of a split that we make.
         may_be_unsplit: Whether data with a single split, of any name, is all the data.
     """
 
     encoder: Encoder
     settings: Any
     schema: Schema | None
-    splits: SplitOptions
-    group_column: str | int | None
-    held_out: float
+    splitting: Splitting
     may_be_unsplit: bool
 
 
 def prepare_sources(
     parts: list[Source[Any]], files: Files, encoding: Encoding, cache_dir: Path
 ) -> PreparedData:
-    source, schema, splits = merged(parts), encoding.schema, encoding.splits
+    source, schema, splitting = merged(parts), encoding.schema, encoding.splitting
     lone = _lone_split(source, encoding)
     if lone:
         source = replace(source, splits={"train": source.splits[lone]})
         source = with_notes(source, [f"the data has only a {lone} split, so it is read as unsplit"])
-    fractions = partial(splits.fractions, default=encoding.held_out)
-    splitting = Splitting(
-        fractions, splits.split_seed, splits.validation_fold, encoding.group_column
-    )
 
     def key() -> list[Any]:
         return [
-            settings_digest(encoding.settings),
-            [schema, astuple(splits), encoding.group_column, encoding.held_out],
+            settings_digest([encoding.settings, splitting[1:]]),
+            schema,
             [[part.format, list(part.splits), part.classes] for part in parts],
             hide_secrets(files.names),
             list(map(str, files.roots)),
@@ -96,22 +88,19 @@ def _with_unused_files(data: PreparedData, source: Source[Any], roots: list[Path
 
 def refuse_meaningless(data: PreparedData) -> None:
     if faults := [text for text, stops in data.findings if stops]:
-        problem = (
-            f"scores on this data would mean nothing: {'; '.join(faults)}. It can run all the same"
-        )
-        raise Ambiguous(problem, [{"data_checks": "warn"}])
+        refuse(f"scores on this data would mean nothing: {'; '.join(faults)}")
 
 
 @rank_zero_only
 def report(data: PreparedData, generated_for: str | None) -> None:
     if generated_for:
-        log.warning("Data: %s was given none, so it runs on a generated sample", generated_for)
+        log.info("Data: %s was given none, so it runs on a generated sample", generated_for)
     for choice in data.notes["choices"]:
         log.info("Data: %s", choice)
     for reason in filter(data.notes["unused"].__contains__, HARMLESS):
         log.info("Data: %s", describe_unused(reason, data.notes["unused"][reason]))
     for reason, count in data.notes["dropped"].items():
         first = data.notes["places"][reason][0]
-        log.warning("Data: dropped %d: %s (first at %s)", count, reason, first)
+        log.info("Data: dropped %d: %s (first at %s)", count, reason, first)
     if data.warnings:
         log.warning("Data: before you trust a score, note that %s", ". Also, ".join(data.warnings))

@@ -123,7 +123,16 @@ class Seq2SeqDataModule(TextDataModule):
         return columns | self._tokenised("target", targets, schema, notes, eos=True, own=own)
 
     def _loader_info(self, split: str) -> dict[str, Any]:
-        return {"decode": self.decode, "references": partial(self.references, split)}
+        return {"decode": self.decode, "references": partial(self._all_references, split)}
+
+    def _all_references(self, split: str, indices: list[int]) -> list[list[str]]:
+        """For the first of these samples with each source, the split's targets of that source."""
+        every = list(range(len(self._split(split).raw)))
+        sources, targets = self._written(0, split, every), self.references(split, every)
+        by_source: dict[str, list[str]] = {}
+        for source, target in zip(sources, targets, strict=True):
+            by_source.setdefault(source, []).append(target)
+        return [by_source.pop(sources[index], []) for index in indices]
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         def largest(pair: Any) -> int:

@@ -27,7 +27,15 @@ from lightning_collate.readers.files.fetch import remember
 from lightning_collate.readers.files.locate import names_in
 from lightning_collate.readers.files.remote import ListedFile
 from lightning_collate.readers.joining import merged, open_alike, with_notes
-from lightning_collate.readers.records import Finding, Notes, ReadOptions, Record, Source, Unused
+from lightning_collate.readers.records import (
+    Dropped,
+    Finding,
+    Notes,
+    ReadOptions,
+    Record,
+    Source,
+    Unused,
+)
 from lightning_collate.readers.refusals import explained
 from lightning_collate.readers.tables.cursors import is_packed
 from lightning_collate.readers.tables.sharded import (
@@ -37,10 +45,10 @@ from lightning_collate.readers.tables.sharded import (
     list_shards,
 )
 from lightning_collate.storage.cache import json_digest
-from lightning_collate.storage.fingerprint import input_key
 from lightning_collate.storage.flat import FlatDataset, MemoryWriter, Store
+from lightning_collate.storage.keys import input_key, input_keys
 from lightning_collate.storage.labels import LabelCollector
-from lightning_collate.storage.prepare import Encoder
+from lightning_collate.storage.prepare import Encoder, Splitting
 from lightning_collate.storage.prepared import PreparedData, record_numbers
 
 log = logging.getLogger(__name__)
@@ -48,10 +56,10 @@ log = logging.getLogger(__name__)
 HEAD_ROWS = 10_000
 TRIED_ROWS = 256  # of the head's training rows, encoded to find a fault before the first step
 # Each of these needs all rows, or a local copy, before the first step.
-NOT_FOR_STREAMS = ("folds", "fold", "group_column", "balance_classes", "member", "checksum")
+NOT_FOR_STREAMS = ("folds", "fold", "balance_classes", "member", "checksum")
 LARGE_SPLIT_BYTES = 256 * 2**20
 LARGE_PACKED_BYTES = 32 * 2**20  # a smaller shard is unpacked in about a second
-HELD_OUT = "row(s) left out, as their input is held out for validation or testing"
+HELD_OUT = "row(s) left out, as their input, group or split is for validation or testing"
 SHARED = "row(s) trained on whose input is in the validation or test data too"
 NO_SHARDS = (
     "streaming reads the JSON Lines or Parquet files that path names. To train on an iterable "
@@ -150,11 +158,13 @@ class StreamedShards:
         if not parts or split not in parts[0].splits:
             shown = hide_secrets(str(location))
             raise InputError(f"{shown} holds {list(groups)}, and none of them is {split}")
-        doubts = listing.warnings + [
+        doubts = [
             f"not reading {layout.listing([url for url in unused if unused[url] == why])}: {why}"
             for why in dict.fromkeys(unused.values())
         ]
-        return with_notes(replace(merged(parts), version="streamed"), [], doubts)
+        return with_notes(
+            replace(merged(parts), version="streamed"), listing.remarks, doubts, listing.faults
+        )
 
     def paths(self, location: Any) -> list[Path]:
         return [Path(name) for name in hide_secrets(names_in(location))]
@@ -174,21 +184,34 @@ class StreamedShards:
                 facts["findings"].append(Finding(problem, stops=True))
         return writer.written(), facts
 
-    def training(self, task: Task, data: PreparedData, head: Any, mixture: Mixture | None) -> Any:
+    def training(
+        self,
+        task: Task,
+        data: PreparedData,
+        splitting: Splitting,
+        head: Any,
+        mixture: Mixture | None,
+    ) -> Any:
         """The stream, or mixture of streams, that takes the place of the `head` Dataset."""
         if len(self._tables) != (len(mixture.names) if mixture else 1):
             raise InputError(NO_SHARDS)
 
         def keys_of(splits: set[str]) -> frozenset[bytes]:
-            found = (data.store.array("keys")[data.rows(split)] for split in splits)
+            found = (data.store.array("keys.similar")[data.rows(split)] for split in splits)
             return frozenset(key.tobytes() for keys in found for key in keys)
 
-        others, stated = set(data.splits) - {"train"}, set(self._evaluation_files.values())
-        keys = keys_of(others - stated), keys_of(others & stated)
+        others = set(data.splits) - {"train"}
+        kept = set() if splitting.drops_shared_inputs else set(self._evaluation_files.values())
+        groups = data.held_out_ids().values() if data.is_split_by_group else []
+        keys = (
+            keys_of(others - kept),
+            keys_of(others & kept),
+            frozenset(key.tobytes() for ids in groups for key in ids),
+        )
         tables = [table for table, _ in self._tables]
         for table in tables[1:]:
             table.like = tables[0].source(()).columns
-        streams = [TaskStream(task, table, data, *keys) for table in tables]
+        streams = [TaskStream(task, table, data, splitting, *keys) for table in tables]
         if mixture is None:
             return streams[0]
         if not needs_estimates(mixture):
@@ -254,15 +277,18 @@ class TaskStream(Stream):
 
     Attributes:
         head: The prepared head of the data, which fixed the schema.
-        held_out: The keys of the inputs that were taken from the head, and are not trained on.
-        evaluated: Those of the evaluation data that the user gave.
+        held_out: The keys of the evaluation inputs, which are not trained on.
+        evaluated: Those that are trained on all the same, as the user has asked.
+        held_out_groups: The keys of the groups that were taken from the head.
     """
 
     task: Task
     table: ShardedTable
     head: PreparedData
+    splitting: Splitting
     held_out: frozenset[bytes]
     evaluated: frozenset[bytes]
+    held_out_groups: frozenset[bytes]
     _reported: set[str] = field(default_factory=set)
     _maker: int = field(default_factory=os.getpid)
 
@@ -288,7 +314,7 @@ class TaskStream(Stream):
     ) -> tuple[list[Any], Sequence[int]]:
         notes = Notes()
         read = [Record(*item) for item in self.table.source(records).splits["train"](notes)]
-        kept = self._trainable(read, counts)
+        kept = self._labelled(self._trainable(read, counts), notes)
         samples, numbers = [], []
         if kept:
             dataset = self._dataset(kept, notes)
@@ -304,18 +330,41 @@ class TaskStream(Stream):
         return {"the list of training shards, or one of them,": UNSHOWN + json_digest(files)}
 
     def _trainable(self, records: list[Record], counts: Counter[str]) -> list[Record]:
+        def is_held_out(where: Any, key: bytes) -> bool:
+            if key in self.held_out or getattr(where, "split", None) not in (None, "train"):
+                return True
+            group = getattr(where, "group", None) if self.held_out_groups else None
+            return group is not None and input_key(group) in self.held_out_groups
+
         if not (self.held_out or self.evaluated):
-            return records
-        keys = [input_key(record.input) for record in records]
-        kept = [r for r, key in zip(records, keys, strict=True) if key not in self.held_out]
+            keys = [b""] * len(records)
+        elif self.splitting.keeps_similar_together:
+            keys = [input_keys(record.input)[1] for record in records]
+        else:
+            keys = [input_key(record.input) for record in records]
+        kept = [r for r, key in zip(records, keys, strict=True) if not is_held_out(r.where, key)]
         shared = sum(map(self.evaluated.__contains__, keys))
         counts += Counter({HELD_OUT: len(records) - len(kept), SHARED: shared})
         return kept
 
+    def _labelled(self, records: list[Record], notes: Notes) -> list[Record]:
+        if self.head.schema.get("labels") != "one":
+            return records
+        labels, kept = self._labels(), []
+        for record in records:
+            if labels.is_missing(str(self.task.record_labels(record))):
+                notes.drop(Dropped.MISSING_LABEL, record.where)
+            else:
+                kept.append(record)
+        return kept
+
+    def _labels(self) -> LabelCollector:
+        return LabelCollector(self.head.schema, [], self.splitting.label_spelling)
+
     def _dataset(self, records: list[Record], notes: Notes) -> Any:
         writer, schema = MemoryWriter(), self.head.schema
         if schema["classes"]:
-            labels = LabelCollector(schema, [])
+            labels = self._labels()
             for record in records:
                 labels.add(self.task.record_labels(record), record.where)
             for name, where in labels.unknown.items():
@@ -336,9 +385,7 @@ class TaskStream(Stream):
             counts[f"row(s) dropped: {reason}"] += count
             if reason not in self._reported and reason not in self.head.notes["dropped"]:
                 self._reported.add(reason)
-                log.warning(
-                    "Data: dropping rows: %s (first at %s)", reason, notes.places[reason][0]
-                )
+                log.info("Data: dropping rows: %s (first at %s)", reason, notes.places[reason][0])
 
 
 def _samples_of(dataset: Any) -> list[Any]:
@@ -359,20 +406,13 @@ def _rows_of(column: Chained | np.ndarray) -> Sequence[torch.Tensor]:
 
 @rank_zero_only
 def _say_what_a_stream_lacks(head_rows: int, is_whole: bool) -> None:
-    if is_whole:
-        log.warning(
-            f"Data: streaming. All {head_rows:,} training rows fit in the head (head_rows), so the "
-            "data checks see them all. On more rows, the checks cannot run past the head"
+    if not is_whole:
+        log.info(
+            f"Data: streaming. The columns, a tokenizer that is trained, the classes and the "
+            f"held-out splits come from a head of {head_rows:,} rows (head_rows), and the data "
+            "checks see no more. Evaluation inputs are left out of all the rest, and counted; a "
+            "bad row or a new class stops the run when it is reached"
         )
-        return
-    log.warning(
-        f"Data: streaming. Only a head of {head_rows:,} training rows (head_rows) is read before "
-        "the first step. The columns, a tokenizer that is trained, the classes and the splits that "
-        "are held out come from it. These checks cannot run on the rest: repeated rows, shards "
-        "that are copies or folds, inputs shared with evaluation data, the share of dropped rows, "
-        "and labels that look wrong. Dropped rows and shared inputs are counted as they come; a "
-        "bad row or a new class stops the run when it is reached"
-    )
 
 
 @rank_zero_only

@@ -52,15 +52,17 @@ from lightning_collate.datamodules.subclassing import (
     users_settings,
     with_options,
 )
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, require_choice
 from lightning_collate.loading.identity import UNSHOWN, refuse_changes
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.migrations import migrate_state
 from lightning_collate.readers.files.changes import again_if_changed
 from lightning_collate.readers.records import Notes, ReadOptions, Record, Source
+from lightning_collate.readers.refusals import refuse, warn
 from lightning_collate.storage.cache import default_cache_dir, json_digest
 from lightning_collate.storage.flat import FlatDataset, StoredSplit
 from lightning_collate.storage.labels import RecordLabels, strata
+from lightning_collate.storage.prepare import Splitting
 from lightning_collate.storage.prepared import PreparedData, Schema
 from lightning_collate.training.lightning_internals import checkpoint_for_cli, is_reloading
 
@@ -87,9 +89,17 @@ class TaskDataModule(CollateDataModule):
         format: The format's name, where it is not recognised.
         encoding: That of text files.
         cache_dir: By default `LIGHTNING_COLLATE_CACHE`, else your user cache folder.
-        group_column: Rows with one value here stay on one side of the splits that we make.
+        sheet: Of an Excel workbook with several: its name or number.
+        split_column: The column that states each row's split. By default one whose values name
+            splits; `False` ignores it, and split folders inside class folders too.
+        group_column: Rows with one value here stay on one side of the splits that we make. By
+            default an unused column of repeating ids; `False` is none.
+        shared_inputs: Training rows whose input is evaluated too: we `drop` and count them, which
+            is the default, or `keep` them.
+        label_spelling: By default `1` and `1.0` are one class, and `NULL` is none. `merge` joins
+            `Pos`, `pos` and `pos.` too, and drops `NA`. `exact` makes each spelling a class.
         id_column: The column of a prediction's input that the answers keep, if not one like `id`.
-        data_checks: `warn` goes on with data whose scores would mean nothing; `stop` refuses it.
+        data_checks: `warn` goes on with data or transforms whose scores would mean nothing.
 
     Raises:
         InputError: For data that cannot be read. The message names the place.
@@ -119,7 +129,11 @@ class TaskDataModule(CollateDataModule):
     format: str | None = None
     encoding: str = "utf-8"
     cache_dir: str | Path | None = field(default=None, metadata=NOTHING)
+    sheet: str | int | None = None
+    split_column: str | int | None = None
     group_column: str | int | None = None
+    shared_inputs: Literal["drop", "keep"] | None = None
+    label_spelling: Literal["merge", "exact"] | None = None
     id_column: str | int | None = None
     data_checks: Literal["stop", "warn"] = field(default="stop", metadata=NOTHING)
 
@@ -136,12 +150,14 @@ class TaskDataModule(CollateDataModule):
         # LightningCLI builds the model from our attributes before it loads the checkpoint.
         state = checkpoint_for_cli().get(type(self).__qualname__)
         if state and "schema" in (state := migrate_state(state, our_class(type(self)).__name__)):
+            self._take_options(state.get("options", {}))
             self._fix_schema(state["schema"])
 
     def _check_options(self) -> None:
         super()._check_options()
-        if self.data_checks not in ("stop", "warn"):
-            raise InputError(f"data_checks must be stop or warn, not {self.data_checks!r}")
+        require_choice(("stop", "warn"), data_checks=str(self.data_checks))
+        require_choice(("drop", "keep"), shared_inputs=self.shared_inputs)
+        require_choice(("merge", "exact"), label_spelling=self.label_spelling)
         if self._given_datasets() and not (self.path is self.val_path is self.test_path is None):
             raise InputError("give paths or ready Datasets, not both")
         if as_mixture(self.val_path) or as_mixture(self.test_path):
@@ -290,7 +306,7 @@ class TaskDataModule(CollateDataModule):
             return self._read({}, HELD_OUT_FRACTION) | ready
         if self._streaming:
             raise InputError(NO_SHARDS)
-        if self.group_column is not None:
+        if self._stated_group is not None:
             raise InputError("group_column needs data with columns, not a Dataset of tensors")
         return ready
 
@@ -442,6 +458,14 @@ class TaskDataModule(CollateDataModule):
         )
 
     @property
+    def _on_fault(self) -> Callable[[str], None]:
+        return refuse if self.data_checks == "stop" else warn
+
+    @property
+    def _stated_group(self) -> str | int | None:
+        return None if self.group_column is False else self.group_column
+
+    @property
     def _cache(self) -> Path:
         return Path(self.cache_dir or default_cache_dir()).expanduser()
 
@@ -475,15 +499,20 @@ class TaskDataModule(CollateDataModule):
             parts = sources.only(*only)
         else:
             parts = sources.all(self.path, {"val": self.val_path, "test": self.test_path}, ready)
-        encoding = Encoding(
-            self,
-            [our_class(type(self)).__name__, self.cache_key()],
-            self._fixed_schema,
-            self._split_options(),
-            self.group_column,
-            held_out,
-            may_be_unsplit=not (only or ready),
+        splits = self._split_options()
+        splitting = Splitting(
+            partial(splits.fractions, default=held_out),
+            splits.split_seed,
+            splits.validation_fold,
+            self._stated_group,
+            keeps_similar_together=splits.keep_together != "equal",
+            drops_shared_inputs=self.shared_inputs != "keep",
+            label_spelling=self.label_spelling,
+            held_out=self._held_out,
         )
+        settings = [our_class(type(self)).__name__, self.cache_key(), splits, held_out]
+        settings += [self.group_column, self.split_column, self.sheet]
+        encoding = Encoding(self, settings, self._fixed_schema, splitting, not (only or ready))
         data = prepare_sources(parts, files, encoding, self._cache)
         if self.data_checks == "stop":
             refuse_meaningless(data)
@@ -493,7 +522,9 @@ class TaskDataModule(CollateDataModule):
         if shards and "train" in datasets:
             if not self._stops_at_head:
                 task = self._without_trainer()
-                datasets["train"] = shards.training(task, data, datasets["train"], self._mixture)
+                datasets["train"] = shards.training(
+                    task, data, splitting, datasets["train"], self._mixture
+                )
             self._shards = shards
         return datasets
 
@@ -506,7 +537,8 @@ class TaskDataModule(CollateDataModule):
     def _loaded_data(self, datasets: dict[str, Any]) -> LoadedData:
         if self._prepared is None:
             return super()._loaded_data(datasets)
-        return LoadedData(datasets, self._prepared)  # it was split before it was cached
+        # It was split before it was cached.
+        return LoadedData(datasets, self._prepared, held_out=self._prepared.held_out_ids())
 
     def _sources_of(self, training: Any) -> tuple[Mixture, np.ndarray] | None:
         data, mixture = self.prepared_data, self._mixture
@@ -528,8 +560,6 @@ def prepare_for_inspection(datamodule: CollateDataModule) -> None:
         datamodule.steps_per_epoch = datamodule.window = None
 
 
-def restore_for_evaluation(datamodule: TaskDataModule, state: dict[str, Any]) -> None:
+def restore_for_evaluation(datamodule: TaskDataModule, schema: Schema) -> None:
     """Take a checkpoint's schema with no Trainer, and without reading the training data."""
-    state = migrate_state(state, our_class(type(datamodule)).__name__)
-    datamodule._take_options(state.get("options", {}))  # noqa: SLF001
-    datamodule._fix_schema(state["schema"])  # noqa: SLF001
+    datamodule._fix_schema(schema)  # noqa: SLF001

@@ -134,7 +134,7 @@ class Detector(VisionModel):
         if tensors is not None:
             self._load(tensors, named if named and is_path(named) else architecture)
         elif restored is None:
-            self.warn_of_frozen_noise()
+            self.remember_random_start()
         heads = self.network.roi_heads
         # torchvision computes boxes in the dtype of these tensors. In bfloat16, 257 would be 256.
         self.network.rpn.anchor_generator.register_forward_pre_hook(_float32_shapes)

@@ -113,7 +113,7 @@ class ImageClassifier(VisionModel, base.Classifier):
             source = named if is_path(named) else f"{self._published.name}.{self.pretrained}"
             load_fitting(self.network, tensors, heads, source)
         elif restored is None:
-            self.warn_of_frozen_noise()
+            self.remember_random_start()
 
     def forward(self, images: Tensor) -> Tensor:
         if self._fixed_size not in (None, size := list(images.shape[2:])):

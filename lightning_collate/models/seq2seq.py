@@ -1,5 +1,8 @@
 """A translator: an attention GRU or a Transformer, scored by sacrebleu."""
 
+import re
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,9 @@ from lightning_collate.models.translation_networks import (
 
 HEADS = 4
 CPU_LOGIT_ROWS = 512
+HAN = re.compile("[\u3400-\u9fff]")
+# Kana, Thai, Lao, Tibetan, Burmese and Khmer
+UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u109f\u1780-\u17ff]")
 
 
 class Translator(base.ReferenceModel):
@@ -142,11 +148,16 @@ class Translator(base.ReferenceModel):
         indices, outputs = zip(*from_all_ranks(self._outputs), strict=True)
         self._outputs = []
         info = _source_of(getattr(self.trainer, f"{split}_dataloaders"))
-        texts, references = info["decode"](outputs), info["references"](list(indices))
+        references = info["references"](list(indices))
+        # A source with several rows is scored once, against all its translations.
+        scored = [n for n, each in enumerate(references) if each]
+        texts = info["decode"]([outputs[n] for n in scored])
+        streams = list(zip_longest(*(references[n] for n in scored)))
+        bleu = BLEU(tokenize=_tokenizer_for(streams[0]), force=True)
         return {
             "loss": self.loss,
-            "bleu": BLEU(force=True).corpus_score(texts, [references]).score,
-            "chrf": CHRF().corpus_score(texts, [references]).score,
+            "bleu": bleu.corpus_score(texts, streams).score,
+            "chrf": CHRF().corpus_score(texts, streams).score,
         }
 
     def token_loss(self, batch: Any, smoothing: float = 0.0) -> tuple[Tensor, int]:
@@ -248,6 +259,15 @@ def _real_cells(samples: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
     cells = np.flatnonzero(samples >= 0)
     lengths = np.bincount(samples.ravel()[cells], minlength=count)
     return cells, row_positions(lengths), torch.from_numpy(np.append(0, lengths.cumsum()))
+
+
+def _tokenizer_for(texts: Sequence[str]) -> str:
+    """sacrebleu's name for it. Its default parts words at spaces, which some scripts lack."""
+    text = "".join(texts)
+    han, others = len(HAN.findall(text)), len(UNSPACED.findall(text))
+    if han + others < 0.1 * len(text) or not han + others:
+        return "13a"
+    return "zh" if others < 0.05 * han else "char"
 
 
 def _source_of(loader: Any) -> Any:

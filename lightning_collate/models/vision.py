@@ -1,5 +1,7 @@
 """What the image models share: a pretrained start, a slower backbone, and the export."""
 
+import torch
+from torch import Tensor
 import copy
 import inspect
 import json
@@ -39,6 +41,7 @@ class VisionModel(ReferenceModel):
     pretrained: str | None = None  # the name of the weights that the network is built for
     image_preprocessing: dict[str, Any] | None = None
     backbone_lr: float | None = None
+    _random_start: Tensor | None = None
 
     def backbone_parameters(self) -> list[nn.Parameter]:
         raise NotImplementedError
@@ -88,12 +91,23 @@ class VisionModel(ReferenceModel):
                     f"sync_batchnorm drops the activation inside timm's layer {name}: unset it"
                 )
 
-    def warn_of_frozen_noise(self) -> None:
-        if self.freeze_backbone:
-            warnings.warn(
-                f"the frozen backbone has random weights: set {Setting('weights', of='model')}",
-                stacklevel=3,
+    def remember_random_start(self) -> None:
+        """For a network without pretrained weights. The user may yet load some."""
+        self._random_start = self._frozen_values() if self.freeze_backbone else None
+
+    def on_train_start(self) -> None:
+        start = self._random_start
+        if start is None or self.trainer.ckpt_path:
+            return
+        if torch.allclose(start, self._frozen_values(), rtol=0.01, atol=1e-4):
+            raise InputError(
+                f"the frozen backbone has random weights: set {Setting('weights', of='model')}, "
+                f"or {Setting('freeze_backbone', False, of='model')}"
             )
+
+    def _frozen_values(self) -> Tensor:
+        frozen = next(each for each in self.network.parameters() if not each.requires_grad)
+        return frozen.detach().flatten()[:64].float().cpu().clone()
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups = super().parameter_groups()

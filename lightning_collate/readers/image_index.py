@@ -1,10 +1,12 @@
 """Find an annotation's image, even if the stated path is from another machine."""
 
+import hashlib
 from collections.abc import Sequence
 from os.path import commonprefix
 from pathlib import Path, PurePosixPath
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.files.cache_folder import entry_draft
 from lightning_collate.readers.files.lines import suffix_of
 from lightning_collate.readers.layout import SPLITS, is_image, split_of_path, walk
 
@@ -24,11 +26,12 @@ def root_of(data: Path) -> Path:
 class ImageIndex:
     """Every file of the data set that `data` belongs to, with its images indexed by name."""
 
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, cache_dir: Path | None = None) -> None:
         self.root = root_of(data)
         self.files = walk(self.root)
         self.images = [file for file in self.files if is_image(file)]
         self.found: set[Path] = set()  # the images that annotations have named so far
+        self._cache_dir = cache_dir
         self._by_name: dict[str, list[Path]] = {}
         for image in self.images:
             for key in (image.name, image.stem):
@@ -41,6 +44,15 @@ class ImageIndex:
             groups.setdefault(split_of_path(file.parent, self.root), []).append(file)
         groups.setdefault("train", groups.get(None, []))
         return {split: groups[split] for split in SPLITS if groups.get(split)}
+
+    def file_of(self, content: bytes) -> Path:
+        """A file in the cache for an image that a table or an annotation holds as bytes."""
+        assert self._cache_dir is not None
+        entry = self._cache_dir / "images" / hashlib.blake2b(content, digest_size=16).hexdigest()
+        if not entry.exists():
+            with entry_draft(entry, locked=False, sync=False) as draft:
+                draft.write_bytes(content)
+        return entry
 
     def has(self, name: str) -> bool:
         return PurePosixPath(name.replace("\\", "/")).name.casefold() in self._by_name

@@ -22,7 +22,6 @@ from lightning_collate.readers.layout import (
     SPLITS,
     eval_counterparts,
     listed_splits,
-    listing,
 )
 from lightning_collate.readers.records import (
     Columns,
@@ -230,8 +229,8 @@ def open_groups(
         paths = [path for path, _ in readers[split]]
         if len(parts) > 1:
             notes.tell(f"{split} split: {layout.listing(paths)}")
-        if guessed and (warning := shard_warning(paths)):
-            notes.warn(f"the {split} split: {warning}")
+        if guessed and (fault := missing_shards(paths)):
+            notes.refuse(f"the {split} split: {fault}")
         overlap = OverlapCheck()
         is_watched = guessed and len(paths) > 1 and not are_counted(paths)
         for path, read in readers[split]:
@@ -240,7 +239,7 @@ def open_groups(
                 refusal = _overlap_refusal(grouping, split, paths, path, overlap.shared)
                 if split == "train":
                     raise refusal
-                notes.warn(refusal.as_remark())
+                notes.refuse(refusal.as_remark())
 
     splits = {split: partial(read_split, split) for split in layout.SPLITS if split in readers}
     source = merged(parts)
@@ -281,11 +280,12 @@ def open_alike(
     if same_name(ours.input, theirs.target) and same_name(ours.target, theirs.input):
         return replace(part, splits={s: partial(_reversed, r) for s, r in part.splits.items()})
     if _has(theirs.header, ours.input) and not same_name(ours.input, theirs.input):
-        warning = (
+        fault = (
             f"the inputs are in {theirs.input!r} in the first file, but in {ours.input!r} in the "
-            f"{split} data, though the first file has that column too"
+            f"{split} data, though the first file has that column too: name the column with an "
+            "option"
         )
-        part = with_notes(part, [], [warning])
+        part = with_notes(part, [], faults=[fault])
     if same_name(ours.target, theirs.target) or not _has(theirs.header, ours.target):
         return part
     if split != "train" and _lacks_labels(ours.header, theirs):
@@ -311,15 +311,20 @@ def amended(
 
 
 def with_notes(
-    source: Source[Item], remarks: Sequence[str], warnings: Sequence[str] = ()
+    source: Source[Item],
+    remarks: Sequence[str],
+    warnings: Sequence[str] = (),
+    faults: Sequence[str] = (),
 ) -> Source[Item]:
-    """A copy of the source that adds these remarks and warnings to the notes when it is read."""
+    """A copy of the source that adds these to the notes when it is read."""
 
     def read(split: str, notes: Notes) -> Iterator[Item]:
         for remark in remarks:
             notes.tell(remark)
         for warning in warnings:
             notes.warn(warning)
+        for fault in faults:
+            notes.refuse(fault)
         return source.splits[split](notes)
 
     return replace(source, splits={split: partial(read, split) for split in source.splits})
@@ -426,16 +431,10 @@ def are_counted(paths: Sequence[Path]) -> bool:
     return all(COUNTED.search(path.name) for path in paths)
 
 
-def shard_warning(paths: Sequence[Path]) -> str | None:
-    """Why these may not be all the shards of one split."""
-    if are_counted(paths):
-        total = int(COUNTED.findall(paths[0].name)[-1])
-        return None if len(paths) >= total else f"only {len(paths)} of {total} shards are there"
-    numbers = zip(*map(_numbers, paths), strict=False)
-    runs = [list(range(start, start + len(paths))) for start in (0, 1)]
-    if len(paths) == 1 or any(sorted(column) in runs for column in numbers):
-        return None
-    return f"{listing(paths)} are joined, though they are not numbered like shards"
+def missing_shards(paths: Sequence[Path]) -> str | None:
+    """Says so, if their names show that these are not all the shards of a split."""
+    total = int(COUNTED.findall(paths[0].name)[-1]) if are_counted(paths) else 0
+    return None if len(paths) >= total else f"only {len(paths)} of {total} shards are there"
 
 
 class OverlapCheck:

@@ -22,7 +22,7 @@ from lightning_collate.readers.joining import (
     open_dataset,
     with_unused_files,
 )
-from lightning_collate.readers.layout import input_files, is_image, listing, warn_of_class_level
+from lightning_collate.readers.layout import in_class_folders, input_files, is_image, listing
 from lightning_collate.readers.npz import Arrays, open_npz, read_npz_inputs
 from lightning_collate.readers.records import (
     Dropped,
@@ -41,8 +41,13 @@ from lightning_collate.readers.refusals import (
     offer,
     skippable,
 )
-from lightning_collate.readers.tables.columns import label_beside, named_label, stated_column
-from lightning_collate.readers.tables.formats import TABLE_FORMATS, TABLE_SUFFIXES, open_table
+from lightning_collate.readers.tables.columns import label_beside, named_column
+from lightning_collate.readers.tables.formats import (
+    TABLE_FORMATS,
+    TABLE_SUFFIXES,
+    is_partitioned,
+    open_table,
+)
 from lightning_collate.readers.tables.rows import chosen, declared_classes, keep_complete, read_rows
 from lightning_collate.readers.tables.table import Table
 
@@ -68,6 +73,8 @@ def _open_arrays(path: Path, options: ReadOptions) -> Source[LabelledImage]:
 
 
 def _open_folder(folder: Path, options: ReadOptions) -> Source[LabelledImage]:
+    if is_partitioned(folder):
+        return open_image_table(open_table(folder, options), ImageIndex(folder), options)
     files, folders = layout.data_entries(folder)
     filled = [inner for inner in folders if _has_images(inner)]
     arrays = [file for file in files if file.suffix.lower() == ".npz"]
@@ -212,13 +219,13 @@ def _open_classes(
         for file, _ in found:
             if not is_image(file):
                 notes.drop(Skipped.NOT_AN_IMAGE, str(file))
-        if images:
-            warn_of_class_level((file for file, _ in images), folders[0].parent, notes)
-        frames = check_images((file for file, _ in images), decode=options.skip_corrupt)
-        for (file, label), frame in zip(images, frames, strict=True):
+        paths = [file for file, _ in images]
+        places = in_class_folders(paths, folders[0].parent, options, notes) if paths else []
+        frames = check_images(paths, decode=options.skip_corrupt)
+        for (file, label), frame, where in zip(images, frames, places, strict=True):
             with skippable(file, options, notes):
                 frame.result()
-                yield LabelledImage(file, label, str(file))
+                yield LabelledImage(file, label, where)
 
     files = [file for file, _ in found] + [file for file in loose if is_image(file)]
     return Source("class_folders", files, {"train": read}, classes)
@@ -262,7 +269,7 @@ def open_image_table(
                 yield record
 
     read = decoded if image in table.binary else checked
-    files = [] if index is None else [Path(table.name)]
+    files = [] if index is None else list(table.files)
     if files and image not in table.binary:
         files += [record.image for record in rows(Notes()) if record.image.is_file()]
     classes = declared_classes(table, label, options)
@@ -285,7 +292,7 @@ def refuse_other_labels(table: Table, index: ImageIndex, options: ReadOptions) -
             labels.setdefault(file.relative_to(index.root).parts[0], set()).add(row[label])
     # Any other column beside real class folders is only metadata.
     are_parts = len({re.sub(r"\d+", "", name) for name in labels}) == 1 and min(labels)[0].isalpha()
-    is_label = are_parts or named_label(table, [image or 0]) == label
+    is_label = are_parts or named_column(table, "label", [image or 0]) == label
     if is_label and any(len(found) > 1 for found in labels.values()):
         raise Ambiguous(
             f"{table.name}: the classes may be {table.describe(label)}, or the folders beside it",
@@ -297,7 +304,7 @@ def image_column(table: Table, index: ImageIndex | None, options: ReadOptions) -
     """The stated column, else the one that holds bytes or whose cells name images."""
     if options.image_column is not None:
         inner = [c for c in table.binary if table.columns[c] == f"{options.image_column}.bytes"]
-        return inner[0] if inner else stated_column(table, options.image_column, "image_column")
+        return inner[0] if inner else table.column(options.image_column, "image_column")
 
     def names_images(column: int, with_suffix: bool) -> bool:
         cells = table.values(column)[:50]

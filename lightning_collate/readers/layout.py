@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers.files.lines import plain, suffix_of
-from lightning_collate.readers.records import Finding, Notes, ReadOptions, Remark, Unused
-from lightning_collate.readers.refusals import offer_prediction
+from lightning_collate.readers.records import Finding, Location, Notes, ReadOptions, Remark, Unused
+from lightning_collate.readers.refusals import offer, offer_prediction
 
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {
@@ -17,6 +17,8 @@ SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing", "testset", "newstest"], "test"),
 }
 SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
+SYSTEM_NAMES |= {"_success", "_metadata", "_common_metadata"}  # Spark writes these.
+NOT_SAMPLES = {"mask", "masks", "labels", "annotations", "segmentations", "thumbnails", "gt"}
 DOCUMENT = re.compile(
     r"(read_?me|_about)\b.*|(licen[cs]es?|copying|notice|changelog|citation)(\.txt)?"
     r"|sample_?submission.*"
@@ -162,28 +164,42 @@ def listed_splits(paths: Sequence[Path], taken: Sequence[str]) -> dict[str, list
     return {split: group for split, group in groups.items() if group}
 
 
-def warn_of_class_level(files: Iterable[Path], root: Path, notes: Notes) -> None:
-    """Warn of `fold1/cat/`, `cat/masks/`, `cat/test/`, and a second copy in `pets/cat/`."""
+def in_class_folders(
+    files: Sequence[Path], root: Path, options: ReadOptions, notes: Notes
+) -> list[Location]:
+    """The location of each file in the class folders of `root`, with its split for `cat/test/`.
+
+    `fold1/cat/`, `cat/masks/` and a second copy in `pets/cat/` are refused.
+    """
+    parts = {folder: folder.relative_to(root).parts for folder in {file.parent for file in files}}
     inner: dict[str, set[str]] = {}
-    for folder in sorted({file.parent for file in files}):
-        name, *below = folder.relative_to(root).parts
+    for name, *below in sorted(parts.values()):
         inner.setdefault(name, set()).update(below[:1])
-    if len(inner) < 2:
-        return
-    if len(shared := set.intersection(*inner.values())) > 1:
-        notes.warn(
-            Remark(
-                f"the classes are the folders {listing(inner, 4)} of {root}, and each pools its "
-                f"folders {listing(sorted(shared), 4)}. If those are the classes, list the outer "
-                "folders in ",
-                Setting("path"),
-                "; if they are splits or no samples, move them out",
-            )
+    stated = {name: SPLIT_WORDS.get(name.lower()) for below in inner.values() for name in below}
+    places = [Location(str(file)) for file in files]
+    if "train" in stated.values() and len(set(stated.values()) - {None}) > 1:
+        if options.split_column is not False:
+            notes.tell(f"{root}: the folders inside each class folder state the splits")
+            for file, place in zip(files, places, strict=True):
+                place.split = next(map(stated.get, parts[file.parent][1:]), None)
+        inner = {name: {n for n in below if not stated[n]} for name, below in inner.items()}
+    if len(inner) < 2 or options.format:
+        return places
+    shared, as_they_are = set.intersection(*inner.values()), offer([{"format": "class_folders"}])
+    if len(shared) > 1 or not NOT_SAMPLES.isdisjoint(map(str.lower, shared)):
+        problem = (
+            f"each of the folders {listing(inner, 4)} of {root} holds "
+            f"{listing(sorted(shared), 4)}. Move out what are no samples. If the inner folders are "
+            "the classes, set "
         )
+        listed = offer([{"path": [root / name for name in inner]}])
+        notes.refuse(Remark(problem, listed, "; if the outer ones are, set ", as_they_are))
     elif copies := [name for name, below in inner.items() if len(below & inner.keys()) > 1]:
-        notes.warn(
-            f"{root / copies[0]} is read as a class, but holds folders named like the others"
+        problem = (
+            f"{root / copies[0]} holds folders named like the other classes: move it out, or set "
         )
+        notes.refuse(Remark(problem, as_they_are))
+    return places
 
 
 def unused_files(

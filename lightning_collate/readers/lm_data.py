@@ -7,7 +7,6 @@ A record's `extra` says what it is, beyond a text (no target) or a prompt and it
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -35,21 +34,22 @@ from lightning_collate.readers.records import (
     Source,
     Unused,
 )
-from lightning_collate.readers.refusals import Ambiguous, UnknownColumns
+from lightning_collate.readers.refusals import Ambiguous
 from lightning_collate.readers.tables.columns import (
     LmColumns,
-    id_column,
     lm_columns,
-    stated_columns,
 )
 from lightning_collate.readers.tables.formats import (
     TABLE_FORMATS,
     TABLE_SUFFIXES,
+    is_partitioned,
     list_table,
     open_table,
+    without_side_files,
 )
+from lightning_collate.readers.tables.row_facts import RowFacts, id_column, training_facts
 from lightning_collate.readers.tables.rows import PART_SEPARATOR, chosen
-from lightning_collate.readers.tables.table import Spread, Table, cell_text
+from lightning_collate.readers.tables.table import Spread, Table
 
 FORMATS = (*TABLE_FORMATS, "text")
 UNITS = ("file", "paragraph", "line")
@@ -61,9 +61,9 @@ Row = dict[str, Any]  # by the name of its role
 def open_lm_data(data: Any, options: LmOptions) -> Source[Record]:
     """A file, a folder, a list of dicts, or a Hugging Face Dataset or DatasetDict."""
     if isinstance(data, list):
-        return open_lm_table(list_table(data, "data"), [], options)
+        return open_lm_table(list_table(data, "data"), options)
     if not isinstance(data, Path):
-        return open_dataset(data, lambda table: open_lm_table(table, [], options))
+        return open_dataset(data, lambda table: open_lm_table(table, options))
     options = replace(options, format=layout.stated_format(options, FORMATS))
     return (
         _open_folder(layout.unwrap(data), options) if data.is_dir() else _open_file(data, options)
@@ -100,12 +100,15 @@ def read_prompts(inputs: Path | list[Any], options: LmOptions, notes: Notes) -> 
 
 def _open_file(file: Path, options: LmOptions) -> Source[Record]:
     if _is_table(file, options):
-        return open_lm_table(open_table(file, options), [file], options)
+        return open_lm_table(open_table(file, options), options)
     return open_documents({"train": [file]}, options)
 
 
 def _open_folder(folder: Path, options: LmOptions) -> Source[Record]:
+    if is_partitioned(folder):
+        return open_lm_table(open_table(folder, options), options)
     files, folders = layout.data_entries(folder)
+    files = without_side_files(files, options.encoding)
     named = [inner for inner in folders if layout.split_of(inner.name)]
     if any(layout.split_of(inner.name) == "train" for inner in named):
         return open_by_split(named, lambda inner: _open_folder(inner, options))
@@ -197,7 +200,7 @@ def _in_parts(
     yield Record("\n".join(part).rstrip(), None, Location(str(file), first or 1), extra=extra)
 
 
-def open_lm_table(table: Table, files: list[Path], options: LmOptions) -> Source[Record]:
+def open_lm_table(table: Table, options: LmOptions) -> Source[Record]:
     roles = lm_columns(table, options)
 
     def read(notes: Notes) -> Iterator[Record]:
@@ -218,7 +221,7 @@ def open_lm_table(table: Table, files: list[Path], options: LmOptions) -> Source
                 )
 
     columns = chosen(table, roles.prompt[0], roles.completion[0]) if roles.prompt else None
-    return Source(table.format, files, {"train": read}, columns=columns)
+    return Source(table.format, table.files, {"train": read}, columns=columns)
 
 
 def table_prompts(table: Table, options: LmOptions, notes: Notes) -> Iterator[Record]:
@@ -242,13 +245,14 @@ def _rows(
     parts = roles._asdict()
     told = (f"{role} from {_described(table, found)}" for role, found in parts.items() if found)
     notes.tell(f"{table.name}: {', '.join(told)}")
-    group, identifier = [], id_column(table, options) if ids else None
-    with suppress(UnknownColumns):  # only the rows that we split need a group
-        group = stated_columns(table, options.group_column, "group_column")
-    used = [column for found in parts.values() for column in found]
-    wanted = list(dict.fromkeys(used + group + ([] if identifier is None else [identifier])))
-    for cells, where in table.select(wanted, notes, as_stored=used):
-        cell = dict(zip(wanted, cells, strict=True))
+    used = list(dict.fromkeys(column for found in parts.values() for column in found))
+    facts = (
+        RowFacts(table, id=id_column(table, options))
+        if ids
+        else training_facts(table, options, used, notes)
+    )
+    for cells, where in table.select(used + facts.columns, notes, as_stored=used):
+        cell = dict(zip(used, cells, strict=False))
         row: Row = {}
         for role, found in parts.items():
             if role in LISTS:
@@ -257,9 +261,8 @@ def _rows(
             else:
                 texts = (as_text(cell[column], table.columns[column], where) for column in found)
                 row[role] = PART_SEPARATOR.join(filter(str.strip, texts))
-        its_group = cell_text(cell[group[0]], "group", where) if group else None
-        its_id = None if identifier is None else (table.columns[identifier], cell[identifier])
-        yield row, Location.of(where).of_row(its_id, its_group)
+        if place := facts.located(cells[len(used) :], where, notes):
+            yield row, place
 
 
 def _described(table: Table, columns: list[int]) -> str:

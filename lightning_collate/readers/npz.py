@@ -62,7 +62,7 @@ def open_npz(
     record: Callable[[np.ndarray, Label, str], Item],
     options: ReadOptions,
 ) -> Source[Item]:
-    keys, class_key, unread = _keys(path, options.group_column)
+    keys, class_key, unread = _keys(path, options.group_column or None)
     classes = [] if class_key is None else _texts(_load(path, class_key).ravel(), str(path))
     labelled = {split: roles for split, roles in keys.items() if "y" in roles}
     if not labelled or ("train" in keys and "train" not in labelled):
@@ -74,7 +74,7 @@ def open_npz(
             notes.tell(f"{path}: not using the arrays {listing(unread)}: their names state no role")
         if unlabelled:
             problem = f"{path}: {listing(unlabelled)} is unlabelled. "
-            notes.warn(Remark(problem, offer_prediction(path)))
+            notes.tell(Remark(problem, offer_prediction(path)))
         arrays, y = _arrays(path, roles), _load(path, roles["y"])
         labels = _labels(y, classes, f"{path}:{roles['y']}", bool(options.multi_label))
         groups = list(map(str, _load(path, roles["group"]).ravel())) if "group" in roles else []

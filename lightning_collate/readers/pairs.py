@@ -29,7 +29,13 @@ from lightning_collate.readers.records import (
 from lightning_collate.readers.refusals import Ambiguous
 from lightning_collate.readers.tables import names
 from lightning_collate.readers.tables.columns import source_and_target
-from lightning_collate.readers.tables.formats import TABLE_FORMATS, TABLE_SUFFIXES, open_table
+from lightning_collate.readers.tables.formats import (
+    TABLE_FORMATS,
+    TABLE_SUFFIXES,
+    is_partitioned,
+    open_table,
+    without_side_files,
+)
 from lightning_collate.readers.tables.rows import chosen, read_rows
 from lightning_collate.readers.tables.table import Table
 
@@ -40,7 +46,7 @@ Corpora = dict[Path, dict[str, Path]]  # the name that files share -> side -> fi
 def open_pairs(data: Path | Any, options: ReadOptions) -> Source[Pair]:
     """A file, a folder, or a Hugging Face Dataset or DatasetDict."""
     if not isinstance(data, Path):
-        return open_dataset(data, lambda table: _open_table(table, [], options))
+        return open_dataset(data, lambda table: _open_table(table, options))
     options = replace(options, format=layout.stated_format(options, FORMATS))
     if data.is_dir():
         return _open_folder(layout.unwrap(data), options)
@@ -52,10 +58,10 @@ def open_pairs(data: Path | Any, options: ReadOptions) -> Source[Pair]:
         return open_parallel(sides[source], sides[target], options)
     if options.format == "parallel":
         raise InputError(f"{data} has no partner; set {Setting('source')} and {Setting('target')}")
-    return _open_table(open_table(data, options), [data], options)
+    return _open_table(open_table(data, options), options)
 
 
-def _open_table(table: Table, files: list[Path], options: ReadOptions) -> Source[Pair]:
+def _open_table(table: Table, options: ReadOptions) -> Source[Pair]:
     source, target = source_and_target(table, options)
 
     def read(notes: Notes) -> Iterator[Pair]:
@@ -66,11 +72,14 @@ def _open_table(table: Table, files: list[Path], options: ReadOptions) -> Source
             else:
                 notes.drop(Dropped.BLANK_SIDE, where)
 
-    return Source(table.format, files, {"train": read}, columns=chosen(table, source, target))
+    return Source(table.format, table.files, {"train": read}, columns=chosen(table, source, target))
 
 
 def _open_folder(folder: Path, options: ReadOptions) -> Source[Pair]:
+    if is_partitioned(folder):
+        return _open_table(open_table(folder, options), options)
     files, folders = layout.data_entries(folder)
+    files = without_side_files(files, options.encoding)
     if corpora := _parallel_only(find_corpora(files, options), options):
         source, target = choose_sides(corpora, options, None)
         paired = {s[source]: s[target] for s in corpora.values() if {source, target} <= set(s)}
@@ -95,9 +104,7 @@ def _open_folder(folder: Path, options: ReadOptions) -> Source[Pair]:
             f"(it has {layout.listing(files + folders) or 'nothing'})",
             [{"path": inner} for inner in folders if layout.walk(inner)],
         )
-    return open_by_split(
-        found, lambda file: _open_table(open_table(file, options), [file], options)
-    )
+    return open_by_split(found, lambda file: _open_table(open_table(file, options), options))
 
 
 def _parallel_only(corpora: Corpora, options: ReadOptions) -> Corpora:

@@ -31,6 +31,8 @@ class Location(str):
         byte: Where the line starts, if its number is not known.
         id: The name and value of the row's id column.
         group: The value of the row's group column.
+        guessed_group: That column's name, if no option has stated it.
+        split: The split that the row's split column, or the file's folder, states.
         source: The number of the row's source in a mixture, or -1.
 
     >>> where = Location("a.csv", 12)
@@ -43,6 +45,8 @@ class Location(str):
     byte: int | None = None
     id: tuple[str, str] | None = None
     group: str | None = None
+    guessed_group: str | None = None
+    split: str | None = None
     source: int = -1
 
     def __new__(cls, file: str, line: int | None = None, part: str = "") -> "Location":
@@ -55,9 +59,9 @@ class Location(str):
         """`where` itself if it is a `Location`. Any other text is taken to name a whole file."""
         return where if isinstance(where, Location) else Location(str(where))
 
-    def of_row(self, id: tuple[str, str] | None = None, group: str | None = None) -> "Location":
-        """Gives this location its row's id and group, and returns it."""
-        self.id, self.group = id, group
+    def of_row(self, **facts: Any) -> "Location":
+        """Gives this location its row's id, group or split, and returns it."""
+        vars(self).update(facts)
         return self
 
 
@@ -120,6 +124,9 @@ class Dropped(StrEnum):
     BLANK_PROMPT_OR_COMPLETION = "blank prompt or completion"
     NO_ANSWER = "no answer by the assistant"
     WITHHELD_LABEL = "withheld label"
+    MISSING_LABEL = "missing label"
+    BLANK_SPLIT = "blank split"
+    EVALUATION_INPUT = "training row whose input is in the validation or test data"
     EMPTY_SERIES = "empty series"
     CORRUPT_FILE = "corrupt or missing file"
     IMAGE_OUTSIDE_CLASSES = "image outside the class folders"
@@ -139,6 +146,8 @@ class Skipped(StrEnum):
     DEGENERATE_BOX = "degenerate box"
     BOX_OF_UNLISTED_IMAGE = "box of an image that is not listed"
     ANNOTATION_WITHOUT_BOX = "annotation without a box"
+    BACKGROUND = "box of the background"
+    OTHER_SPLIT = "row of a split that is not read from this file"
 
 
 class Unused(StrEnum):
@@ -218,10 +227,14 @@ class ReadOptions:
     label_column: Column = None
     source: Column = None
     target: Column = None
-    group_column: str | int | None = None
+    sheet: str | int | None = None
+    group_column: str | int | None = None  # `False` is none, as for the next
+    split_column: str | int | None = None
     id_column: str | int | None = None
     multi_label: bool | str = False  # a text is the separator between a cell's labels
     label_separator: str | None = None  # keep the part of a label before this, as in TREC
+    label_spelling: str | None = None
+    box_format: str | None = None
     skip_corrupt: bool = False
     masks: bool = False
     keypoints: bool = False
@@ -252,6 +265,7 @@ class Notes:
     places: dict[str, list[str]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
     lost: Counter[str] = field(default_factory=Counter)  # The part of `dropped` that was samples.
 
     def count(self, remark: str, times: int) -> None:
@@ -276,6 +290,11 @@ class Notes:
         """Add to the one warning about the data, which `metrics.json` repeats."""
         if warning not in self.warnings:
             self.warnings.append(warning)
+
+    def refuse(self, fault: str) -> None:
+        """Stop the run once all is read, unless `data_checks` is `warn`."""
+        if fault not in self.faults:
+            self.faults.append(fault)
 
     def drop(self, reason: str, where: str) -> None:
         """Count a record that is left out."""
@@ -328,10 +347,9 @@ class Source(Generic[Item]):
 
     def records(self, notes: Notes) -> Iterator[tuple[str, Record]]:
         """Each record with its split. One read as `train` may name a split that has no reader."""
-        for name, read in self.splits.items():
+        for name in self.splits:
             with blamed_on(f"reading the {name} data"):
-                for item in read(notes):
-                    record = Record(*item)  # type: ignore[misc]
+                for record in self._with_stated_splits(name, notes):
                     if record.split is None or record.split == name or name == "predict":
                         yield name, record
                     elif record.split not in ("train", "val", "test"):
@@ -340,9 +358,27 @@ class Source(Generic[Item]):
                         )
                     elif name == "train" and record.split not in self.splits:
                         yield record.split, record
+                    elif getattr(record.where, "split", None):
+                        notes.drop(Skipped.OTHER_SPLIT, record.where)
                     else:
                         reason = f"in the {name} data, but of the {record.split} split"
                         notes.drop(reason, record.where)
+
+    def _with_stated_splits(self, name: str, notes: Notes) -> Iterator[Record]:
+        """Data that is given for evaluation is whole, unless its rows state that very split."""
+
+        def records(notes: Notes) -> Iterator[Record]:
+            return (Record(*item) for item in self.splits[name](notes))  # type: ignore[misc]
+
+        is_followed = True if name == "train" else None
+        for record in records(notes):
+            if split := getattr(record.where, "split", None):
+                if is_followed is None:
+                    stated = (getattr(each.where, "split", None) for each in records(Notes()))
+                    is_followed = name in stated
+                if is_followed:
+                    record = record._replace(split=record.split or split)
+            yield record
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Errors about data: refusals that offer each reading, and a library's errors in one line."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,6 +56,15 @@ def offer(choices: Sequence[Choice]) -> Remark:
 def offer_prediction(inputs: Any) -> Remark:
     settings = [Setting("mode", "predict", of=""), Setting("input", _plain(inputs), of="")]
     return Remark("To predict on this unlabelled data, use `", settings, "`")
+
+
+def refuse(fault: str) -> None:
+    """For what is known to make scores meaningless. With `data_checks=warn`, `warn` is called."""
+    raise Ambiguous(f"{fault}. It can run all the same", [{"data_checks": "warn"}])
+
+
+def warn(fault: str) -> None:
+    warnings.warn(fault, stacklevel=2)
 
 
 @contextmanager

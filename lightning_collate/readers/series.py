@@ -1,15 +1,17 @@
-"""Numeric series: the UEA archive's `.ts` files, UCR's tables with a series a row, and arrays."""
+"""Numeric series: UEA's `.ts` files, tables with a series or a step a row, and arrays."""
 
 import re
+from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers.files.lines import placed_lines, suffix_of
-from lightning_collate.readers.layout import input_files
+from lightning_collate.readers.layout import input_files, listing
 from lightning_collate.readers.npz import Arrays, read_npz_inputs
 from lightning_collate.readers.records import (
     Columns,
@@ -21,8 +23,15 @@ from lightning_collate.readers.records import (
 )
 from lightning_collate.readers.refusals import UnknownColumns
 from lightning_collate.readers.tables import names
-from lightning_collate.readers.tables.columns import stated_column
+from lightning_collate.readers.tables.columns import named_column
 from lightning_collate.readers.tables.formats import TABLE_SUFFIXES, open_table
+from lightning_collate.readers.tables.row_facts import (
+    RowFacts,
+    group_column,
+    id_columns,
+    split_column,
+    training_facts,
+)
 from lightning_collate.readers.tables.table import Table
 
 # A timestamp may hold colons, so observations are reduced to their values before splitting.
@@ -117,7 +126,7 @@ def is_series_table(table: Table) -> bool:
     return sum(map(bool, map(NUMBER.fullmatch, cells))) >= 0.9 * len(cells) and any(cells)
 
 
-def open_series_table(table: Table, path: Path, options: ReadOptions) -> Source[LabelledSeries]:
+def open_series_table(table: Table, options: ReadOptions) -> Source[LabelledSeries]:
     found = label_columns(table, options)
     if len(found) != 1:
         raise UnknownColumns(
@@ -127,12 +136,12 @@ def open_series_table(table: Table, path: Path, options: ReadOptions) -> Source[
             table.columns,
         )
     splits = {"train": lambda notes: read_series_table(table, found[0], notes)}
-    return Source("ucr", [path], splits, columns=Columns(table.columns, "", ""))
+    return Source("ucr", table.files, splits, columns=Columns(table.columns, "", ""))
 
 
 def label_columns(table: Table, options: ReadOptions) -> list[int]:
     """The stated column, else whichever of the first and last hold words or whole numbers."""
-    if (stated := stated_column(table, options.label_column, "label_column")) is not None:
+    if (stated := table.column(options.label_column, "label_column")) is not None:
         return [stated]
 
     def holds_classes(values: list[str]) -> bool:
@@ -163,6 +172,113 @@ def read_series_table(table: Table, label: int | None, notes: Notes) -> Iterator
             notes.drop(Dropped.BLANK_LABEL if len(present) else Dropped.EMPTY_SERIES, where)
 
 
+class StepColumns(NamedTuple):
+    """Those of a table with a row for each step of each series."""
+
+    ids: list[int]  # Together they name a series.
+    time: int | None
+    channels: list[int]
+    label: int | None
+
+
+def step_columns(table: Table, options: ReadOptions, labelled: bool = True) -> StepColumns | None:
+    """`None` unless the table has an id that repeats, and nothing but numbers for an input."""
+    stated = table.column(options.label_column, "label_column") if labelled else None
+    label = named_column(table, "label", []) if stated is None else stated
+    time = named_column(table, "time", [label])
+    ids = table.stated_columns(options.id_column, "id_column") or id_columns(table, [label, time])
+    # Where the table is sorted by time, its head may have each series once.
+    repeating = [c for c in ids if len(set(table.values(c))) < len(table.head)]
+    group = group_column(table, options)
+    taken = {*ids, time, label, group, split_column(table, options)}
+    free = [
+        c for c, name in enumerate(table.columns) if name and c not in taken and table.values(c)
+    ]
+    channels = [c for c in free if all(NUMBER.fullmatch(_pointed(x)) for x in table.values(c))]
+    others = [column for column in free if column not in channels]
+    if label is None and len(others) == 1:
+        label = others.pop()
+    ids = repeating or (ids if time is not None else [])
+    if not (ids and channels) or (labelled and label is None):
+        return None
+    # Any other column says something of a whole series. A text would change from row to row.
+    series = {tuple(row[c] for c in ids) for row in table.head}
+    described = {tuple(row[c] for c in (*ids, *others)) for row in table.head}
+    is_text = len(described) > len(series) or (others and not repeating)
+    return None if is_text else StepColumns(ids, time, channels, label)
+
+
+def open_step_table(
+    table: Table, steps: StepColumns, options: ReadOptions
+) -> Source[LabelledSeries]:
+    def read(notes: Notes) -> Iterator[LabelledSeries]:
+        # Of a subject's id and a recording's, the first is the group.
+        own = max(steps.ids, key=lambda column: len(set(table.values(column))))
+        facts = training_facts(table, options, [own, *steps.channels], notes)
+        for series in read_step_table(table, steps, facts, notes):
+            if series.label:
+                yield series
+            else:
+                notes.drop(Dropped.BLANK_LABEL, series.where)
+
+    inputs = " ".join(table.columns[column] for column in steps.channels)
+    columns = Columns(table.columns, inputs, table.columns[steps.label or 0])
+    return Source(table.format, table.files, {"train": read}, columns=columns)
+
+
+def read_step_table(
+    table: Table, steps: StepColumns, facts: RowFacts, notes: Notes
+) -> Iterator[LabelledSeries]:
+    """A series' rows may lie anywhere in the table. Its place is that of its first row."""
+    named = " and ".join(map(table.describe, steps.ids))
+    order = (
+        "the table's order" if steps.time is None else f"the order of {table.describe(steps.time)}"
+    )
+    channels = listing(map(table.describe, steps.channels))
+    notes.tell(f"{table.name}: a series for each {named}, with {channels} in {order}")
+    wanted = [c for c in (*steps.ids, steps.time, steps.label, *steps.channels) if c is not None]
+    found: dict[tuple[Any, ...], tuple[str, str, list[str], array[float]]] = {}
+    for cells, where in table.select(wanted + facts.columns, notes):
+        if not (place := facts.located(cells[len(wanted) :], where, notes)):
+            continue
+        row: dict[int | None, str] = dict(zip(wanted, cells, strict=False))
+        key, label = (place.split, *(row[c] for c in steps.ids)), row.get(steps.label, "")
+        first, known, times, values = found.setdefault(key, (place, label, [], array("d")))
+        if label != known:
+            raise InputError(
+                f"{where}: the label is {label!r}, but the series has {known!r} at {first}"
+            )
+        times.append(row.get(steps.time, ""))
+        for cell in (_pointed(row[column]) for column in steps.channels):
+            if not NUMBER.fullmatch(cell):
+                raise InputError(f"{where}: {cell[:40]!r} is not a number such as -1.5, or a blank")
+            values.append(float(cell.strip("?") or "nan"))
+    for where, label, times, values in found.values():
+        series = np.asarray(values).reshape(len(times), -1)
+        if (np.abs(series) > np.finfo(np.float32).max).any():
+            raise InputError(f"{where}: a value of this series is too large for float32")
+        if steps.time is not None:
+            series = series[_in_time_order(times, where)]
+        yield LabelledSeries(series.astype(np.float32), label, where)
+
+
+def _in_time_order(times: list[str], where: str) -> Any:
+    """Numbers and ISO dates are sorted. Dates of another form cannot be, and keep their order."""
+    if len(set(times)) < len(times):
+        raise InputError(
+            f"{where}: this series has two rows with one time: {Setting('id_column')} names the "
+            "column that tells series apart"
+        )
+    if all(map(names.is_number, times)):
+        return np.argsort([float(_pointed(time)) for time in times])
+    is_iso = all(re.match(r"\d{4}-\d\d-\d\d", time) for time in times)
+    return np.argsort(times) if is_iso else slice(None)
+
+
+def _pointed(number: str) -> str:
+    return number.replace(",", ".")
+
+
 def series_rows(arrays: Arrays, notes: Notes) -> Iterator[tuple[int, np.ndarray]]:
     """float32 (T, channels), cut to its length, or else before its closing rows of NaN."""
     x, lengths, name = arrays.x, arrays.lengths, arrays.name
@@ -188,14 +304,19 @@ def series_rows(arrays: Arrays, notes: Notes) -> Iterator[tuple[int, np.ndarray]
 
 def read_series(path: Path, options: ReadOptions, notes: Notes) -> Iterator[tuple[np.ndarray, str]]:
     """(float32 (T, channels), where) from `.ts` and `.npz` files, and tables of numbers."""
-    suffixes = (".ts", ".npz", ".tsv", ".csv")
+    suffixes = (".ts", ".npz", *TABLE_SUFFIXES)
     for file in input_files(path, lambda f: suffix_of(f) in suffixes, "series files", notes):
         if suffix_of(file) == ".npz":
             yield from read_npz_inputs(file, series_rows, notes)
             continue
         if suffix_of(file) in TABLE_SUFFIXES:
             table = open_table(file, replace(options, format=None))
-            found = read_series_table(table, next(iter(label_columns(table, options)), None), notes)
+            if steps := step_columns(table, options, labelled=False):
+                facts = RowFacts(table, id=steps.ids[-1])
+                found = read_step_table(table, steps._replace(label=None), facts, notes)
+            else:
+                label = next(iter(label_columns(table, options)), None)
+                found = read_series_table(table, label, notes)
         else:
             found = read_ts(file, options, notes)
         yield from ((series.values, series.where) for series in found)

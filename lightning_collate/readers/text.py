@@ -22,16 +22,21 @@ from lightning_collate.readers.files.lines import (
     read_whole,
     suffix_of,
 )
-from lightning_collate.readers.joining import open_by_split, open_dataset, with_unused_files
+from lightning_collate.readers.joining import (
+    open_by_split,
+    open_dataset,
+    with_notes,
+    with_unused_files,
+)
 from lightning_collate.readers.layout import (
     class_name,
+    in_class_folders,
     input_files,
     is_plain_text,
     walk,
-    warn_of_class_level,
 )
 from lightning_collate.readers.npz import open_npz
-from lightning_collate.readers.pairs import aligned_lines, by_side
+from lightning_collate.readers.pairs import aligned_lines, by_side, find_corpora
 from lightning_collate.readers.records import (
     Dropped,
     LabelledSeries,
@@ -43,21 +48,29 @@ from lightning_collate.readers.records import (
     Source,
     Unused,
 )
-from lightning_collate.readers.refusals import Ambiguous, UnknownColumns
+from lightning_collate.readers.refusals import Ambiguous, UnknownColumns, offer
 from lightning_collate.readers.series import (
     is_series_table,
     open_series_table,
+    open_step_table,
     open_ts,
     series_rows,
+    step_columns,
 )
 from lightning_collate.readers.tables.columns import (
-    id_column,
     label_beside,
     text_alone,
     text_and_label,
 )
-from lightning_collate.readers.tables.formats import TABLE_FORMATS, TABLE_SUFFIXES, open_table
-from lightning_collate.readers.tables.names import same_name
+from lightning_collate.readers.tables.formats import (
+    TABLE_FORMATS,
+    TABLE_SUFFIXES,
+    is_partitioned,
+    open_table,
+    without_side_files,
+)
+from lightning_collate.readers.tables.names import ROLES, same_name
+from lightning_collate.readers.tables.row_facts import id_column
 from lightning_collate.readers.tables.rows import chosen, declared_classes, keep_complete, read_rows
 from lightning_collate.readers.tables.table import Table
 
@@ -68,6 +81,8 @@ FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S*)(?: ,(?: |$))?")
 TREC_LABEL = re.compile(r"[A-Z]+:[a-z]+\s")
 TEXT_SIDES = {"text", "texts", "sentences", "x"}
 LABEL_SIDES = {"label", "labels", "y"}
+MOST_NUMBERED_CLASSES = 20
+ENTITY_TAG = re.compile(r"O|[BILUES]-\S+")
 DELIMITED = (".csv", ".tsv")
 
 
@@ -76,7 +91,7 @@ def open_sequences(
 ) -> Source[LabelledText] | Source[LabelledSeries]:
     """A file, a folder, or a Hugging Face Dataset or DatasetDict."""
     if not isinstance(data, Path):
-        return open_dataset(data, lambda table: open_text_table(table, [], options))
+        return open_dataset(data, lambda table: _open_table(table, options))
     options = replace(options, format=layout.stated_format(options, FORMATS))
     if data.is_dir():
         return _open_folder(layout.unwrap(data), options)
@@ -103,8 +118,8 @@ def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
     if kind in (None, "tsv") and options.label_column is None:
         refuse_tagged_words(path, options.encoding)
     table = open_table(path, replace(options, format=None) if kind == "ucr" else options)
-    if kind == "ucr" or (options.text_column is None and is_series_table(table)):
-        return open_series_table(table, path, options)
+    if kind == "ucr":
+        return open_series_table(table, options)
     if len(table.columns) == 1 and kind is None:
         raise UnknownColumns(
             f"{path}: found no labels; set {Setting('delimiter')} for a table, or "
@@ -112,11 +127,22 @@ def _open_file(path: Path, options: ReadOptions) -> Source[Any]:
             f"{Setting('format', 'class_files')} if each file of a folder is a class",
             header=table.columns,
         )
-    return open_text_table(table, [path], options)
+    return _open_table(table, options)
+
+
+def _open_table(table: Table, options: ReadOptions) -> Source[Any]:
+    if options.text_column is None and is_series_table(table):
+        return open_series_table(table, options)
+    if options.text_column is None and (steps := step_columns(table, options)):
+        return open_step_table(table, steps, options)
+    return open_text_table(table, options)
 
 
 def _open_folder(folder: Path, options: ReadOptions, is_split: bool = False) -> Source[Any]:
+    if is_partitioned(folder):
+        return _open_table(open_table(folder, options), options)
     files, folders = layout.data_entries(folder)
+    files = without_side_files(files, options.encoding)
     texts = [file for file in files if is_plain_text(file)]
     # A folder called `train` may be a class. It is one if it holds only documents.
     splits = [f for f in folders if layout.split_of(f.name) and not _holds_documents(f, folders)]
@@ -135,7 +161,13 @@ def _open_folder(folder: Path, options: ReadOptions, is_split: bool = False) -> 
     if options.format == "class_folders" and texts:  # one class of a list of folders
         return open_text_folders([folder], options)
     if len(texts) > 1 or (texts and is_split):
-        return open_class_files([f for f in texts if suffix_of(f) == ".txt"] or texts, options)
+        texts = [file for file in texts if suffix_of(file) == ".txt"] or texts
+        source = open_class_files(texts, options)
+        if not options.format and (other := _other_than_classes(texts, files, options)):
+            problem = f"{folder}: {layout.listing(texts, 4)} {other}. If each file is a class, set "
+            fault = Remark(problem, offer([{"format": "class_files"}]))
+            return with_notes(source, [], faults=[fault])
+        return source
     if texts:
         return _open_file(texts[0], options)
     raise Ambiguous(
@@ -147,6 +179,21 @@ def _open_folder(folder: Path, options: ReadOptions, is_split: bool = False) -> 
             if any(suffix_of(each) in SUFFIXES for each in layout.walk(f))
         ],
     )
+
+
+def _other_than_classes(texts: list[Path], files: list[Path], options: ReadOptions) -> str | None:
+    """What these text files plainly are, if not a class each."""
+    # `en.txt` and `fr.txt` may be two classes, where `train.en` and `train.fr` are not.
+    if any(name.name not in ("*", "*.txt") for name in find_corpora(texts, options)):
+        return f"look like parallel text, which {Setting('datamodule', 'seq2seq', of='')} reads"
+    others = {file.stem for file in set(files) - set(texts)}
+    if all(file.stem in others for file in texts):
+        return "each go with another file of their name, as captions or annotations do"
+    names = {re.sub(r"\d+", "0", class_name(file).lower()).strip("0_- ") for file in texts}
+    is_numbered = len(names) == 1 and not names <= {*ROLES["label"], "cluster"} and len(texts) > 1
+    if is_numbered and (any(names) or len(texts) > MOST_NUMBERED_CLASSES):
+        return "are numbered like documents or shards, and state no labels"
+    return None
 
 
 def _holds_documents(folder: Path, siblings: list[Path]) -> bool:
@@ -184,7 +231,7 @@ def _has_labels(file: Path, options: ReadOptions) -> bool:
     return is_table or recognise_label_first(file, options.encoding) is not None
 
 
-def open_text_table(table: Table, files: list[Path], options: ReadOptions) -> Source[LabelledText]:
+def open_text_table(table: Table, options: ReadOptions) -> Source[LabelledText]:
     text, label = text_and_label(table, options)
 
     def read(notes: Notes) -> Iterator[LabelledText]:
@@ -192,7 +239,9 @@ def open_text_table(table: Table, files: list[Path], options: ReadOptions) -> So
         return keep_complete(((t, y, at) for (t, y), at in rows), options.label_separator, notes)
 
     classes = declared_classes(table, label, options)
-    return Source(table.format, files, {"train": read}, classes, columns=chosen(table, text, label))
+    return Source(
+        table.format, table.files, {"train": read}, classes, columns=chosen(table, text, label)
+    )
 
 
 def open_class_files(files: Sequence[Path], options: ReadOptions) -> Source[LabelledText]:
@@ -212,16 +261,16 @@ def open_text_folders(folders: Sequence[Path], options: ReadOptions) -> Source[L
     found = [(file, folder.name) for folder in folders for file in walk(folder)]
 
     def records(notes: Notes) -> Iterator[LabelledText]:
-        for file, label in found:
+        places = in_class_folders([file for file, _ in found], folders[0].parent, options, notes)
+        for (file, label), where in zip(found, places, strict=True):
             if is_plain_text(file):
                 text = read_whole(file, options.encoding, limits.MAX_LINE_CHARACTERS)
-                yield LabelledText(text.replace("\r\n", "\n").strip(), label, str(file))
+                yield LabelledText(text.replace("\r\n", "\n").strip(), label, where)
             else:
-                notes.drop(Skipped.NOT_TEXT, str(file))
+                notes.drop(Skipped.NOT_TEXT, where)
 
     def read(notes: Notes) -> Iterator[LabelledText]:
         notes.tell(f"{folders[0].parent}: a folder a class, a text a file")
-        warn_of_class_level((file for file, _ in found), folders[0].parent, notes)
         return keep_complete(records(notes), options.label_separator, notes)
 
     return Source("class_folders", [file for file, _ in found], {"train": read})
@@ -343,13 +392,18 @@ def refuse_tagged_words(path: Path, encoding: str) -> None:
     is_words = all(
         line.count("\t") in (0, len(row) - 1) for line, row in zip(lines, rows, strict=True) if row
     )
-    if is_spaced and is_mixed and is_words and len(widths) == 1 and max(widths) > 1:
+    last = {row[-1] for block in blocks for row in block}
+    is_entities = len(last) > 1 and all(map(ENTITY_TAG.fullmatch, last))
+    if is_entities or (
+        is_spaced and is_mixed and is_words and len(widths) == 1 and max(widths) > 1
+    ):
         delimiter = "tab" if any("\t" in line for line in lines) else " "
+        as_texts = {"delimiter": delimiter, "text_column": 0, "label_column": max(widths) - 1}
         raise Ambiguous(
             f"{path} looks like CoNLL: a word and its tag on each line, and a blank line between "
-            "sentences. This task gives one class to a whole text; for tagging see "
-            "docs/own-task.md. Each line can be read as a one-word text",
-            [{"delimiter": delimiter, "text_column": 0, "label_column": max(widths) - 1}],
+            "sentences. This task gives one class to a whole text; for tagging see docs/own-task.md"
+            + ("" if is_entities else ". Each line can be read as a one-word text"),
+            [] if is_entities else [as_texts],
         )
 
 

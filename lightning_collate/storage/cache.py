@@ -37,7 +37,7 @@ from lightning_collate.readers.refusals import explained
 from lightning_collate.storage.flat import Store, StoreWriter
 
 # Raise this when the arrays, or the records that a reader gives, change: it is part of the key.
-CACHE_FORMAT = 6
+CACHE_FORMAT = 7
 # Up to this size a file is hashed at every start; past it, only once its timestamps have moved.
 ALWAYS_HASHED_BYTES = 16 * 2**20
 STAMP = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size")  # Quicker than `stamp_of`.

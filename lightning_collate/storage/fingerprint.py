@@ -1,10 +1,9 @@
-"""Digests of data in memory: to notice that it has changed, and to tell equal inputs."""
+"""Digests of data in memory, to notice that it has changed."""
 
 import dataclasses
 import hashlib
 import os
 import pickle
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -38,27 +37,6 @@ def fingerprint(dataset: Any) -> str | None:
     return f"{digest.hexdigest()}{EXTENDED}{objects.hexdigest()}"  # Paths, images and objects.
 
 
-def input_keys(dataset: Any) -> np.ndarray:
-    """A number a sample. In a list of `(input, ...)` tuples, equal inputs get the same."""
-    inputs = (Wrapped, torch.Tensor, np.ndarray, list, str)
-    if type(dataset) not in (list, tuple):
-        return np.arange(len(dataset))
-    numbers: dict[Any, int] = {}
-    keys = []
-    for index, sample in enumerate(dataset):
-        comparable = isinstance(sample, tuple) and isinstance(sample[0], inputs)
-        key = _input_digest(sample[0]) if comparable else None
-        keys.append(numbers.setdefault(index if key is None else key, index))
-    return np.array(keys)
-
-
-def input_key(value: Any) -> bytes:
-    """Equal for inputs that must stay on one side of a split. Case and spacing do not count."""
-    if isinstance(value, str):
-        value = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
-    return hashlib.blake2b(content_bytes(value), digest_size=8).digest()
-
-
 def content_bytes(value: Any) -> bytes:
     """Checkpoints hold digests of these bytes, and splits follow them: they must not change."""
     if isinstance(value, str):
@@ -90,7 +68,7 @@ def settings_digest(settings: Any) -> str:
     return hashlib.blake2b(b"".join(_parts(settings, ascii)), digest_size=16).hexdigest()
 
 
-def _input_digest(value: Any) -> bytes | None:
+def value_digest(value: Any) -> bytes | None:
     """`None` if it holds an object that cannot be compared: it then counts as unique."""
     objects: list[bytes | None] = []
 
@@ -113,7 +91,7 @@ def _object_bytes(value: Any) -> bytes | None:
     if hasattr(value, "getexif"):  # a PIL image; one from a file is not decoded for this
         name = getattr(value, "filename", "")
         return ascii((name, value.mode, value.size)).encode() + (b"" if name else value.tobytes())
-    return _input_digest(value.tolist()) if isinstance(value, np.ndarray) else None
+    return value_digest(value.tolist()) if isinstance(value, np.ndarray) else None
 
 
 def _content(dataset: Any) -> Any:

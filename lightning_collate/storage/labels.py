@@ -1,4 +1,4 @@
-"""Numbers the classes, with one map for all splits."""
+"""Numbers the classes, with one map for all splits and one class for each label's spellings."""
 
 import re
 from array import array
@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers.records import Notes, Remark
+from lightning_collate.readers.refusals import offer
+from lightning_collate.readers.tables.names import is_number
 from lightning_collate.storage.flat import Store, StoreWriter
 from lightning_collate.storage.prepared import Schema
 
@@ -16,12 +19,52 @@ KINDS = {"none": "no label", "one": "one label", "several": "a sequence of label
 PLACEHOLDERS = {"-1", "-1.0", "-100", "-999", "?", "-", "n/a", "na", "nan", "none", "null"}
 PLACEHOLDERS |= {"unknown", "unlabeled", "unlabelled", "test"}
 
+# How spreadsheets, SQL and data frames write a missing value; and words that may also be a class.
+MISSING = {"#n/a", "#value!", "#ref!", "#name?", "#div/0!", "#null!", "#num!"}
+MISSING |= {"n/a", "nan", "<na>", "null", "\\n"}
+MAYBE_MISSING = {"NA", "None", "none", "?", "-"}
+WHOLE_NUMBER = re.compile(r"\+?(-?(?:0|[1-9]\d*))(?:\.0*)?")
+
+
+def plain_spelling(label: str) -> str:
+    """The same for spellings that can only mean one label.
+
+    >>> [plain_spelling(label) for label in ("1.0", "+1", "TRUE", "1.10", "Pos")]
+    ['1', '1', 'true', '1.10', 'Pos']
+    """
+    if number := WHOLE_NUMBER.fullmatch(label.strip()):
+        return number[1]
+    return label.lower() if label.lower() in ("true", "false") else " ".join(label.split())
+
+
+def loose_spelling(label: str) -> str:
+    """The same for spellings that may mean one label. A lone letter keeps its case.
+
+    >>> [loose_spelling(label) for label in ("Pos.", "not_spam", "07", "C++", "A-", "A")]
+    ['pos', 'not spam', '7', 'c++', 'a-', 'A']
+    """
+    label = plain_spelling(label)
+    if label.isdecimal():
+        return label.lstrip("0") or "0"
+    bare = re.sub(r"(?<=[^\W\d])[ _-]+(?=[^\W\d])", " ", label.strip(" .,;:!\"'"))
+    return bare.casefold() if len(bare) > 1 else bare or label
+
 
 class LabelCollector:
-    """Labels are numbered as they come, and again in their final order once all have been seen."""
+    """Labels are numbered as they come, and again in their final order once all have been seen.
 
-    def __init__(self, schema: Schema | None, declared: list[str]) -> None:
+    Args:
+        schema: A trained model's, whose classes are then the only ones.
+        declared: The classes that the data declares.
+        spelling: The option `label_spelling`.
+    """
+
+    def __init__(
+        self, schema: Schema | None, declared: list[str], spelling: str | None = None
+    ) -> None:
         self.kind: str | None = None
+        self._spelling = spelling
+        self._merged: dict[str, str] = {}  # a spelling -> the class that it stands for
         self._schema = schema
         self._numbers = {name: n for n, name in enumerate(schema["classes"] if schema else ())}
         self._values, self._lengths = array("i"), array("i")
@@ -42,6 +85,8 @@ class LabelCollector:
             if self._schema and name not in self._numbers:
                 if self._aliases.get(name) in self._numbers:
                     name = self._aliases[name]
+                elif kind == "one" and (known := self._known_as(name)):
+                    name = known
                 else:
                     self.unknown[name] = where
             self._values.append(self._numbers.setdefault(name, len(self._numbers)))
@@ -55,6 +100,55 @@ class LabelCollector:
             self._lengths.append(0)
         elif self.kind == "one":
             self._values.append(0)
+
+    def is_missing(self, name: str) -> bool:
+        """Whether this is a way to write that there is no label."""
+        known = self._schema["classes"] if self._schema else self._declared
+        if self._spelling == "exact" or name in known:
+            return False
+        if name.lower() in MISSING:
+            return True
+        if name not in MAYBE_MISSING:
+            return False
+        others = (n for n in self._numbers if n not in MAYBE_MISSING and n.lower() not in MISSING)
+        return all(map(is_number, others)) or (name == "NA" and self._spelling == "merge")
+
+    def missing(self, rows: np.ndarray) -> np.ndarray:
+        """Which of these rows have such a label. It is then no class."""
+        if self.kind != "one":
+            return np.zeros(len(rows), bool)
+        found = {n: name for name, n in self._numbers.items() if self.is_missing(name)}
+        self._withheld |= set(found.values())
+        return np.isin(np.asarray(self._values)[rows], list(found))
+
+    def merge_spellings(self, notes: Notes) -> None:
+        """Make one class of the spellings of one label, and refuse those that may be two."""
+        if self.kind != "one" or self._schema or self._spelling == "exact":
+            return
+        counts = np.bincount(self._values, minlength=len(self._numbers))
+        uses = {name: counts[n] for name, n in self._numbers.items() if name not in self._withheld}
+        alike: dict[str, list[str]] = {}
+        for name in sorted(uses, key=lambda name: (-uses[name], name)):
+            alike.setdefault(loose_spelling(name), []).append(name)
+        readings = offer([{"label_spelling": "merge"}, {"label_spelling": "exact"}])
+        for names in (names for names in alike.values() if len(names) > 1):
+            is_plain = len(set(map(plain_spelling, names))) == 1
+            shown = " and ".join(map(repr, names))
+            if not is_plain and self._spelling is None:
+                notes.refuse(Remark(f"the labels {shown} may be one class or not: set ", readings))
+                continue
+            declared = [name for name in self._declared if name in names]
+            kept = declared[0] if declared else min(names, key=len) if is_plain else names[0]
+            self._merged |= {name: kept for name in names if name != kept}
+            notes.tell(f"the labels {shown} are one class, {kept!r}")
+        if "NA" in uses.keys() - set(self._declared) and self._spelling is None:
+            notes.refuse(Remark("the label 'NA' may be missing or a class: set ", readings))
+
+    def _known_as(self, name: str) -> str | None:
+        if self._spelling == "exact" or not self._schema:
+            return None
+        spelt = loose_spelling if self._spelling == "merge" else plain_spelling
+        return next((each for each in self._schema["classes"] if spelt(each) == spelt(name)), None)
 
     def withheld(self, rows: np.ndarray, training: np.ndarray | None) -> np.ndarray:
         """Which of an evaluation split's rows have a placeholder that training does not know.
@@ -80,12 +174,12 @@ class LabelCollector:
             if name not in self._withheld:
                 raise InputError(f"{where}: the checkpoint was not trained on the class {name!r}")
         found = sorted(self._numbers.keys() - set(self._declared), key=_natural_order)
-        classes = [name for name in (*self._declared, *found) if name not in self._withheld]
+        others = self._withheld | self._merged.keys()
+        classes = [name for name in (*self._declared, *found) if name not in others]
         classes = self._schema["classes"] if self._schema else classes
         number = {name: n for n, name in enumerate(classes)}
-        ids = np.array([number.get(name, 0) for name in self._numbers] or [0], np.int64)[
-            self._values
-        ]
+        final = [number.get(self._merged.get(name, name), 0) for name in self._numbers]
+        ids = np.array(final or [0], np.int64)[self._values]
         if self.kind == "several":
             writer.append_chained("labels", ids, self._lengths)
         else:

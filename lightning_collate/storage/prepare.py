@@ -27,16 +27,18 @@ from lightning_collate.readers.records import (
     Source,
     blamed_on,
 )
-from lightning_collate.readers.refusals import offer_prediction
+from lightning_collate.readers.refusals import offer, offer_prediction
 from lightning_collate.storage.checks import Checks
-from lightning_collate.storage.fingerprint import content_bytes, input_key
+from lightning_collate.storage.fingerprint import content_bytes
 from lightning_collate.storage.flat import MemoryWriter, Store, StoreWriter
+from lightning_collate.storage.keys import input_key, input_keys, linked
 from lightning_collate.storage.labels import LabelCollector, RecordLabels, strata
 from lightning_collate.storage.prepared import Schema
-from lightning_collate.storage.splits import Fold, hold_out
+from lightning_collate.storage.splits import Fold, hold_out, hold_out_again
 
-BLANK_ANSWERS = (Dropped.BLANK_LABEL, Dropped.BLANK_SIDE)
+BLANK_ANSWERS = (Dropped.BLANK_LABEL, Dropped.BLANK_SIDE, Dropped.MISSING_LABEL)
 CHUNK_ROWS = 1024
+FEWEST_GUESSED_GROUPS = 10
 OWN_COLUMNS = ("keys", "labels", "rows", "where")
 
 
@@ -78,7 +80,9 @@ class Scan:
     rows: dict[str, np.ndarray]  # of each split that the data states
     first_places: dict[str, str]  # of each of those splits
     keys: np.ndarray  # a hash of each row's input
+    similar: np.ndarray  # one that near-equal inputs share
     groups: np.ndarray | None  # a hash of each row's group; 0 where it has none
+    guessed_group: str | None  # the column that gave them, if no option has stated it
     training_digest: bytes
     held_out_digest: bytes  # of the validation and test records that the data states
 
@@ -96,12 +100,16 @@ class Encoder(Protocol):
 
 
 class Splitting(NamedTuple):
-    """How to make the splits that the data lacks."""
+    """How to make the splits that the data lacks, and the classes to make them by."""
 
     fractions_for: Callable[[Collection[str]], dict[str, float]]  # given the splits that it has
     seed: int
     fold: Fold | None = None
     group_column: str | int | None = None
+    keeps_similar_together: bool = True
+    drops_shared_inputs: bool = True
+    label_spelling: str | None = None
+    held_out: Mapping[str, np.ndarray] = {}  # the `held_out_ids` of an earlier load, to keep
 
 
 def prepare(
@@ -134,7 +142,7 @@ def _prepare(
     schema: Schema | None,
     most_training_rows: int | None,
 ) -> dict[str, Any]:
-    notes, labels = Notes(), LabelCollector(schema, source.classes)
+    notes, labels = Notes(), LabelCollector(schema, source.classes, splitting.label_spelling)
     of_all = writer if most_training_rows is None else MemoryWriter()
     with tempfile.TemporaryFile(dir=writer.folder) as file:
         records = Spool(file, array("q", [0]))
@@ -144,15 +152,29 @@ def _prepare(
         stored_as = {name: str(number) for number, name in enumerate(named)}
         scan = scan_records(read, encoder.record_labels, records, labels, stored_as)
         set_aside_unlabelled(scan, source, records, labels, notes)
+        labels.merge_spellings(notes)
+        if not splitting.keeps_similar_together:
+            scan.similar = scan.keys
         of_all.append("keys", scan.keys)
+        of_all.append("keys.similar", scan.similar)
         classes = labels.write(of_all)
-        _require_groups(scan, splitting, source, records)
-        rows = scan.rows | _held_out(of_all, scan, splitting, notes)
+        units = linked(scan.keys, scan.similar) if _has_repeats(scan.similar) else scan.keys
+        row_classes = strata(of_all.written())
+        _settle_groups(scan, splitting, source, records, row_classes, notes)
+        made, held_out = _held_out(scan, units, row_classes, splitting, notes)
+        for split, ids in held_out.items():
+            writer.append(f"keys.held_out.{split}", ids)
+        rows = scan.rows | made
+        if splitting.drops_shared_inputs:
+            _leave_out_shared(rows, units, records, notes)
         checks = Checks(of_all.written(), rows, scan.rows, classes, scan.groups, records)
         findings = [] if "predict" in rows and len(rows) == 1 else checks.findings(notes)
         if schema is None:
             if "train" not in rows:
-                raise InputError(f"there is no training data, only {' and '.join(rows)}")
+                problem = f"there is no training data, only {' and '.join(rows)}"
+                if "train" in source.splits:
+                    problem += f", as its rows state; {Setting('split_column', False)} splits anew"
+                raise InputError(problem)
             if len(classes) == 1 and labels.kind == "one":
                 raise InputError(f"the data has one class only, {classes[0]!r}: check the path")
             schema = {"classes": classes, "category_ids": source.category_ids}
@@ -171,7 +193,7 @@ def _prepare(
         is_training = np.zeros(len(records), bool)
         is_training[rows.get("train", [])] = True
         fields = _encode(writer, encoder, records, is_training, schema, notes)
-    findings += map(Finding, notes.warnings)
+    findings += [*(Finding(fault, True) for fault in notes.faults), *map(Finding, notes.warnings)]
     for split, found in rows.items():
         writer.append(f"rows.{split}", found)
     if classes and "target" not in fields:
@@ -185,6 +207,7 @@ def _prepare(
         "findings": findings,
         "stored_classes": [stored_as.get(name, name) for name in classes],
         "training_digest": hashlib.blake2b(content, digest_size=16).hexdigest(),
+        "is_split_by_group": bool(made) and scan.groups is not None,
         "held_out_digest": scan.held_out_digest.hex(),
     }
 
@@ -195,14 +218,34 @@ def spread(items: Any, most: int) -> Any:
 
 
 def _copy_rows(store: Store, rows: np.ndarray, writer: StoreWriter) -> None:
-    for name in ("keys", "labels"):
+    for name in ("keys", "keys.similar", "labels"):
         if store.is_ragged(name):
             writer.append_column(name, store.ragged(name).gather(rows))
         else:  # `labels` is empty where there are no classes
             writer.append(name, (column := store.array(name))[rows if len(column) else []])
 
 
-def _require_groups(scan: Scan, splitting: Splitting, source: Source[Any], records: Spool) -> None:
+def _has_repeats(values: np.ndarray) -> bool:
+    return len(np.unique(values)) < len(values)
+
+
+def _rows_to_split(scan: Scan, splitting: Splitting) -> np.ndarray:
+    """Empty if the data has all the splits that are wanted."""
+    if "train" not in scan.rows or not (splitting.fold or splitting.fractions_for(scan.rows)):
+        return np.zeros(0, int)
+    pooled = ["train", "val"] if splitting.fold and "val" in scan.rows else ["train"]
+    return np.concatenate([scan.rows[split] for split in pooled])
+
+
+def _settle_groups(
+    scan: Scan,
+    splitting: Splitting,
+    source: Source[Any],
+    records: Spool,
+    classes: np.ndarray | None,
+    notes: Notes,
+) -> None:
+    """Refuse a stated group that rows lack, and keep a guessed one only if it is plainly one."""
     if "train" not in scan.rows or (scan.groups is None and splitting.group_column is None):
         return
     if scan.groups is None:
@@ -211,27 +254,47 @@ def _require_groups(scan: Scan, splitting: Splitting, source: Source[Any], recor
             f"{Setting('group_column', splitting.group_column)} is not in the data: "
             + (known or "it must be a table's column, an .npz array, or a field of COCO's images")
         )
-    pooled = ["train", "val"] if splitting.fold and "val" in scan.rows else ["train"]
-    rows = np.concatenate([scan.rows[split] for split in pooled])
-    if len(blank := rows[scan.groups[rows] == 0]):
-        raise InputError(f"{records[blank[0]].where} has no group; {len(blank)} row(s) lack one")
+    rows, column = _rows_to_split(scan, splitting), scan.guessed_group
+    if column is None:
+        if len(blank := rows[scan.groups[rows] == 0]):
+            where = records[blank[0]].where
+            raise InputError(f"{where} has no group; {len(blank)} row(s) lack one")
+        return
+    groups, scan.groups = scan.groups, None
+    named = rows[groups[rows] != 0]
+    count = len(np.unique(groups[named]))
+    # An id of the class, or of a family of classes, would keep whole classes out of training.
+    is_class_id = classes is not None and len(np.unique(classes[named])) == len(
+        np.unique(np.stack([groups[named], classes[named].astype(np.uint64)]), axis=1).T
+    )
+    if count in (1, len(named)) or is_class_id:
+        return
+    unset = {"group_column": False}
+    if count < FEWEST_GUESSED_GROUPS:
+        problem = f"the {count} values of {column!r} may be groups that a split must not part: set "
+        notes.refuse(Remark(problem, offer([{"group_column": column}, unset])))
+        return
+    scan.groups = np.where(groups == 0, scan.keys, groups)
+    notes.tell(Remark(f"{column!r} gives {count} groups; ", offer([unset]), " splits by row"))
 
 
 def _held_out(
-    writer: StoreWriter, scan: Scan, splitting: Splitting, notes: Notes
-) -> dict[str, np.ndarray]:
-    fractions, fold = splitting.fractions_for(scan.rows), splitting.fold
-    if "train" not in scan.rows or not (fractions or fold):
-        return {}
-    given = scan.rows["train"]
+    scan: Scan, units: np.ndarray, classes: np.ndarray | None, splitting: Splitting, notes: Notes
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The rows of the splits that we make, and the groups or inputs of the held-out ones."""
+    given, fold = _rows_to_split(scan, splitting), splitting.fold
+    if not len(given):
+        return {}, {}
     if fold and "val" in scan.rows:
-        given = np.concatenate([given, scan.rows["val"]])
         notes.tell("the data's own validation split joins the training data, which is then folded")
-    classes, groups = (
-        None if column is None else column[given]
-        for column in (strata(writer.written()), scan.groups)
+    classes, groups = (None if each is None else each[given] for each in (classes, scan.groups))
+    ids, fractions = (
+        scan.keys[given] if groups is None else groups,
+        splitting.fractions_for(scan.rows),
     )
-    parts = hold_out(scan.keys[given], classes, fractions, splitting.seed, groups=groups, fold=fold)
+    parts = hold_out_again(ids, splitting.held_out) or hold_out(
+        units[given], classes, fractions, splitting.seed, groups=groups, fold=fold
+    )
     made = " and ".join(name for name in parts if name != "train") or "nothing"
     made += " from the training data"
     if groups is not None:
@@ -239,7 +302,33 @@ def _held_out(
     if fold:
         made += f", as fold {fold.number} of {fold.of}"
     notes.tell(Remark(f"held out {made}, with ", Setting("split_seed", splitting.seed)))
-    return {name: given[part] for name, part in parts.items()}
+    held_out = {name: np.unique(ids[part]) for name, part in parts.items() if name != "train"}
+    return {name: given[part] for name, part in parts.items()}, held_out
+
+
+def _leave_out_shared(
+    rows: dict[str, np.ndarray], units: np.ndarray, records: Spool, notes: Notes
+) -> None:
+    """Training never sees an evaluation input. If nothing else is left, the checks say so."""
+    evaluated = [units[rows[split]] for split in ("val", "test") if split in rows]
+    if "train" not in rows or not evaluated:
+        return
+    is_shared = np.isin(units[rows["train"]], np.concatenate(evaluated))
+    if not is_shared.all():
+        _drop(rows, "train", is_shared, Dropped.EVALUATION_INPUT, records, notes)
+
+
+def _drop(
+    rows: dict[str, np.ndarray],
+    split: str,
+    flags: np.ndarray,
+    reason: Dropped,
+    records: Spool,
+    notes: Notes,
+) -> None:
+    for row in rows[split][flags]:
+        notes.drop(reason, records[row].where)
+    rows[split] = rows[split][~flags]
 
 
 def _encode(
@@ -302,16 +391,19 @@ def scan_records(
     rows: dict[str, array[int]] = {}
     first_places = {}
     keys, groups, digest = bytearray(), bytearray(), hashlib.blake2b(digest_size=16)
-    held_out = hashlib.blake2b(digest_size=16)
+    similar, guessed_group, held_out = bytearray(), None, hashlib.blake2b(digest_size=16)
     for row, (split, record) in enumerate(records):
         spool.append(record)
         if split not in rows:
             rows[split], first_places[split] = array("q"), record.where
         rows[split].append(row)
-        keys += (key := input_key(record.input))
+        key, shared_key = input_keys(record.input)
+        keys += key
+        similar += shared_key
         group = getattr(record.where, "group", None) if record.group is None else record.group
         if group is not None and group != "":
             groups += bytes(8 * row - len(groups)) + input_key(str(group))
+            guessed_group = record.where.guessed_group if record.group is None else None  # type: ignore[attr-defined]
         if split == "predict":
             labels.add_unknown()
         else:
@@ -323,7 +415,9 @@ def scan_records(
         {split: np.asarray(found) for split, found in rows.items()},
         first_places,
         np.frombuffer(keys, "<u8"),
+        np.frombuffer(similar, "<u8"),
         np.frombuffer(groups.ljust(len(keys), b"\0"), "<u8") if groups else None,
+        guessed_group,
         digest.digest(),
         held_out.digest(),
     )
@@ -336,8 +430,12 @@ def set_aside_unlabelled(
     labels: LabelCollector,
     notes: Notes,
 ) -> None:
-    """Take evaluation rows with withheld labels out of the scan. Refuse other empty splits."""
+    """Take rows with missing or withheld labels out of the scan. Refuse other empty splits."""
     rows = scan.rows
+    for split in [split for split in rows if split != "predict"]:
+        _drop(rows, split, labels.missing(rows[split]), Dropped.MISSING_LABEL, spool, notes)
+        if not len(rows[split]):
+            del rows[split]
     for split in dict.fromkeys([*source.splits, *rows]):
         place = None
         if split in ("val", "test") and split in rows:
@@ -346,9 +444,7 @@ def set_aside_unlabelled(
                 place = scan.first_places[split]
                 del rows[split]
             else:
-                for row in rows[split][is_withheld]:
-                    notes.drop(Dropped.WITHHELD_LABEL, spool[row].where)
-                rows[split] = rows[split][~is_withheld]
+                _drop(rows, split, is_withheld, Dropped.WITHHELD_LABEL, spool, notes)
         elif split in ("val", "test"):
             place = next(
                 (notes.places[why][-1] for why in BLANK_ANSWERS if notes.dropped[why]), None
@@ -359,7 +455,7 @@ def set_aside_unlabelled(
                 remark = Remark(remark, ". ", offer_prediction(inputs))
             if "train" not in rows:
                 raise InputError(remark)
-            notes.warn(remark)
+            notes.tell(remark)
         # The records of a lone `train` may all name other splits.
         elif split not in rows and (split != "train" or not rows):
             reasons = "".join(f"; {n} dropped: {reason}" for reason, n in notes.dropped.items())

@@ -30,6 +30,7 @@ class PreparedData:
         stored_classes: The classes as the files hold them: numbers, if only metadata names them.
         training_digest: Changes when the training samples do.
         held_out_digest: Changes when the validation or test samples that the files state do.
+        is_split_by_group: Whether the splits that we made keep groups together.
 
     >>> from lightning_collate import RNNDataModule
     >>> rows = [("hello", "greeting"), ("bye", "parting")]
@@ -48,6 +49,7 @@ class PreparedData:
     findings: Sequence[Finding] = ()
     stored_classes: Sequence[str] = ()
     held_out_digest: str = ""
+    is_split_by_group: bool = False
 
     def __post_init__(self) -> None:
         # The cache holds each finding as a list.
@@ -61,6 +63,13 @@ class PreparedData:
     def rows(self, split: str) -> np.ndarray:
         """The store's row for each sample of a split."""
         return self.store.array(f"rows.{split}")
+
+    def held_out_ids(self) -> dict[str, np.ndarray]:
+        """Hashes of the groups, or else the inputs, of each split that we held out."""
+        names = {split: f"keys.held_out.{split}" for split in self.splits}
+        return {
+            s: self.store.array(name) for s, name in names.items() if name in self.store.layouts
+        }
 
     def dataset(self, split: str) -> FlatDataset:
         """A split whose samples are tuples of `fields`."""

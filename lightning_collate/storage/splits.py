@@ -1,12 +1,14 @@
 """Held-out splits, by group or as folds. They depend on the data and `split_seed` alone."""
 
 import warnings
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_collate.errors import InputError, Setting
 from lightning_collate.loading.seeding import derive_seed
+from lightning_collate.storage.keys import linked
 
 GROUPS_A_STRATUM = 5  # with fewer, each class would keep all its groups for training
 
@@ -56,17 +58,22 @@ def hold_out(
 
 def _linked(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Merge groups that share an input, unless common inputs would merge most of the data."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+    units = linked(groups, keys)
+    largest, alone = (np.unique(x, return_counts=True)[1].max() for x in (units, groups))
+    return groups if largest > max(2 * alone, len(groups) / 20) else units
 
-    names, group = np.unique(groups, return_inverse=True)
-    _, first, key = np.unique(keys, return_index=True, return_inverse=True)
-    links = coo_array((np.ones(len(group), bool), (group, group[first][key])), (len(names),) * 2)
-    merged = connected_components(links, directed=False)[1]
-    largest, allowed = np.bincount(merged[group]).max(), 2 * np.bincount(group).max()
-    if largest > max(allowed, len(groups) / 20):
-        return groups
-    return names[np.unique(merged, return_index=True)[1]][merged[group]]
+
+def hold_out_again(ids: np.ndarray, held_out: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The splits of data that has grown: they keep their `ids`, and the rest is for training.
+
+    It is empty if a split would be, as when all the data is new.
+    """
+    chosen = {name: np.isin(ids, theirs) for name, theirs in held_out.items()}
+    if not chosen:
+        return {}
+    chosen = {"train": ~np.any(list(chosen.values()), axis=0)} | chosen
+    rows = {name: np.flatnonzero(flags) for name, flags in chosen.items()}
+    return rows if all(map(len, rows.values())) else {}
 
 
 def _group_classes(units: np.ndarray, labels: np.ndarray | None) -> np.ndarray | None:

@@ -292,6 +292,7 @@ def batches_of(name):
     """The summaries of two epochs of training, and of validation and test."""
     data = DATAMODULES[name]()
     data.group = data.group is not False  # as was the default
+    data.keep_together, data.shared_inputs = "equal", "keep"  # likewise
     loader, found = data.train_dataloader(), {}
     for epoch in range(2):
         if "stream" not in name:  # a stream goes on where it was

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -50,6 +50,7 @@ from lightning_collate.datamodules.images.transforms import (
 )
 from lightning_collate.datamodules.sample_values import read_each
 from lightning_collate.errors import InputError, Setting
+from lightning_collate.readers.refusals import refuse
 
 DROPPED = "dropped_boxes"  # rides in the target from a worker, until the DataModule counts it
 KNOWN_FIELDS = IMAGE_FIELDS | {"boxes", "labels", "masks", "keypoints", *ZERO_IF_ADDED}
@@ -63,6 +64,7 @@ class TransformStep(NamedTuple):
     transform: Callable[..., Any]
     only_moves: bool  # it is known to keep every object and field, so nothing need be checked
     draws_samples: bool
+    on_fault: Callable[[str], None]
 
     @property
     def name(self) -> str:
@@ -79,6 +81,7 @@ class TransformedAnnotations(Dataset[Any]):
     required: tuple[str, ...] = ()  # of `masks` and `keypoints`
     flips: Flips = field(default_factory=dict)
     keep_size: bool | None = False  # the transforms choose the scale; `None` if that is unknown
+    on_fault: Callable[[str], None] = refuse  # It is told what gives wrong inputs or targets.
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -107,11 +110,11 @@ class TransformedAnnotations(Dataset[Any]):
 
     @cached_property
     def _steps(self) -> list[TransformStep]:
-        return _steps_of(self.transform)
+        return _steps_of(self.transform, self.on_fault)
 
     @cached_property
     def _keypoint_steps(self) -> list[TransformStep]:
-        return _steps_of(self.transform, has_keypoints=True)
+        return _steps_of(self.transform, self.on_fault, has_keypoints=True)
 
     def _read(self, index: int) -> tuple[Tensor, Target]:
         image, target = self.dataset[index]
@@ -136,7 +139,12 @@ class TransformedAnnotations(Dataset[Any]):
             steps, _as_tv_tensors(*before), draw_sample, fields, self.flips
         )
         image = as_image(image)
-        _warn_if_normalised(before[0], image)
+        if _is_off_scale(image) and not _is_off_scale(before[0]):
+            self.on_fault(
+                "train_transforms give floats that are not from 0 to 1, as the images of "
+                "evaluation are: leave out Normalize, which Detector and padded batches do for "
+                "every split, and give ToDtype scale=True"
+            )
         if self.keep_size is None and not all(step.only_moves for step in self._steps):
             _warn_if_rescaled(before, (image, target))
         _require_classes(target["labels"], len(target["boxes"]))
@@ -197,20 +205,11 @@ def _require_classes(labels: Tensor, count: int) -> None:
         )
 
 
-def _warn_if_normalised(before: Tensor, after: Tensor) -> None:
-    def is_off_scale(image: Tensor) -> bool:
-        if not image.is_floating_point():
-            return False
-        low, high = image[:, ::8, ::8].aminmax()
-        return bool(low < -0.5 or high > 2)  # a bicubic resize, or noise, passes 0 and 1 a little
-
-    if is_off_scale(after) and not is_off_scale(before):
-        warnings.warn(
-            "train_transforms give floats that are not from 0 to 1, as the images of evaluation "
-            "are: leave out Normalize, which Detector and padded batches do for every split, and "
-            "give ToDtype scale=True",
-            stacklevel=1,
-        )
+def _is_off_scale(image: Tensor) -> bool:
+    if not image.is_floating_point():
+        return False
+    low, high = image[:, ::8, ::8].aminmax()
+    return bool(low < -0.5 or high > 2)  # a bicubic resize, or noise, passes 0 and 1 a little
 
 
 def _copied(value: Any) -> Any:
@@ -219,7 +218,9 @@ def _copied(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, np.ndarray | list | dict) else value
 
 
-def _steps_of(transform: Any, has_keypoints: bool = False) -> list[TransformStep]:
+def _steps_of(
+    transform: Any, on_fault: Callable[[str], None], has_keypoints: bool = False
+) -> list[TransformStep]:
     """A `Compose` is taken apart, so that each of its transforms gets a sound target.
 
     So is one of albumentations for keypoints, which a later step could bring back into the image.
@@ -228,8 +229,9 @@ def _steps_of(transform: Any, has_keypoints: bool = False) -> list[TransformStep
     for whole in flatten(transform, is_compose):
         is_split = has_keypoints and type(whole) is Albumentations
         for part in whole.one_by_one() if is_split else [whole]:
-            _warn_of_unchecked(part, has_keypoints)
-            steps.append(TransformStep(part, _only_moves(part), _draws_samples(part)))
+            for fault in _unchecked_faults(part, has_keypoints):
+                on_fault(fault)
+            steps.append(TransformStep(part, _only_moves(part), _draws_samples(part), on_fault))
     return steps
 
 
@@ -259,7 +261,7 @@ def _run_steps(
                 raise InputError(f"the transform {step.name}: {error}") from error
             removed += count
         if VISIBILITY in target:
-            target = settled_keypoints(target, get_size(image), flips)
+            target = settled_keypoints(target, get_size(image), flips, step.on_fault)
     return image, target | {"boxes": _corners(target["boxes"])}, removed
 
 
@@ -310,7 +312,7 @@ def _checked_step(
         raise InputError(f"it gave {len(after['boxes'])} boxes and not as many labels")
     origins = origins_of(before, after["boxes"], after["labels"])
     if new_image is not image:
-        _warn_of_unmoved(step, before, after)
+        _require_moved(step, before, after)
     target = aligned(before, after, origins, image_fields)
     target["labels"] = torch.as_tensor(target["labels"], dtype=torch.int64)
     left = {origin.row for origin in origins if origin and origin.target is before}
@@ -341,15 +343,14 @@ def _wrapped(image: Any, target: Target, box_format: Any) -> Sample:
     return image, target
 
 
-def _warn_of_unmoved(step: TransformStep, before: Target, after: Target) -> None:
+def _require_moved(step: TransformStep, before: Target, after: Target) -> None:
     old, new = (each["boxes"].sort(dim=0).values for each in (before, after))
     is_moved = old.shape == new.shape and not torch.equal(old, new)
     for name in ("masks", "keypoints") if is_moved else ():
         if name in before and after.get(name, before[name]) is before[name]:
-            warnings.warn(
+            step.on_fault(
                 f"the transform {step.name} changes the image and moves its boxes, but leaves "
-                f"{name!r} as it was",
-                stacklevel=1,
+                f"{name!r} as it was"
             )
 
 
@@ -371,22 +372,20 @@ def _draws_samples(transform: Any) -> bool:
         return False
 
 
-def _warn_of_unchecked(transform: Any, has_keypoints: bool) -> None:
+def _unchecked_faults(transform: Any, has_keypoints: bool) -> Iterator[str]:
     """No target is checked between the transforms inside a container such as `RandomApply`."""
     name, inner = type(transform).__name__, flatten(transform)
     for number, each in enumerate(inner):
         if isinstance(each, v2.ToPureTensor) and any(map(_moves, inner[number:])):
-            warnings.warn(
+            yield (
                 f"after ToPureTensor, the other transforms in {name} move the image but not its "
-                "boxes: leave ToPureTensor out, as batches have plain tensors anyway",
-                stacklevel=1,
+                "boxes: leave ToPureTensor out, as batches have plain tensors anyway"
             )
     if has_keypoints and _most_moves(transform) > 1:
-        warnings.warn(
+        yield (
             f"{name} moves keypoints several times, and they are checked only after it. A point "
             "that was cut off may come back, and a warp may hide a mirror: list those transforms "
-            "one by one",
-            stacklevel=1,
+            "one by one"
         )
 
 

@@ -20,6 +20,7 @@ from lightning_collate.core.detection import DetectionBatch
 from lightning_collate.datamodules.detection import annotations, coco_results, collators
 from lightning_collate.datamodules.detection.augmentation import (
     DROPPED,
+    PROBED_SAMPLES,
     TransformedAnnotations,
     chooses_scale,
     with_objects,
@@ -43,11 +44,12 @@ from lightning_collate.datamodules.images.generated import write_scenes
 from lightning_collate.datamodules.images.transforms import as_image, flatten
 from lightning_collate.datamodules.sample_values import read_each
 from lightning_collate.datamodules.subclassing import with_options
-from lightning_collate.errors import Setting
+from lightning_collate.errors import Setting, require_choice
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.datasets import leaves
 from lightning_collate.loading.steps import Position
 from lightning_collate.readers.detection import open_detection
+from lightning_collate.readers.detection.box_tables import BOX_FORMATS
 from lightning_collate.readers.detection.boxes import is_flip
 from lightning_collate.readers.detection.coco import categories_in, listed_images
 from lightning_collate.readers.files.lines import suffix_of
@@ -68,6 +70,9 @@ class DetectionDataModule(ImageDataModule):
     Args:
         train_transforms: A torchvision v2 transform or a function of `(image, target)`, or a list
             of them. They get tv_tensors, and may add or remove objects.
+        box_format: Of boxes in a table, where its columns' names and its images do not tell.
+        image_column: Of such a table: its name or number.
+        label_column: Likewise.
         multi_scale: Whether those choose the scale, which nothing must then undo. By default,
             true if they hold a random resize of torchvision or albumentations.
         masks: Read each object's mask, as uint8 `masks` `(N, H, W)`.
@@ -100,6 +105,9 @@ class DetectionDataModule(ImageDataModule):
     default_batch_size = 4
     _kept_options = ("store_size", *PaddingOptions._fields)
 
+    box_format: Literal["xyxy", "xywh", "cxcywh"] | None = None
+    image_column: str | int | None = None
+    label_column: str | int | None = None
     multi_scale: bool | None = None
     masks: bool = False
     keypoints: bool = False
@@ -115,6 +123,7 @@ class DetectionDataModule(ImageDataModule):
 
     def _check_options(self) -> None:
         super()._check_options()
+        require_choice(BOX_FORMATS, box_format=self.box_format)
         PaddingOptions(*(getattr(self, name) for name in PaddingOptions._fields)).check(self.padded)
         if self.padded and any(isinstance(t, v2.Normalize) for t in flatten(self.train_transform)):
             raise InputError(
@@ -196,7 +205,7 @@ class DetectionDataModule(ImageDataModule):
         super().teardown(stage)
         if self.dropped_boxes and stage == "fit":
             count = self.dropped_boxes
-            log.warning("Data: %d box(es) had no area left, or a transform removed them", count)
+            log.info("Data: %d box(es) had no area left, or a transform removed them", count)
 
     def write_sample(self, folder: Path) -> Path:
         return write_scenes(folder)
@@ -205,7 +214,7 @@ class DetectionDataModule(ImageDataModule):
         def records(read: Callable[[Notes], Any], notes: Notes) -> Iterator[Record]:
             return annotations.as_records(read(notes))
 
-        source: Source[Any] = open_detection(path, self._read_options)
+        source: Source[Any] = open_detection(path, self._read_options, self._cache)
         return replace(source, splits={s: partial(records, r) for s, r in source.splits.items()})
 
     def read_inputs(self, inputs: Path | list[Any], notes: Notes) -> Iterator[Record]:
@@ -251,7 +260,12 @@ class DetectionDataModule(ImageDataModule):
         keep_size = self.multi_scale
         if keep_size is None and chooses_scale(transform):
             keep_size = True
-        return TransformedAnnotations(dataset, transform, True, required, self._flips(), keep_size)
+        wrapped = TransformedAnnotations(
+            dataset, transform, True, required, self._flips(), keep_size, self._on_fault
+        )
+        if self.keypoints and transform:  # A mirror is random, and is to be met before training.
+            read_each(Subset(wrapped, np.arange(PROBED_SAMPLES) % len(wrapped)), len)
+        return wrapped
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
         def measure(sample: Any) -> tuple[int, int, int]:

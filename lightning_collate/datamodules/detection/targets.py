@@ -4,7 +4,6 @@ The labels tell which object each box is, the other fields follow the boxes, and
 sides in a mirror.
 """
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -228,7 +227,9 @@ def split_keypoints(value: Any, size: Sequence[int]) -> Target:
     }
 
 
-def settled_keypoints(target: Target, size: Sequence[int], flips: Flips) -> Target:
+def settled_keypoints(
+    target: Target, size: Sequence[int], flips: Flips, on_fault: Callable[[str], None]
+) -> Target:
     """After one transform: a mirror swaps sides, and points outside the image are not labelled."""
     points = target["keypoints"].as_subclass(Tensor).clone()
     # A flip puts x at width - 1 - x, so a point in the last column lands just below 0.
@@ -239,11 +240,11 @@ def settled_keypoints(target: Target, size: Sequence[int], flips: Flips) -> Targ
             for values in (points, visibility):
                 values[row, : len(order)] = values[row, order]
         elif points.shape[1] > 1 and visibility[row].any():
-            warnings.warn(
+            unchanged = Setting("keypoint_flip", list(range(points.shape[1])))
+            on_fault(
                 "a transform mirrors keypoints, and the data does not say which are left and "
-                f"right, so they keep their order: set {Setting('keypoint_flip')} to each one's "
-                "counterpart",
-                stacklevel=1,
+                f"right: set {Setting('keypoint_flip')} to each one's counterpart, or {unchanged} "
+                "if they have no sides"
             )
     fields = {"keypoints": points, AXES: _resting_axes(len(points), size)}
     moved = {name: KeyPoints(v, canvas_size=(size[0], size[1])) for name, v in fields.items()}

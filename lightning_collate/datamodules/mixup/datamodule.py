@@ -255,7 +255,9 @@ class MixUpDataModule(ImageDataModule):
         if self.train_transform is None and len({image.shape for image in images}) == 1:
             schema["size"] = schema["median_size"]
         numbers = super().infer_schema(datasets)["classes"]
-        return schema | {"classes": ready_datasets.class_names(datasets, len(numbers)) or numbers}
+        return schema | {
+            "classes": ready_datasets.class_names(datasets, len(numbers), self._on_fault) or numbers
+        }
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
         labels = super().sample_labels(dataset, split)
@@ -406,11 +408,7 @@ class MixUpDataModule(ImageDataModule):
     def _check_training(self, dataset: Any) -> None:
         size = self._preprocessing.size
         if self.store_size and self.store_size < min(size):
-            warnings.warn(
-                f"store_size={self.store_size} is below the batches' size of {size}, so every "
-                "image is enlarged: raise it",
-                stacklevel=2,
-            )
+            log.info("Data: images are stored at %d, and enlarged to %s", self.store_size, size)
         if len(self._raw_datasets) == 1:
             return
         channels = self.data_schema["channels"]
@@ -428,11 +426,12 @@ class MixUpDataModule(ImageDataModule):
         for message in mismatches(
             self._probe([*own, self.train_transform], channels), images.held_out
         ):
-            warnings.warn(message, stacklevel=2)
+            self._on_fault(message)
         cropped = self._fixed_size(self.train_transform) if self.image_size is None else None
         if cropped and (other := self._fixed_size(self.eval_transform)) not in (None, cropped):
-            message = f"eval_transforms give {other}, which is then resized to training's {cropped}"
-            warnings.warn(message, stacklevel=2)
+            log.info(
+                "Data: eval_transforms give %s, which is resized to training's %s", other, cropped
+            )
 
     def _user_images(self, datasets: Mapping[str, Any], channels: int) -> UserImages:
         def own_transform(among: list[Any]) -> list[Any]:

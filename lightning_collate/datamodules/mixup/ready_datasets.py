@@ -1,8 +1,7 @@
 """What a ready Dataset such as `ImageFolder` says of itself without decoding its images."""
 
 import copy
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -22,7 +21,9 @@ def listed_labels(dataset: Any) -> np.ndarray | None:
     return by_sample(leaves(dataset, unchanged=True), _own_labels)
 
 
-def class_names(datasets: Mapping[str, Any], count: int) -> list[str] | None:
+def class_names(
+    datasets: Mapping[str, Any], count: int, on_fault: Callable[[str], None]
+) -> list[str] | None:
     """The Datasets' own names for the first `count` classes. They must number them alike."""
     named = [(s, names) for s, d in datasets.items() for names in own_class_names(d, count)]
     if not named:
@@ -40,7 +41,7 @@ def class_names(datasets: Mapping[str, Any], count: int) -> list[str] | None:
                 )
         if other := [pair for pair in zip(longest, names, strict=False) if pair[0] != pair[1]]:
             message = f"{other[0][1]!r} of a {split} Dataset counts as the class {other[0][0]!r}"
-            warnings.warn(f"{message}, whose number it has", stacklevel=2)
+            on_fault(f"{message}, whose number it has: give them the same class folders")
     return longest[:count] if len(longest) >= count else None
 
 

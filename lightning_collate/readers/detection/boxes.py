@@ -16,7 +16,8 @@ from lightning_collate.readers.images import Frame, check_images
 from lightning_collate.readers.records import Dropped, Notes, ReadOptions, Remark, Skipped
 from lightning_collate.readers.refusals import explained, skippable
 
-NO_OUTLINE = "{} object(s) have no outline"
+NO_OUTLINE = "{} object(s) have no outline, so their masks fill their boxes"
+NO_CLASSES = ("_background_", "__background__", "__ignore__")
 FARTHEST_POINT = 10  # in image sizes: filling a polygon takes memory for the length of its edges
 SIDES = [  # how names such as left_eye, LeftEye, eye_l and lwrist state their side
     (re.compile("left|right"), {"left": "right", "right": "left"}),
@@ -87,6 +88,11 @@ def is_true(flag: Any) -> bool:
     return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
 
 
+def is_class(label: str, options: ReadOptions) -> bool:
+    """LabelMe and its converters list the background, and regions to ignore, among the classes."""
+    return options.label_spelling == "exact" or label not in NO_CLASSES
+
+
 def box_splits(
     groups: Mapping[str, Sequence[Path]],
     annotations: Callable[[Sequence[Path], Notes], Iterator[Annotation]],
@@ -125,6 +131,12 @@ def box_splits(
 def _annotated_image(
     annotation: Annotation, frame: Frame, options: ReadOptions, notes: Notes
 ) -> AnnotatedImage:
+    for box in annotation.boxes:
+        if not is_class(box.label, options):
+            notes.drop(Skipped.BACKGROUND, box.where)
+    annotation = annotation._replace(
+        boxes=[b for b in annotation.boxes if is_class(b.label, options)]
+    )
     turned, size = _turn(annotation, frame, notes), frame.displayed[::-1]
     scale = frame.displayed if annotation.normalised else (1, 1)
     corners: np.ndarray = np.array([box.corners for box in annotation.boxes], np.float64)
@@ -183,11 +195,6 @@ def _mask(
     mask = mask_of(box.outline, size, scale, box.where)
     if mask is None:
         notes.count(NO_OUTLINE, 1)
-        if notes.counts[NO_OUTLINE] == 1:
-            notes.warn(
-                f"some objects have no outline, such as {box.where}, "
-                "and their masks fill their boxes"
-            )
         left, top, right, bottom = np.clip(np.multiply(box.corners, [*scale] * 2), 0, max(size))
         mask = rle.of_polygons([[left, top, right, top, right, bottom, left, bottom]], size)
     return mask if turned == 1 else upright_mask(mask, turned)

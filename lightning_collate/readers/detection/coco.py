@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from os.path import commonpath
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from lightning_collate.errors import InputError
 from lightning_collate.readers import layout, limits
@@ -18,6 +20,7 @@ from lightning_collate.readers.detection.boxes import (
     Legend,
     box_splits,
     counterparts,
+    is_class,
     is_true,
     numbers,
 )
@@ -59,7 +62,7 @@ def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
             return _annotations(file, listed, index, options, notes)
 
         splits = box_splits({"train": [file]}, annotations, options)
-        ids = ids_by_name(listed)
+        ids = {name: n for name, n in ids_by_name(listed).items() if is_class(name, options)}
         return Source("coco", [file], splits, list(ids), ids)
 
     if not data.is_dir():
@@ -70,7 +73,7 @@ def open_coco(data: Path, index: ImageIndex, options: ReadOptions) -> Source[Ann
         f"{name!r} has the ids {source.category_ids[name]} and {number}; it is one class"
         for file in source.files
         for number, name in _classes(categories[file] or {}).items()
-        if source.category_ids[name] != number
+        if source.category_ids.get(name, number) != number
     ]
     source = with_unused_files(source, [f for f in every if f not in wanted], Unused.OTHER_TASK)
     # Which images are listed is known only once the files are parsed, so all key the cache.
@@ -95,7 +98,7 @@ def _counting_unlisted(source: Source[AnnotatedImage], index: ImageIndex) -> Sou
         yield from source.splits[split](notes)
         unlisted = [str(image) for image in index.images if image not in index.found]
         if unlisted and split == list(source.splits)[-1]:
-            notes.warn(describe_unused(Unused.NOT_LISTED, unlisted))
+            notes.tell(describe_unused(Unused.NOT_LISTED, unlisted))
 
     return replace(source, splits={split: partial(read, split) for split in source.splits})
 
@@ -107,12 +110,15 @@ def categories_in(path: Path, encoding: str) -> dict[int, dict[str, Any]] | None
         if '"categories"' in text or '"annotations"' in text:
             parse_json(text, str(path), DECODER)  # report a broken COCO file, do not skip it
         return None
-    for match in re.finditer(r'"categories"\s*:\s*(?=\[\s*[{\]])', text):
-        try:
-            listed, _ = DECODER.raw_decode(text, match.end())
-            return {int(category["id"]): category for category in listed}
-        except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
-            break
+    match, *others = list(re.finditer(r'"categories"\s*:\s*', text)) or [None]
+    with suppress(ValueError, KeyError, TypeError, RecursionError, OverflowError):
+        # Where the key is nested somewhere too, only parsing it all finds the outer one.
+        listed = (
+            DECODER.decode(text)["categories"]
+            if others or not match
+            else DECODER.raw_decode(text, match.end())[0]
+        )
+        return {int(category["id"]): category for category in listed}
     parse_json(text, str(path), DECODER)  # names the place, if the JSON itself is at fault
     raise InputError(f"{path}: 'categories' must list each class with a whole-number id and a name")
 
@@ -154,7 +160,7 @@ def _annotations(
 ) -> Iterator[Annotation]:
     document = read_json(path, options.encoding, json.JSONDecoder() if options.masks else DECODER)
     names = {str(number): _name(category) for number, category in categories.items()}
-    images = list(_records(document, "images", ("id", "file_name"), path))
+    images = list(_records(document, "images", ("id",), path))
     boxes: dict[str, list[Box]] = {}
     for image, where in images:
         if _key(image["id"]) in boxes:
@@ -181,7 +187,7 @@ def _annotations(
             boxes[_key(record["image_id"])].append(box)
     legend = _legend(categories)
     for image, where in images:
-        name = str(image["file_name"])
+        name = _file_name(image, where)
         width, height = numbers([image.get("width") or 0, image.get("height") or 0], where)
         file = index.find(name, path) or path.parent / name
         index.found.add(file)
@@ -189,6 +195,14 @@ def _annotations(
             where = Location.of(where).of_row(group=_key(group))
         own = boxes[_key(image["id"])]
         yield Annotation(file, own, where, (width, height), image_id=image["id"], legend=legend)
+
+
+def _file_name(image: dict[str, Any], where: str) -> str:
+    """LVIS has only a URL, which ends in the image's folder and name."""
+    if "file_name" not in image and "coco_url" not in image:
+        raise InputError(f"{where} has no 'file_name'")
+    path = PurePosixPath(urlsplit(str(image.get("coco_url"))).path)
+    return str(image.get("file_name", "/".join(path.parts[-2:])))
 
 
 def _box(record: dict[str, Any], label: str, where: str) -> Box:
@@ -269,7 +283,7 @@ def _listed(path: Path, images: Sequence[Path]) -> list[ListedImage] | None:
     start = re.search(r'"images"\s*:\s*(?=\[)', text)
     by_name: dict[str, list[tuple[str, Any]]] = {}
     for record in json.JSONDecoder().raw_decode(text, start.end())[0] if start else ():
-        stated = PurePosixPath(str(record["file_name"]).replace("\\", "/"))
+        stated = PurePosixPath(_file_name(record, str(path)).replace("\\", "/"))
         by_name.setdefault(stated.name, []).append((f"/{stated}", record))
     records = []
     for image in images:

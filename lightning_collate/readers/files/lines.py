@@ -108,11 +108,14 @@ def first_lines(path: Path, encoding: str, count: int = 50) -> list[str]:
 
 
 def read_whole(path: Path, encoding: str, limit: int) -> str:
+    too_long = InputError(f"{path} is longer than the limit of {limit:,} characters")
+    if path.is_file() and path.stat().st_size > limit:  # Reading up to the limit would take long.
+        raise too_long
     chunks, size = [], 0
     for chunk in _chunks(path, encoding):
         size += len(chunk)
         if size > limit:
-            raise InputError(f"{path} is longer than the limit of {limit:,} characters")
+            raise too_long
         chunks.append(chunk)
     return "".join(chunks)
 

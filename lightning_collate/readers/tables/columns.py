@@ -11,6 +11,7 @@ from lightning_collate.readers.layout import IMAGE_SUFFIXES, listing
 from lightning_collate.readers.records import Column, LmOptions, ReadOptions
 from lightning_collate.readers.refusals import Ambiguous, Choice, UnknownColumns
 from lightning_collate.readers.tables import names
+from lightning_collate.readers.tables.row_facts import group_column, split_column
 from lightning_collate.readers.tables.table import Table
 
 MEDIA = {
@@ -21,16 +22,16 @@ MOST_BLANK = 0.2  # of a guessed input column, while another column of text is f
 
 
 def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
-    text = stated_column(table, options.text_column, "text_column")
-    label = stated_column(table, options.label_column, "label_column")
+    text = table.column(options.text_column, "text_column")
+    label = table.column(options.label_column, "label_column")
     if label is None:
-        label = _named(table, "label", [text])
+        label = named_column(table, "label", [text])
     label_names: list[int] = []
     if text is None:
         label_names = _label_names(table, label)
-        text = _named(table, "text", [label, *label_names])
+        text = named_column(table, "text", [label, *label_names])
     is_guess = text is None or label is None
-    free = _with_content(table, [text, label, group_column(table, options), *label_names])
+    free = _with_content(table, [text, label, *_about_rows(table, options), *label_names])
     if text is None and label is None and len(free) == 2:
         label = _more_like_label(table, *free)
     if text is None and label is not None:
@@ -40,8 +41,13 @@ def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
     if is_guess:
         _refuse_media(table, options.text_column, options.label_column, text, label)
     if text is None or label is None or text == label:
-        labels = [label] if label is not None else [*table.lists, *_label_like(table, free)]
-        texts = [text] if text is not None else _wordy(table, free)
+        # A file that is sorted by class starts with one class only.
+        constant = [c for c in free if len(set(table.values(c))) == 1 and len(table.head) > 1]
+        likely = dict.fromkeys([*table.lists, *_label_like(table, free), *constant])
+        labels = [label] if label is not None else list(likely)
+        wordy = _wordy(table, free)
+        texts = [c for c in wordy if not _has_few_values(table.values(c))] or wordy
+        texts = [text] if text is not None else texts
         raise _unknown(table, "the text and the label", text_column=texts, label_column=labels)
     if options.text_column is None:
         _refuse_partial_input(table, text, label, "text_column")
@@ -49,24 +55,24 @@ def text_and_label(table: Table, options: ReadOptions) -> tuple[int, int]:
 
 
 def source_and_target(table: Table, options: ReadOptions) -> tuple[int, int]:
-    source = stated_column(table, options.source, "source")
-    target = stated_column(table, options.target, "target")
+    source = table.column(options.source, "source")
+    target = table.column(options.target, "target")
     named = (
-        _named(table, "source", [target]) if source is None else source,
-        _named(table, "target", [source]) if target is None else target,
+        named_column(table, "source", [target]) if source is None else source,
+        named_column(table, "target", [source]) if target is None else target,
     )
     languages = [i for i, name in enumerate(table.columns) if _is_language(name)]
     if len(languages) == 2 and {source, target} <= {None, *languages}:
         free = [column for column in languages if column not in (source, target)]
     else:
         source, target = named
-        free = _with_content(table, named)
+        free = _with_content(table, [*named, *_about_rows(table, options)])
         free = _wordy(table, free) if len(free) > named.count(None) else free
     if len(free) == [source, target].count(None):
         source = free[0] if source is None else source
         target = free[-1] if target is None else target
     if source is None or target is None or source == target:
-        texts = _wordy(table, _with_content(table, [source, target]))
+        texts = _wordy(table, _with_content(table, [source, target, *_about_rows(table, options)]))
         sources, targets = (texts if side is None else [side] for side in (source, target))
         raise _unknown(table, "the source and the target", source=sources, target=targets)
     if options.source is None:
@@ -80,14 +86,14 @@ def text_alone(table: Table, options: ReadOptions) -> int:
     if len(table.columns) == 1:
         return 0
     for option in ("text_column", "source"):
-        if (column := stated_column(table, getattr(options, option), option)) is not None:
+        if (column := table.column(getattr(options, option), option)) is not None:
             return column
-    label = named_label(table, [])
+    label = named_column(table, "label", [])
     label_names = _label_names(table, label)
     for role in ("text", "source"):
-        if (column := _named(table, role, label_names)) is not None:
+        if (column := named_column(table, role, label_names)) is not None:
             return column
-    free = _wordy(table, _with_content(table, [label, *label_names]))
+    free = _wordy(table, _with_content(table, [label, *_about_rows(table, options), *label_names]))
     has_classes = any(
         len(set(table.values(c))) * 3 <= len(table.head) for c in range(len(table.columns))
     )
@@ -105,60 +111,21 @@ def text_alone(table: Table, options: ReadOptions) -> int:
 
 def label_beside(table: Table, options: ReadOptions, taken: Sequence[int]) -> int:
     """The label column of a table whose `taken` columns hold the inputs."""
-    stated = stated_column(table, options.label_column, "label_column")
-    label = named_label(table, taken) if stated is None else stated
-    others = [column for column in range(len(table.columns)) if column not in taken]
-    likely = _label_like(table, _with_content(table, [*taken, group_column(table, options)]))
+    stated = table.column(options.label_column, "label_column")
+    label = named_column(table, "label", taken) if stated is None else stated
+    free = set(range(len(table.columns))) - {*taken, split_column(table, options)}
+    others = sorted(free)
+    likely = _label_like(table, _with_content(table, [*taken, *_about_rows(table, options)]))
     for found in (label, _only(others), _only(likely), _only(_wordy(table, likely))):
         if found is not None:
             return found
     raise _unknown(table, "the label", label_column=[*likely, *table.lists])
 
 
-def group_column(table: Table, options: ReadOptions) -> int | None:
-    """`None` if this table lacks it: only the rows that we split need a group."""
-    try:
-        return stated_column(table, options.group_column, "group_column")
-    except UnknownColumns:
-        return None
-
-
-def named_label(table: Table, taken: Sequence[int]) -> int | None:
-    """The column whose name says that it holds labels."""
-    return _named(table, "label", taken)
-
-
-def id_column(table: Table, options: ReadOptions) -> int | None:
-    """The column that names the rows: the stated one, else the first called like an id."""
-    if options.id_column is not None:
-        return stated_column(table, options.id_column, "id_column")
-    for column, name in enumerate(table.columns):
-        values = table.values(column)
-        is_named = names.words(name)[-1:] in (["id"], ["idx"], ["guid"], ["uuid"], ["index"])
-        if is_named and len(set(values)) == len(table.head):
-            return column
-    return None
-
-
-def stated_column(table: Table, stated: Column, option: str) -> int | None:
-    """The column that an option names. Of a list, the first."""
-    return next(iter(stated_columns(table, stated, option)), None)
-
-
-def stated_columns(table: Table, stated: Column, option: str) -> list[int]:
-    chosen, columns = [], list(enumerate(table.columns))
-    for name in map(str, names.as_list(stated)):
-        found = (
-            [i for i, column in columns if column == name]
-            or [i for i, column in columns if names.same_name(column, name)]
-            or [i for i, column in columns if names.same_name(column.rpartition(".")[2], name)]
-            or [i for i, _ in columns if str(i) == name]
-        )
-        if len(found) != 1:
-            problem = f"{Setting(option, name)} matches {len(found) or 'none'} of the columns"
-            raise UnknownColumns(f"{table.name}: {problem}: {_columns(table)}", (), table.columns)
-        chosen += found
-    return chosen
+def _about_rows(table: Table, options: ReadOptions) -> list[int | None]:
+    """The columns that hold neither inputs nor answers."""
+    split = split_column(table, options) if len(table.columns) > 2 else None
+    return [split, group_column(table, options)]
 
 
 def _is_language(name: str) -> bool:
@@ -169,7 +136,7 @@ def _only(columns: Sequence[int]) -> int | None:
     return columns[0] if len(columns) == 1 else None
 
 
-def _named(table: Table, role: str, taken: Collection[int | None]) -> int | None:
+def named_column(table: Table, role: str, taken: Collection[int | None]) -> int | None:
     """The one free column that has a name of the role, or whose name ends in one."""
     known = names.ROLES[role]
     words = {
@@ -231,6 +198,10 @@ def _repeats(values: Sequence[str]) -> bool:
     return len(values) < 20 or len(set(values)) < len(values)
 
 
+def _has_few_values(values: Sequence[str]) -> bool:
+    return len(set(values)) <= min(len(values) / 3, 20)
+
+
 def _label_like(table: Table, columns: Sequence[int]) -> list[int]:
     """The columns that may hold classes: their values repeat, vary, and are not measurements."""
 
@@ -238,7 +209,8 @@ def _label_like(table: Table, columns: Sequence[int]) -> list[int]:
         kinds = set(values)
         if len(kinds) > 10 and any(map(names.is_fraction, kinds)):
             return False
-        return _repeats(values)
+        is_prose = bool(values) and fmean(len(value.split()) for value in values) >= 4
+        return _has_few_values(values) if is_prose else _repeats(values)
 
     found = [column for column in columns if may_be_label(table.values(column))]
     varied = [c for c in found if len(table.head) < 20 or len(set(table.values(c))) > 1]
@@ -262,7 +234,7 @@ def _refuse_media(table: Table, first: Column, second: Column, *guessed: int | N
                 raise UnknownColumns(
                     f"{table.name} looks like a manifest of {kind} files, listed in "
                     f"{table.describe(column)} ({way}). To read it as text, name both columns "
-                    f"among {_columns(table)}",
+                    f"among {table.listed_columns()}",
                     header=table.columns,
                 )
 
@@ -278,7 +250,7 @@ def _refuse_partial_input(table: Table, chosen: int, target: int, option: str) -
             both = [table.option(column) for column in sorted((other, chosen))]
             raise Ambiguous(
                 f"{table.name}: {table.describe(chosen)} is often blank, and "
-                f"{table.describe(other)} holds text too. The columns are {_columns(table)}",
+                f"{table.describe(other)} holds text too. The columns are {table.listed_columns()}",
                 [{option: value} for value in (both, *both)],
             )
 
@@ -301,14 +273,6 @@ def _more_like_label(table: Table, one: int, other: int) -> int | None:
     return None
 
 
-def _columns(table: Table) -> str:
-    first = table.head[0] if table.head else [""] * len(table.columns)
-    shown = [
-        repr(name) if name else f"{i} ({first[i][:20]!r})" for i, name in enumerate(table.columns)
-    ]
-    return listing(shown, 40)
-
-
 def _unknown(table: Table, what: str, **candidates: Sequence[int]) -> InputError:
     """`candidates` are the plausible columns for each option."""
     if len(table.columns) == 1:
@@ -317,7 +281,7 @@ def _unknown(table: Table, what: str, **candidates: Sequence[int]) -> InputError
             f"set {Setting('delimiter')}, or state its format with {Setting('format')}",
             header=table.columns,
         )
-    problem = f"{table.name}: cannot tell {what} among the columns {_columns(table)}"
+    problem = f"{table.name}: cannot tell {what} among the columns {table.listed_columns()}"
     if long := [table.describe(c) for c, rows in table.lists.items() if max(map(len, rows)) > 1]:
         problem += f"; {listing(long)} hold lists, such as words with a tag each"
     choices: list[Choice] = [
@@ -371,14 +335,14 @@ def lm_columns(table: Table, options: LmOptions, *, predicting: bool = False) ->
     """As stated, else by name. To predict on, a table needs no completion."""
     system = _named_exactly(table, "system")[:1]
     if options.text_column is not None:
-        return LmColumns(text=stated_columns(table, options.text_column, "text_column"))
+        return LmColumns(text=table.stated_columns(options.text_column, "text_column"))
     is_pair = options.source is not None or options.target is not None
     if not is_pair and (chat := _chat_roles(table, options, predicting)):
         return chat._replace(system=system, tools=_spread(table, "tools"))
-    prompt = stated_columns(table, options.source, "prompt_column") or _prompt(table)
+    prompt = table.stated_columns(options.source, "prompt_column") or _prompt(table)
     if predicting and prompt:
         return LmColumns(prompt=prompt, system=[c for c in system if c not in prompt])
-    completion = [] if predicting else stated_columns(table, options.target, "completion_column")
+    completion = [] if predicting else table.stated_columns(options.target, "completion_column")
     if len(named := [c for c in _named_exactly(table, "completion") if c not in prompt]) == 1:
         completion = completion or named
     prompt = [column for column in prompt if column not in completion]
@@ -396,7 +360,7 @@ def _chat_roles(table: Table, options: LmOptions, predicting: bool) -> LmColumns
     if options.messages_column is not None:
         stated = _spread(table, options.messages_column)
         return LmColumns(
-            messages=stated or stated_columns(table, options.messages_column, "messages_column")
+            messages=stated or table.stated_columns(options.messages_column, "messages_column")
         )
     parts = [column.rpartition(".") for column in table.columns]
     lists = [

@@ -231,7 +231,7 @@ def find_start(rows: Sequence[Cells], options: ReadOptions) -> Start:
         options.source,
         options.target,
     )
-    given += (options.image_column, options.group_column, options.id_column)
+    given += (options.image_column, options.group_column, options.split_column, options.id_column)
     stated = [
         c for each in given for c in names.as_list(each) if isinstance(c, str) and not c.isdecimal()
     ]

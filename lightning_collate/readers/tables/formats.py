@@ -1,39 +1,83 @@
 """Open a table of any format. JSON Lines, Parquet and Hugging Face Datasets hold typed records."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from lightning_collate.errors import InputError
+from lightning_collate.readers import layout
 from lightning_collate.readers.files.lines import (
     first_lines,
     parse_json,
     placed_lines,
     read_json,
+    read_whole,
     suffix_of,
 )
 from lightning_collate.readers.records import Location, Notes, ReadOptions, Skipped
 from lightning_collate.readers.refusals import explained
 from lightning_collate.readers.tables.delimited import open_delimited
 from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, flatten, record_table
+from lightning_collate.readers.tables.tmx import open_tmx
+from lightning_collate.readers.tables.workbooks import open_workbook
 
-TABLE_FORMATS = ("csv", "tsv", "jsonl", "parquet")
+TABLE_FORMATS = ("csv", "tsv", "jsonl", "parquet", "excel", "tmx")
 ALIASES = {".tab": "tsv", ".ndjson": "jsonl", ".json": "jsonl", ".pq": "parquet"}
-TABLE_SUFFIXES = {f".{name}": name for name in TABLE_FORMATS} | ALIASES
+ALIASES |= dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "excel")
+TABLE_SUFFIXES = {f".{name}": name for name in TABLE_FORMATS if name != "excel"} | ALIASES
+PARTITION = re.compile(r"([^=]+)=(.*)")
+NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+PROBED_PARTITIONS = 20
+LARGEST_SIDE_FILE = 2**20
 
 
 def open_table(path: Path, options: ReadOptions) -> Table:
+    """A file, or a folder that `is_partitioned`."""
+    if path.is_dir():
+        return open_partitions(path)
     kind = (options.format or "").lower() or TABLE_SUFFIXES.get(suffix_of(path))
     if kind is None and "".join(first_lines(path, options.encoding, 1)).startswith('{"'):
         kind = "jsonl"
     if kind == "parquet":
-        return open_parquet(path)
-    if kind == "jsonl":
-        return open_json_lines(path, options.encoding)
-    return open_delimited(path, options)
+        table = open_parquet(path)
+    elif kind == "jsonl":
+        table = open_json_lines(path, options.encoding)
+    elif kind == "excel":
+        table = open_workbook(path, options)
+    else:
+        table = open_tmx(path) if kind == "tmx" else open_delimited(path, options)
+    return replace(table, files=[path])
+
+
+def is_partitioned(folder: Path) -> bool:
+    """Whether it holds Parquet files in folders such as `label=spam`, as Hive and Spark write."""
+    files, folders = layout.data_entries(folder)
+    keys = [PARTITION.fullmatch(inner.name) for inner in folders]
+    # Folders that name splits are read as any others that do.
+    is_keyed = keys and all(keys) and not all(layout.split_of(inner.name) for inner in folders)
+    return bool(is_keyed and not files and _parquet_files(folder))
+
+
+def without_side_files(files: list[Path], encoding: str) -> list[Path]:
+    """Beside a table, a small JSON file that is no list of records is not data."""
+
+    def is_side_file(file: Path) -> bool:
+        if suffix_of(file) != ".json" or layout.split_of(file.name):
+            return False
+        try:
+            value = json.loads(read_whole(file, encoding, LARGEST_SIDE_FILE))
+        except (ValueError, RecursionError):
+            return False
+        return not (isinstance(value, list) and value and isinstance(value[0], dict))
+
+    rest = [file for file in files if not is_side_file(file)]
+    return rest if any(suffix_of(file) in TABLE_SUFFIXES for file in rest) else files
 
 
 class JsonNumber(str):
@@ -74,19 +118,43 @@ def _json_values(path: Path, encoding: str, notes: Notes) -> Iterator[tuple[Any,
 
 
 def open_parquet(path: Path) -> Table:
-    with opened_parquet(path, str(path)) as file:
-        batch = next(file.iter_batches(HEAD_ROWS), None)
-        head = [] if batch is None else rows_of(batch, lenient=True)
-        classes = class_labels(file.schema_arrow)
+    return _open_parquet_files(str(path), {path: {}})
+
+
+def open_partitions(folder: Path) -> Table:
+    def keys_of(file: Path) -> Fields:
+        found = filter(None, map(PARTITION.fullmatch, file.parent.parts))
+        return {unquote(m[1]): None if m[2] == NO_PARTITION else unquote(m[2]) for m in found}
+
+    files = _parquet_files(folder)
+    return replace(_open_parquet_files(str(folder), {f: keys_of(f) for f in files}), files=files)
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    return [f for f in layout.walk(folder) if TABLE_SUFFIXES.get(suffix_of(f)) == "parquet"]
+
+
+def _open_parquet_files(name: str, partitions: Mapping[Path, Fields]) -> Table:
+    """`partitions` holds, for each file, the cells that all its rows share."""
+    head: list[Fields] = []
+    probed = list(partitions)[:: -(-len(partitions) // PROBED_PARTITIONS)]
+    for path in probed:
+        with opened_parquet(path, str(path)) as file:
+            batch = next(file.iter_batches(HEAD_ROWS // len(probed)), None)
+            rows = [] if batch is None else rows_of(batch, lenient=True)
+            head += [row | partitions[path] for row in rows]
+            classes = class_labels(file.schema_arrow)
     field_of = {name: key for row in head for key in row for name in flatten({key: row[key]})}
 
     def records(keys: Sequence[str], notes: Notes) -> Iterator[tuple[Fields, str]]:
-        with opened_parquet(path, str(path)) as file:
-            batches = file.iter_batches(HEAD_ROWS, columns=sorted({field_of[key] for key in keys}))
-            for number, row in enumerate((row for each in batches for row in rows_of(each)), 1):
-                yield flatten(row), Location(str(path), part=f":row {number}")
+        for path, shared in partitions.items():
+            with opened_parquet(path, str(path)) as file:
+                columns = sorted({field_of[key] for key in keys} - shared.keys())
+                batches = file.iter_batches(HEAD_ROWS, columns=columns)
+                for number, row in enumerate((r for each in batches for r in rows_of(each)), 1):
+                    yield flatten(row) | shared, Location(str(path), part=f":row {number}")
 
-    return record_table("parquet", str(path), [flatten(row) for row in head], records, classes)
+    return record_table("parquet", name, [flatten(row) for row in head], records, classes)
 
 
 @contextmanager
@@ -120,13 +188,21 @@ def rows_of(batch: Any, lenient: bool = False) -> list[Fields]:
 
 def class_labels(schema: Any) -> dict[str, list[str]]:
     """The names of the `ClassLabel` columns, which Hugging Face keeps in the file's metadata."""
-    classes, metadata = {}, schema.metadata or {}
     with suppress(KeyError, TypeError, ValueError, AttributeError, IndexError):
-        for name, feature in json.loads(metadata[b"huggingface"])["info"]["features"].items():
-            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-                classes[name] = list(map(str, feature["names"]))
-    return classes
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return dict(_class_features(features, ""))
+    return {}
+
+
+def _class_features(feature: Any, name: str) -> Iterator[tuple[str, list[str]]]:
+    feature = feature[0] if isinstance(feature, list) else feature
+    if feature.get("_type") == "ClassLabel":
+        yield name, list(map(str, feature["names"]))
+    elif "_type" not in feature:
+        for key, inner in feature.items():
+            yield from _class_features(inner, f"{name}.{key}" if name else key)
+    elif "feature" in feature:
+        yield from _class_features(feature["feature"], name)
 
 
 def as_table(dataset: Any, name: str) -> Table:

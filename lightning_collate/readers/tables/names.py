@@ -24,6 +24,14 @@ ROLES: dict[str, tuple[str, ...]] = {
     "completion": ("completion", "response", "output", "answer", "solution", "target"),
     "system": ("system", "system_prompt"),
     "messages": ("messages", "conversations", "conversation"),
+    # Series with a row a step
+    "time": ("time", "timestamp", "step", "timestep", "t", "date", "datetime", "frame"),
+    # What a row belongs to
+    "split": ("split", "set", "subset", "partition", "usage", "phase", "stage", "dataset"),
+    "group": (
+        *("patient", "subject", "speaker", "participant", "person", "user", "author", "writer"),
+        *("session", "lesion", "case", "study", "video", "conversation", "dialogue", "group"),
+    ),
 }
 BOOKKEEPING = {"id", "idx", "index", "guid", "unnamed", "attribution", "license", "licence"}
 # Each language's ISO 639 codes and English name.
@@ -38,6 +46,7 @@ LANGUAGES = {name: group[:2] for group in _LANGUAGES.split(";") for name in grou
 OTHER = {"name", "surname", "word", "title", "language", "answer", "front", "back"}
 OTHER |= {"image", "file", "filename", "file_name", "image_id", "path"}
 OTHER |= {"prompt", "completion", "response", "context", "solution", "messages", "conversations"}
+OTHER |= {"split", "bbox", "xmin", "ymin", "xmax", "ymax"}
 # A first row that holds these is a header.
 KNOWN = {name for role in ("text", "label", "source", "target") for name in ROLES[role]}
 KNOWN |= BOOKKEEPING | OTHER | set(LANGUAGES)

@@ -1,27 +1,24 @@
-"""Read a table's chosen columns: inputs, labels, and each row's group and id."""
+"""Read a table's chosen columns: inputs, labels, and each row's split, group and id."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from lightning_collate.errors import InputError
-from lightning_collate.readers.layout import SPLIT_WORDS, split_of
 from lightning_collate.readers.records import (
     Columns,
     Dropped,
     Label,
     LabelledText,
-    Location,
     Notes,
     ReadOptions,
 )
 from lightning_collate.readers.refusals import Ambiguous
-from lightning_collate.readers.tables.columns import group_column, id_column, stated_columns
 from lightning_collate.readers.tables.names import FLAGS
-from lightning_collate.readers.tables.table import HEAD_ROWS, Rows, Table, cell_text
+from lightning_collate.readers.tables.row_facts import RowFacts, id_column, training_facts
+from lightning_collate.readers.tables.table import Rows, Table, cell_text
 
 ROLE_NAMES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
 PART_SEPARATOR = "\n\n"  # between the cells of an input that has several columns
@@ -35,7 +32,7 @@ def read_rows(
     """A value for each of `roles`, which maps an option to its column, and the row's place.
 
     An option that lists several columns gives their joined texts, or the labels that they flag.
-    The place holds the row's group and, with `ids`, its id.
+    The place holds the row's split and group or, with `ids`, its id.
     """
     parts = {role: _columns_of(table, role, column, options) for role, column in roles.items()}
     told = (
@@ -43,16 +40,18 @@ def read_rows(
         for r, c in parts.items()
     )
     notes.tell(f"{table.name}: {', '.join(told)}")
-    group, identifier = group_column(table, options), id_column(table, options) if ids else None
-    if ids and identifier is None and roles.get("image_column") not in table.binary:
-        identifier = roles.get("image_column")  # an image's file name is its id
     wanted = [c for columns in parts.values() for c in columns]
     if len(set(wanted)) < len(wanted):
         raise InputError(f"{table.name}: one column cannot be both the input and the answer")
-    wanted += [column for column in (group, identifier) if column is not None]
+    facts = (
+        RowFacts(table, id=id_column(table, options))
+        if ids
+        else training_facts(table, options, wanted, notes)
+    )
+    if ids and facts.id is None and roles.get("image_column") not in table.binary:
+        facts = facts._replace(id=roles.get("image_column"))  # an image's file name is its id
+    wanted += facts.columns
     label = parts.get("label_column", [])
-    if not ids:
-        _warn_of_split_columns(table, group, notes)
     as_stored = table.binary | {column for column in label if column in table.lists}
     if len(wanted) == len(roles) and not (options.multi_label or as_stored):
         return table.select(wanted, notes)
@@ -69,13 +68,12 @@ def read_rows(
                 read([next(rest) for _ in columns], where)
                 for read, columns in zip(readers, parts.values(), strict=True)
             ]
-            its_group = None if group is None else next(rest)
-            its_id = None if identifier is None else (table.columns[identifier], next(rest))
             if isinstance(values[-1], tuple):
                 sizes[len(values[-1])] += 1
-            yield values, Location.of(where).of_row(its_id, its_group)
+            if place := facts.located(list(rest), where, notes):
+                yield values, place
         if len(label) == 1 and max(sizes, default=0) == 1 and sizes[1] >= FEWEST_ROWS:
-            notes.warn(
+            notes.refuse(
                 f"multi_label is set, but no row of {table.name} has two labels in "
                 f"{table.describe(label[0])}: give each input one row, and if its labels are "
                 "separated by another character, give that in place of true"
@@ -96,27 +94,10 @@ def declared_classes(table: Table, label: int, options: ReadOptions) -> list[str
     return [] if options.label_separator else table.classes.get(table.columns[label], [])
 
 
-def _warn_of_split_columns(table: Table, group: int | None, notes: Notes) -> None:
-    # A file of one split may repeat its name in each row, and so may a Dataset.
-    is_whole = table.format != "huggingface" and not any(map(split_of, Path(table.name).parts[-2:]))
-    for column in range(len(table.columns)):
-        splits = {SPLIT_WORDS.get(value.lower()) for value in set(table.values(column))}
-        if column == group or None in splits:
-            continue
-        # The head of a sorted table holds training rows alone.
-        if len(splits) > 1 or (
-            is_whole and splits == {"train"} and len(table.head) >= HEAD_ROWS / 2
-        ):
-            notes.warn(
-                f"{table.describe(column)} of {table.name} names splits, but only the names of "
-                "files and folders give them: to keep those splits, write a file for each"
-            )
-
-
 def _columns_of(table: Table, role: str, column: int, options: ReadOptions) -> list[int]:
     stated = getattr(options, role)
     is_list = stated is not None and not isinstance(stated, str | int)
-    return stated_columns(table, stated, role) if is_list else [column]
+    return table.stated_columns(stated, role) if is_list else [column]
 
 
 def _joined(cells: list[Any], where: str) -> Any:
@@ -193,14 +174,10 @@ def keep_complete(
     no_input: Dropped = Dropped.BLANK_TEXT,
 ) -> Iterator[LabelledText]:
     """Cut each label at `separator`, and drop the (input, label, where) rows that lack either."""
-    spellings: dict[str, str] = {}
 
     def cleaned(label: str) -> str:
         label = label.partition(separator)[0].strip() if separator else label
-        label = unicodedata.normalize("NFC", label)  # `é` has two encodings, but is one class
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
-            notes.tell(f"the labels {other!r} and {label!r} are two classes")
-        return label
+        return unicodedata.normalize("NFC", label)  # `é` has two encodings, but is one class
 
     for text, label, where in rows:
         label = (

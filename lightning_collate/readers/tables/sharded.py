@@ -24,12 +24,11 @@ from lightning_collate.readers.files.remote import (
     name_of,
 )
 from lightning_collate.readers.joining import (
-    are_counted,
     are_named_folds,
     group_by_split,
     is_plain_choice,
+    missing_shards,
     open_alike,
-    shard_warning,
 )
 from lightning_collate.readers.layout import listed_splits
 from lightning_collate.readers.records import Columns, Location, Notes, Skipped, Source, Unused
@@ -63,7 +62,8 @@ MOST_BYTES_TO_COUNT_LINES_IN = 256 * 2**20
 class ShardListing(NamedTuple):
     splits: dict[str, list[ListedFile]]
     unused: dict[str, str]  # a file's URL -> why it is not read
-    warnings: list[str]
+    remarks: list[str]
+    faults: list[str]
 
 
 def list_shards(location: Any, format: str | None, taken: Sequence[str]) -> ShardListing:
@@ -86,18 +86,20 @@ def list_shards(location: Any, format: str | None, taken: Sequence[str]) -> Shar
             "if only the names do not say so"
         )
     [root, *others] = _named(found)
-    if others or root in by_path:
+    if is_exact := bool(others) or root in by_path:
         groups = listed_splits(paths, taken) if len(paths) > 1 else {"train": paths}
     else:
         groups = _folders_splits(root, paths, data)
     used = {path for group in groups.values() for path in group}
     unused |= {data[path].url: Unused.NOT_A_SHARD for path in paths if path not in used}
-    warnings = [shard_warning(group) for group in groups.values() if are_counted(group)]
+    faults = (
+        [] if is_exact else list(filter(None, map(missing_shards, filter(None, groups.values()))))
+    )
     # Not an error: Spark writes such a file for a partition that has no rows.
-    if empty := [data[path].url for path in paths if path in used and not data[path].size]:
-        warnings.append(f"{len(empty)} shard(s) have 0 bytes: {layout.listing(empty)}")
+    empty = [data[path].url for path in paths if path in used and not data[path].size]
+    remarks = [f"{len(empty)} shard(s) have 0 bytes: {layout.listing(empty)}"] if empty else []
     splits = {split: [data[path] for path in group] for split, group in groups.items()}
-    return ShardListing(splits, unused, list(filter(None, warnings)))
+    return ShardListing(splits, unused, remarks, faults)
 
 
 def format_of(file: ListedFile, stated: str | None) -> str | None:
@@ -117,7 +119,7 @@ def _find(name: str) -> dict[str, list[ListedFile]]:
 
 
 def _is_bookkeeping(path: Path) -> bool:
-    return layout.is_document(path) or path.name in ("_SUCCESS", "_metadata", "_common_metadata")
+    return layout.is_document(path) or path.name.lower() in layout.SYSTEM_NAMES
 
 
 def _folders_splits(

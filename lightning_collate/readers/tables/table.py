@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.readers.layout import listing
-from lightning_collate.readers.records import Notes
+from lightning_collate.readers.records import Column, Notes
+from lightning_collate.readers.refusals import UnknownColumns
+from lightning_collate.readers.tables.names import as_list, same_name
 
 HEAD_ROWS = 1000
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -34,6 +36,7 @@ class Table:
     classes: dict[str, list[str]] = field(default_factory=dict)  # a column's declared classes
     lists: dict[int, list[list[str]]] = field(default_factory=dict)  # the head of list columns
     binary: set[int] = field(default_factory=set)  # the columns that hold files, mostly as bytes
+    files: list[Path] = field(default_factory=list)  # those that hold it
 
     def select(self, wanted: Sequence[int], notes: Notes, as_stored: Collection[int] = ()) -> Rows:
         """These columns of each row as stripped text, but for those wanted `as_stored`.
@@ -42,7 +45,7 @@ class Table:
         """
         if unused := [self.describe(c) for c in range(len(self.columns)) if c not in wanted]:
             notes.tell(f"{self.name}: not using {listing(unused, 40)}: no option selects them")
-        if self.format in ("csv", "tsv"):
+        if self.format in ("csv", "tsv", "excel"):
             return self.cells(wanted, notes)
         names = [None if column in as_stored else self.columns[column] for column in wanted]
         return (
@@ -63,6 +66,31 @@ class Table:
         """The value of an option that selects this column."""
         name = self.columns[column]
         return name if name and self.columns.count(name) == 1 else column
+
+    def column(self, stated: Column, option: str) -> int | None:
+        """The column that an option names. Of a list, the first."""
+        return next(iter(self.stated_columns(stated, option)), None)
+
+    def stated_columns(self, stated: Column, option: str) -> list[int]:
+        chosen, columns = [], list(enumerate(self.columns))
+        for name in map(str, as_list(stated)):
+            found = (
+                [i for i, column in columns if column == name]
+                or [i for i, column in columns if same_name(column, name)]
+                or [i for i, column in columns if same_name(column.rpartition(".")[2], name)]
+                or [i for i, _ in columns if str(i) == name]
+            )
+            if len(found) != 1:
+                problem = f"{Setting(option, name)} matches {len(found) or 'none'} of the columns"
+                problem = f"{self.name}: {problem}: {self.listed_columns()}"
+                raise UnknownColumns(problem, (), self.columns)
+            chosen += found
+        return chosen
+
+    def listed_columns(self) -> str:
+        first = self.head[0] if self.head else [""] * len(self.columns)
+        named = enumerate(self.columns)
+        return listing([repr(n) if n else f"{i} ({first[i][:20]!r})" for i, n in named], 40)
 
     def values(self, column: int) -> list[str]:
         return [row[column] for row in self.head if row[column]]
