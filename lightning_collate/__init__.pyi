@@ -48,6 +48,7 @@ from .models.language_model import LanguageModel as LanguageModel
 from .models.ragged_transformers import use_ragged_attention as use_ragged_attention
 from .models.rnn import RNNClassifier as RNNClassifier
 from .models.seq2seq import Translator as Translator
+from .readers.layout import split_of as split_of
 from .readers.records import Notes as Notes
 from .readers.records import Record as Record
 from .readers.records import Source as Source

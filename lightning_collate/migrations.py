@@ -20,7 +20,8 @@ State = dict[str, Any]
 CHECKPOINT_FORMAT = 3
 RECORD_FORMAT = 2  # of `run.json` and a sweep's `job.json`
 RUN_KEY = "lightning_collate"  # what the command line adds to a checkpoint
-# These give the splits and classes that a run had up to checkpoint format 2 and record format 1.
+# These give the splits, classes and samples that a run had up to checkpoint format 2 and record
+# format 1.
 EARLIER_DATA_OPTIONS = {
     "keep_together": "equal",
     "shared_inputs": "keep",
@@ -28,6 +29,8 @@ EARLIER_DATA_OPTIONS = {
     "split_column": False,
     "group_column": False,
     "data_checks": "warn",
+    "adapt_data": False,
+    "count_tags": True,
 }
 
 
@@ -207,7 +210,8 @@ def _identity_of_checkpoint(run: State, beside: State | None) -> State:
     unknown = [f"datamodule.{name}" for name in ("path", "val_path", "test_path")]
     if beside is None or not data.items() <= beside["data"].items():
         unknown += ["trainer", "callbacks"]
-        defaults = _changed_defaults({"datamodule.group": run["config"]["datamodule"].get("group")})
+        groups = ((group, run["config"][group] or {}) for group in ("datamodule", "model"))
+        defaults = _changed_defaults({f"{g}.{k}": v for g, own in groups for k, v in own.items()})
         return {"config": run["config"], "data": data, "unknown": unknown, "defaults": defaults}
     rest = {k: v for k, v in beside["config"].items() if k.partition(".")[0] not in run["config"]}
     return beside | {"config": rest | run["config"], "unknown": [*beside["unknown"], *unknown]}
@@ -238,6 +242,7 @@ def _identity_in(record: State, ranking: State) -> State:
 
 
 def _changed_defaults(config: State) -> State:
-    """Format 1 had `group: true` in its configs, where today's have null."""
+    """Format 1 had `group: true` and `max_new_tokens: 128` in its configs, where today's have null."""
     grouping = {"group": True} if config.get("datamodule.group") is True else {}
-    return {f"datamodule.{k}": value for k, value in (EARLIER_DATA_OPTIONS | grouping).items()}
+    answers = {"model.max_new_tokens": 128} if config.get("model.max_new_tokens") == 128 else {}
+    return {f"datamodule.{k}": v for k, v in (EARLIER_DATA_OPTIONS | grouping).items()} | answers

@@ -21,6 +21,8 @@ text_column: null
 prompt_column: null
 completion_column: null
 messages_column: null
+preferred: null
+adapt_data: null
 delimiter: null
 header: null
 

@@ -18,6 +18,7 @@ group_column: null
 keep_together: null
 shared_inputs: null
 label_spelling: null
+count_tags: null
 folds: null  # cross-validation; null is 5 if fold is set
 fold: null  # the validation fold, from 0
 id_column: null  # of mode=predict's input; its answers keep it

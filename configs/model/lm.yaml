@@ -6,7 +6,7 @@ heads: 4
 gradient_checkpointing: false
 dtype: float32  # or bfloat16, float16
 attn_implementation: null  # such as flash_attention_2; null is ragged attention, where it suffices
-max_new_tokens: 128
+max_new_tokens: null
 lr: null  # null is 5e-5 with weights, and 2e-3 without
 weight_decay: 0.01
 warmup_steps: 50

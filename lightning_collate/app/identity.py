@@ -178,7 +178,7 @@ def keep_defaults(config: Any, defaults: dict[str, Any]) -> None:
     """Gives a nested config an earlier run's `defaults`, where it leaves those keys at null."""
     for key, value in defaults.items():
         group, name = key.split(".")
-        if name in config[group] and config[group][name] is None:
+        if name in (config[group] or ()) and config[group][name] is None:
             config[group][name] = value
 
 

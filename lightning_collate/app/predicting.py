@@ -17,7 +17,7 @@ from lightning_collate.app.messages import quiet_frameworks
 from lightning_collate.app.reports import check_draw, save_results
 from lightning_collate.app.run_folder import RunFolder
 from lightning_collate.app.stored_run import changes_in, read_checkpoint, rebuild, schema_in
-from lightning_collate.errors import FillerBatchWarning, InputError
+from lightning_collate.errors import FillerBatchWarning, InputError, Setting
 from lightning_collate.files import write_whole
 from lightning_collate.migrations import RUN_KEY
 from lightning_collate.training.predictions import GatherPredictions
@@ -159,11 +159,14 @@ def _lines(
         if identifier := json.loads(ids[n]):
             column, value = identifier
             line["id" if column in ("", *OWN_KEYS) else column] = value
-        answered = {"prediction": _plain(answer)}
+        answered = {"prediction": _plain(answer)} | datamodule.prediction_facts(labels[n])
         if with_probabilities:
             shares = (round(share, 6) for share in predictions[n][1].tolist())
             answered["probabilities"] = dict(zip(datamodule.classes, shares, strict=False))
         lines.append(line | (dict.fromkeys(answered) if texts[n] == "" else answered))
+    if cut := sum("cut" in line for line in lines):
+        limit = Setting("max_new_tokens", of="model")
+        log.warning("%d answer(s) were cut at %s or max_length, and are marked so", cut, limit)
     return lines
 
 

@@ -226,7 +226,7 @@ def load_weights(model: LightningModule, checkpoint: dict[str, Any]) -> None:
     if isinstance(model, ReferenceModel):  # the checkpoint may say how the network is built
         model.on_load_checkpoint(checkpoint)
     try:
-        model.load_state_dict(checkpoint["state_dict"])
+        model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
     except RuntimeError as error:
         first = " ".join(str(error).split()[:40])
         raise InputError(f"the checkpoint is of another model or other data: {first}") from error

@@ -312,7 +312,8 @@ def _load_best(trainer: Trainer, model: Any, candidates: list[AnyPath]) -> AnyPa
     best = on_first_rank(trainer, lambda: next((p for p in candidates if p.exists()), None))
     if best is None:
         raise InputError("nothing was trained: the Trainer's limits allow no step")
-    model.load_state_dict(on_first_rank(trainer, lambda: read_checkpoint(best)["state_dict"]))
+    weights = on_first_rank(trainer, lambda: read_checkpoint(best)["state_dict"])
+    model.load_state_dict(weights, strict=model.strict_loading)
     keep_weights_in_memory(trainer)
     # To validate, it would swap in the average of the last step.
     callbacks = trainer.callbacks  # type: ignore[attr-defined]

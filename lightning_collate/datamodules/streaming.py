@@ -36,7 +36,7 @@ from lightning_collate.readers.records import (
     Source,
     Unused,
 )
-from lightning_collate.readers.refusals import explained
+from lightning_collate.readers.refusals import explained, refuse
 from lightning_collate.readers.tables.cursors import is_packed
 from lightning_collate.readers.tables.sharded import (
     STREAMED_FORMATS,
@@ -69,6 +69,8 @@ NO_SHARDS = (
 
 class Task(Encoder, Protocol):
     """The hooks of `TaskDataModule` that turn records into samples."""
+
+    data_checks: Any
 
     def make_dataset(self, data: PreparedData, split: str) -> Any: ...
 
@@ -380,6 +382,8 @@ class TaskStream(Stream):
         return self.task.make_dataset(replace(self.head, store=writer.written()), "train")
 
     def _count(self, notes: Notes, counts: Counter[str]) -> None:
+        if notes.faults and self.task.data_checks == "stop":
+            refuse(notes.faults[0])
         counts += Counter({str(remark): count for remark, count in notes.counts.items()})
         for reason, count in notes.dropped.items():
             counts[f"row(s) dropped: {reason}"] += count

@@ -67,6 +67,7 @@ from lightning_collate.storage.prepared import PreparedData, Schema
 from lightning_collate.training.lightning_internals import checkpoint_for_cli, is_reloading
 
 HELD_OUT_FRACTION = 0.1
+TOKEN_FIELDS = ("attention_mask", "token_type_ids")
 CACHED_HOOKS = ("read_records", "record_labels", "fit_schema", "encode_records")
 
 
@@ -99,6 +100,7 @@ class TaskDataModule(CollateDataModule):
         label_spelling: By default `1` and `1.0` are one class, and `NULL` is none. `merge` joins
             `Pos`, `pos` and `pos.` too, and drops `NA`. `exact` makes each spelling a class.
         id_column: The column of a prediction's input that the answers keep, if not one like `id`.
+        count_tags: Count a tag for each token toward `max_tokens`, beside the tokens themselves.
         data_checks: `warn` goes on with data or transforms whose scores would mean nothing.
 
     Raises:
@@ -135,6 +137,7 @@ class TaskDataModule(CollateDataModule):
     shared_inputs: Literal["drop", "keep"] | None = None
     label_spelling: Literal["merge", "exact"] | None = None
     id_column: str | int | None = None
+    count_tags: bool | None = None
     data_checks: Literal["stop", "warn"] = field(default="stop", metadata=NOTHING)
 
     _prepared: PreparedData | None = field(default=None, init=False)
@@ -237,11 +240,20 @@ class TaskDataModule(CollateDataModule):
         return Collator({n: {"value": value, **rounding} for n, value in values.items()})
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
-        """By default the length of each field that varies in length, a list of classes too."""
+        """By default the length of each field that varies, but for tags and a tokenizer's masks."""
         fields = dataset.fields if isinstance(dataset, FlatDataset) else ()
         if self._read_options.multi_label:  # its target has one width
             fields = tuple(name for name in fields if name != "labels")
-        sides = [dataset.lengths(name) for name in fields if dataset.store.is_ragged(name)]
+        varying = [name for name in fields if dataset.store.is_ragged(name)]
+        sides = [dataset.lengths(name) for name in varying]
+        if len(sides) > 1 and not self.count_tags:
+            is_tagged = self.data_schema.get("labels") == "several"
+            beside = (*TOKEN_FIELDS, *(("labels", "target") if is_tagged else ()))
+            sides[1:] = [
+                lengths
+                for name, lengths in zip(varying[1:], sides[1:], strict=True)
+                if name not in beside or (lengths != sides[0]).any()
+            ]
         return np.stack(sides, axis=1) if len(sides) > 1 else next(iter(sides), None)
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
@@ -266,6 +278,10 @@ class TaskDataModule(CollateDataModule):
             return [array.tolist() for array in arrays]
         names = np.array(self.classes, object)
         return [names[ids.astype(int).reshape(-1)].reshape(ids.shape).tolist() for ids in arrays]
+
+    def prediction_facts(self, prediction: Any) -> dict[str, Any]:
+        """More entries for this prediction's line in `predictions.jsonl`."""
+        return {}
 
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         """A sample's input as a short text, and its right answer, to show beside a prediction."""

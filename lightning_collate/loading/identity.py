@@ -8,6 +8,7 @@ import numpy as np
 from lightning_collate.errors import InputError
 
 UNSHOWN = "#"  # marks a digest, which would mean nothing in a message
+LOSS_COUNTS = "the loss counts"
 EXTENDED = "+"  # in a digest, starts a part that older checkpoints lack
 
 
@@ -22,6 +23,9 @@ def _extends(now: Any, saved: Any) -> bool:
 
 
 def refuse_changes(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    # These weigh a batch and do not choose it, so a run may go on with truer ones.
+    if saved.get(LOSS_COUNTS) and now.get(LOSS_COUNTS):
+        saved = saved | {LOSS_COUNTS: now[LOSS_COUNTS]}
     changes = [
         f"{name} changed"
         if UNSHOWN in (str(saved.get(name))[:1], str(now.get(name))[:1])

@@ -29,6 +29,7 @@ LAYOUT_KEYS = {"attention_mask", "position_ids"}
 BATCH_KEYS = {"input_ids", "labels", "use_cache", *LAYOUT_KEYS}
 BATCH_KEYS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 SCRATCH_LR, PRETRAINED_LR = 2e-3, 5e-5
+USUAL_NEW_TOKENS = 128
 HIDDEN_SIZE, LAYERS, HEADS = 128, 2, 4
 # These keys of a config could make transformers fetch or run code.
 UNSAFE_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
@@ -54,7 +55,8 @@ class LanguageModel(ReferenceModel):
         dtype: That of the weights, such as `"bfloat16"`.
         attn_implementation: One of transformers', such as `"flash_attention_2"`. By default it is
             `ragged_attention`, where the model needs no more than that.
-        max_new_tokens: The longest answer that is generated.
+        max_new_tokens: The longest answer that is generated. By default the DataModule's
+            `answer_length`, or else 128.
         lr: By default 5e-5 with `weights`, and 2e-3 without.
         weight_decay: AdamW's.
         warmup_steps: The rate rises in a line over this many optimiser steps.
@@ -85,7 +87,7 @@ class LanguageModel(ReferenceModel):
         gradient_checkpointing: bool = False,
         dtype: str = "float32",
         attn_implementation: str | None = None,
-        max_new_tokens: int = 128,
+        max_new_tokens: int | None = None,
         lr: float | None = None,
         weight_decay: float = WEIGHT_DECAY,
         warmup_steps: int = WARMUP_STEPS,
@@ -110,7 +112,9 @@ class LanguageModel(ReferenceModel):
         warn_if_set("layers", layers, LAYERS, f"with {Setting('weights', of='model')}")
         warn_if_set("heads", heads, HEADS, f"with {Setting('weights', of='model')}")
         network = _pretrained(str(weights), self._weights_dtype)
-        self._use(network, _without_unsafe_keys(json.loads(network.config.to_json_string(False))))
+        config = json.loads(network.config.to_json_string(False))
+        config["generation_config"] = json.loads(network.generation_config.to_json_string())
+        self._use(network, _without_unsafe_keys(config))
 
     def forward(self, **batch: Any) -> Any:
         return self.network(**batch)
@@ -138,13 +142,15 @@ class LanguageModel(ReferenceModel):
     def predict_step(self, batch: dict[str, Any]) -> list[Tensor]:
         """Left-padded prompts -> each one's new ids, with the one that stopped it."""
         ids, mask = batch["input_ids"], batch["attention_mask"]
-        if ids.shape[1] + self.max_new_tokens <= self.max_length:
-            return self._generate(ids, mask, self.max_new_tokens)
+        datamodule = getattr(self._trainer, "datamodule", None)
+        most = self.max_new_tokens or getattr(datamodule, "answer_length", None) or USUAL_NEW_TOKENS
+        if ids.shape[1] + most <= self.max_length:
+            return self._generate(ids, mask, most)
         # One by one, so that a long prompt does not shorten the answers of its batch mates.
         answers = []
         for row, real in zip(ids, mask, strict=True):
             prompt = row[real.bool()][None]
-            room = min(self.max_new_tokens, self.max_length - prompt.shape[1])
+            room = min(most, self.max_length - prompt.shape[1])
             answers += self._generate(prompt, torch.ones_like(prompt), room)
         return answers
 
@@ -156,7 +162,20 @@ class LanguageModel(ReferenceModel):
             tokenizer: By default that of the DataModule that it was last run with.
         """
         (tokenizer or self.trainer.datamodule.text_tokenizer).save_pretrained(folder)  # type: ignore[attr-defined]
-        self.network.save_pretrained(folder)
+        # transformers loads settings that it refuses to save, such as a temperature with no
+        # sampling.
+        own = self.network.generation_config
+        settings = dict(vars(own))
+        try:
+            vars(own).update(vars(import_transformers().GenerationConfig()))
+            self.network.save_pretrained(folder)
+        finally:
+            vars(own).update(settings)
+        own.to_json_file(Path(folder, "generation_config.json"))
+
+    def export(self, folder: str | Path, datamodule: Any) -> None:
+        """For `mode=export`: `save_pretrained`, with this DataModule's tokenizer."""
+        self.save_pretrained(Path(folder, "pretrained"), datamodule.text_tokenizer)
 
     def get_extra_state(self) -> Tensor:
         """A pretrained model's config, so that a checkpoint is enough to build it again."""
@@ -169,18 +188,29 @@ class LanguageModel(ReferenceModel):
         if config is None or self._config is not None:
             return
         transformers, settings = import_transformers(), _without_unsafe_keys(config)
+        generation = settings.pop("generation_config", None)
         try:
             built = transformers.AutoConfig.for_model(**settings)
             network = transformers.AutoModelForCausalLM.from_config(built, trust_remote_code=False)
+            if generation:
+                network.generation_config = transformers.GenerationConfig.from_dict(generation)
         except (TypeError, ValueError) as error:
             raise InputError(f"the checkpoint's model cannot be built: {error!s:.200}") from error
         self._use(network.to(self.device, self.network.dtype), config)
 
     def _use(self, network: Any, config: dict[str, Any] | None) -> None:
         self.network, self._config = network.train(self.training), config
-        if self.stop_ids:
-            network.generation_config.eos_token_id = self.stop_ids
-        network.generation_config.pad_token_id = self.pad_id
+        settings = network.generation_config
+        own = (
+            [settings.eos_token_id]
+            if isinstance(settings.eos_token_id, int)
+            else settings.eos_token_id or []
+        )
+        if added := [token for token in self.stop_ids if token not in own]:
+            settings.eos_token_id = [*own, *added]
+        self._stops = [*own, *added]
+        if settings.pad_token_id is None:
+            settings.pad_token_id = self.pad_id
         self._takes_one_row = False
         if self._attention is None:
             self._takes_one_row = use_ragged_attention(network) and takes_one_row(network)
@@ -213,12 +243,12 @@ class LanguageModel(ReferenceModel):
             input_ids=ids,
             attention_mask=mask,
             max_new_tokens=most,
-            # A pretrained model's own habits, which a checkpoint does not keep, are set aside.
+            # The answer is the likeliest one, whatever the model's own settings are.
             do_sample=False,
             num_beams=1,
             repetition_penalty=1.0,
         )[:, ids.shape[1] :]
-        is_stop = torch.isin(generated, generated.new_tensor(self.stop_ids))
+        is_stop = torch.isin(generated, generated.new_tensor(self._stops))
         kept = is_stop.cumsum(1) - is_stop.long() == 0
         return [row[keep] for row, keep in zip(generated, kept, strict=True)]
 

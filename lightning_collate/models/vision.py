@@ -1,7 +1,5 @@
 """What the image models share: a pretrained start, a slower backbone, and the export."""
 
-import torch
-from torch import Tensor
 import copy
 import inspect
 import json

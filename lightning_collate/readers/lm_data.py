@@ -13,6 +13,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from lightning_collate.errors import InputError
 from lightning_collate.readers import layout
 from lightning_collate.readers.chats import (
     Message,
@@ -38,6 +39,7 @@ from lightning_collate.readers.refusals import Ambiguous
 from lightning_collate.readers.tables.columns import (
     LmColumns,
     lm_columns,
+    preference_refusal,
 )
 from lightning_collate.readers.tables.formats import (
     TABLE_FORMATS,
@@ -47,14 +49,20 @@ from lightning_collate.readers.tables.formats import (
     open_table,
     without_side_files,
 )
+from lightning_collate.readers.tables.names import ROLES
 from lightning_collate.readers.tables.row_facts import RowFacts, id_column, training_facts
 from lightning_collate.readers.tables.rows import PART_SEPARATOR, chosen
-from lightning_collate.readers.tables.table import Spread, Table
+from lightning_collate.readers.tables.table import Spread, Table, cell_text
 
 FORMATS = (*TABLE_FORMATS, "text")
 UNITS = ("file", "paragraph", "line")
 ABOUT_THE_DATA = re.compile(r"read_?me|licen[cs]e|copying|notice|changelog|citation", re.I)
-LISTS = ("history", "messages", "tools")
+LISTS = ("history", "messages")
+RATINGS = ("label", "kto_tag", "rating", "thumbs_up", "is_correct", "correct")
+# These bear on what is learnt, so they are looked for in every row.
+ROW_KEYS = ("tools", "functions", "system", "system_prompt", "chat_template_kwargs", "chosen")
+ROW_KEYS += ("rejected", *RATINGS)
+CALL_KEYS = {"tool_calls", "function_call"}
 Row = dict[str, Any]  # by the name of its role
 
 
@@ -205,12 +213,16 @@ def open_lm_table(table: Table, options: LmOptions) -> Source[Record]:
 
     def read(notes: Notes) -> Iterator[Record]:
         for row, where in _rows(table, roles, options, notes):
-            if roles.messages:
+            if _is_rated_bad(row, roles, options, where):
+                notes.drop(Dropped.BAD_ANSWER, where)
+            elif roles.messages or roles.history or (roles.chosen and not row["completion"]):
                 messages = _conversation(row, where)
                 if any(map(_teaches, messages)):
-                    yield chat_record(messages, as_list(row["tools"], "tools", where), where)
+                    yield _chat(messages, row, options, where)
                 else:
                     notes.drop(Dropped.NO_ANSWER, where)
+            elif roles.chosen and not roles.prompt:  # The text holds its own prompt.
+                yield Record(row["completion"], None, where)
             elif row["text"].strip():
                 yield Record(row["text"], None, where)
             elif row["prompt"].strip() and row["completion"].strip():
@@ -220,7 +232,7 @@ def open_lm_table(table: Table, options: LmOptions) -> Source[Record]:
                     Dropped.BLANK_TEXT if roles.text else Dropped.BLANK_PROMPT_OR_COMPLETION, where
                 )
 
-    columns = chosen(table, roles.prompt[0], roles.completion[0]) if roles.prompt else None
+    columns = chosen(table, roles.prompt[0], roles.completion[0]) if roles.completion else None
     return Source(table.format, table.files, {"train": read}, columns=columns)
 
 
@@ -236,7 +248,7 @@ def table_prompts(table: Table, options: LmOptions, notes: Notes) -> Iterator[Re
         if messages and messages[-1]["role"] == "assistant":
             notes.count("{} conversation(s) end with an answer, which is generated anew", 1)
             messages.pop()
-        yield chat_record(messages, as_list(row["tools"], "tools", where), where, prompt=True)
+        yield _chat(messages, row, options, where, prompt=True)
 
 
 def _rows(
@@ -251,18 +263,64 @@ def _rows(
         if ids
         else training_facts(table, options, used, notes)
     )
-    for cells, where in table.select(used + facts.columns, notes, as_stored=used):
+    for (*cells, whole), where in table.select_whole(used + facts.columns, ROW_KEYS, notes):
         cell = dict(zip(used, cells, strict=False))
-        row: Row = {}
+        row: Row = {"whole": whole}
         for role, found in parts.items():
             if role in LISTS:
                 value = next((cell[column] for column in found if cell[column]), None)
                 row[role] = value.records if isinstance(value, Spread) else value
+            elif role == "chosen":
+                row[role] = whole.get("chosen") if found else None
             else:
                 texts = (as_text(cell[column], table.columns[column], where) for column in found)
                 row[role] = PART_SEPARATOR.join(filter(str.strip, texts))
-        if place := facts.located(cells[len(used) :], where, notes):
+        if isinstance(row["chosen"], str):
+            row["completion"] = row["chosen"]
+        if options.adapts and not (roles.system or roles.text or _has_column(table, "system")):
+            row["system"] = as_text(
+                whole.get("system") or whole.get("system_prompt"), "system", where
+            )
+        texts = [cell_text(each, "id", where) for each in cells[len(used) :]]
+        if place := facts.located(texts, where, notes):
             yield row, place
+
+
+def _has_column(table: Table, role: str) -> bool:
+    return any(name.strip().lower() in ROLES[role] for name in table.columns)
+
+
+def _is_rated_bad(row: Row, roles: LmColumns, options: LmOptions, where: str) -> bool:
+    """Refuses the first such row, unless the user has said what to do."""
+    if roles.text or roles.chosen or options.preferred is False or not options.adapts:
+        return False
+    whole, is_stated = (
+        row["whole"],
+        options.target is not None or options.messages_column is not None,
+    )
+    if whole.get("chosen") and whole.get("rejected") and not is_stated:
+        raise InputError(
+            f"{where} has a chosen and a rejected answer, and the first rows do not: give such "
+            "rows a file of their own"
+        )
+    ratings = (str(whole[key]).strip().lower() for key in RATINGS if key in whole)
+    is_bad = any(rating in ("false", "0", "0.0", "-1", "bad") for rating in ratings)
+    if is_bad and not options.preferred:
+        refusal = preference_refusal(where, "The good ones can be, or all if this is no rating")
+        refusal.choices.append({"preferred": False})
+        raise refusal
+    return is_bad
+
+
+def _chat(
+    messages: list[Message], row: Row, options: LmOptions, where: str, **extra: bool
+) -> Record:
+    whole = row["whole"]
+    functions, variables = (
+        whole.get(key) if options.adapts else None for key in ("functions", "chat_template_kwargs")
+    )
+    tools = as_list(whole.get("tools") or functions, "tools", where)
+    return chat_record(messages, tools, where, options.adapts, variables=variables, **extra)
 
 
 def _described(table: Table, columns: list[int]) -> str:
@@ -276,13 +334,27 @@ def _described(table: Table, columns: list[int]) -> str:
 def _conversation(row: Row, where: str) -> list[Message]:
     messages = [message | {"weight": 0} for message in as_messages(row["history"], where)]
     messages += as_messages(row["messages"], where)
+    if row["chosen"]:
+        answer = (
+            [{"role": "assistant", "content": row["chosen"]}]
+            if row["completion"]
+            else row["chosen"]
+        )
+        chosen = as_messages(answer, where)
+        if any(message["role"] == "user" for message in chosen):  # It is the whole conversation.
+            messages = []
+        elif row["prompt"]:
+            messages.append({"role": "user", "content": row["prompt"]})
+        elif messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        messages += chosen
     if row["system"] and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": row["system"]})
     return messages
 
 
 def _teaches(message: Message) -> bool:
-    return is_learnt(message) and bool(message["content"].strip() or message.get("tool_calls"))
+    return is_learnt(message) and bool(message["content"].strip() or message.keys() & CALL_KEYS)
 
 
 def _system(row: Row) -> dict[str, str]:

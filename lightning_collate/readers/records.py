@@ -123,6 +123,8 @@ class Dropped(StrEnum):
     BLANK_SIDE = "blank side"
     BLANK_PROMPT_OR_COMPLETION = "blank prompt or completion"
     NO_ANSWER = "no answer by the assistant"
+    BAD_ANSWER = "answer that is rated bad"
+    NO_ROOM = "prompt that leaves no room for its answer within max_length"
     WITHHELD_LABEL = "withheld label"
     MISSING_LABEL = "missing label"
     BLANK_SPLIT = "blank split"
@@ -245,6 +247,8 @@ class LmOptions(ReadOptions):
     """`source` and `target` are the columns of the prompt and of the completion."""
 
     messages_column: str | None = None
+    preferred: bool | None = None
+    adapts: bool = True  # the option `adapt_data`
     documents: str = "file"  # what one text is in a text file: the file, a paragraph or a line
     part_characters: int = 32_768  # a longer file is read in parts of about this size
 

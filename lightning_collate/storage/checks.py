@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_collate.readers.layout import listing
-from lightning_collate.readers.records import Finding, Notes, Record, Remark
+from lightning_collate.readers.records import Dropped, Finding, Notes, Record, Remark
 from lightning_collate.readers.refusals import offer
 from lightning_collate.readers.tables.names import is_fraction
 from lightning_collate.storage.flat import Store
@@ -17,7 +17,23 @@ FEWEST_ROWS = 20  # below this, a share says little
 MOST_UNSEEN = 0.5  # of an evaluation split's labels that training lacks; past it, a run stops
 MOST_UNSEEN_OF_SEVERAL = 0.9  # A small detection set has classes too rare to be in every split.
 MOST_DROPPED = 0.1
+DROPPED_ONCE_SCANNED = (
+    Dropped.WITHHELD_LABEL,
+    Dropped.MISSING_LABEL,
+    Dropped.EVALUATION_INPUT,
+    Dropped.NO_ROOM,
+)
 MOST_CONTRADICTED = 0.25  # of the training rows, whose input has another label too
+
+
+def lost_rows(notes: Notes, scanned: int) -> list[Finding]:
+    """A warning if many rows are left out, as the scores are then of part of the data."""
+    count = notes.lost.total()
+    total = scanned + count - sum(notes.lost[reason] for reason in DROPPED_ONCE_SCANNED)
+    if not count or count < MOST_DROPPED * total:
+        return []
+    reasons = ", ".join(f"{n} for {why}" for why, n in notes.lost.items())
+    return [Finding(f"{count / total:.0%} of the {total} rows were dropped: {reasons}")]
 
 
 @dataclass
@@ -33,7 +49,7 @@ class Checks:
 
     def findings(self, notes: Notes) -> list[Finding]:
         """What stops a run, or deserves a warning. `notes` is told the rest."""
-        found = [*self._overlaps(notes), *self._dropped(notes)]
+        found = list(self._overlaps(notes))
         if self.classes:
             self._tell_contradictions(notes)
             found += [*self._class_count(notes), *self._evaluation_labels(notes)]
@@ -65,13 +81,6 @@ class Checks:
                 both = np.intersect1d(self.groups[self.rows[one]], self.groups[self.rows[other]])
                 if count := np.count_nonzero(both):  # 0 stands for no group
                     notes.tell(f"the data states {count} group(s) in both {one} and {other}")
-
-    def _dropped(self, notes: Notes) -> Iterator[Finding]:
-        count = notes.lost.total()
-        total = count + len(self.store.array("keys"))
-        if count >= MOST_DROPPED * total:
-            reasons = ", ".join(f"{n} for {why}" for why, n in notes.lost.items())
-            yield Finding(f"{count / total:.0%} of the {total} rows were dropped: {reasons}")
 
     def _class_count(self, notes: Notes) -> Iterator[Finding]:
         if self.store.is_ragged("labels") or len(self.given.get("train", ())) < FEWEST_ROWS:

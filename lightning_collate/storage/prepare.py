@@ -28,7 +28,7 @@ from lightning_collate.readers.records import (
     blamed_on,
 )
 from lightning_collate.readers.refusals import offer, offer_prediction
-from lightning_collate.storage.checks import Checks
+from lightning_collate.storage.checks import Checks, lost_rows
 from lightning_collate.storage.fingerprint import content_bytes
 from lightning_collate.storage.flat import MemoryWriter, Store, StoreWriter
 from lightning_collate.storage.keys import input_key, input_keys, linked
@@ -193,6 +193,7 @@ def _prepare(
         is_training = np.zeros(len(records), bool)
         is_training[rows.get("train", [])] = True
         fields = _encode(writer, encoder, records, is_training, schema, notes)
+    findings += lost_rows(notes, len(scan.keys))
     findings += [*(Finding(fault, True) for fault in notes.faults), *map(Finding, notes.warnings)]
     for split, found in rows.items():
         writer.append(f"rows.{split}", found)

@@ -10,7 +10,7 @@ import torch
 from lightning_collate.core.rows import row_layouts
 from lightning_collate.core.walk import collate
 from lightning_collate.core.wrappers import pad, track_mask
-from lightning_collate.datamodules.lm.encoding import last_answer_start
+from lightning_collate.datamodules.lm.encoding import COUNTS_AS_STOP, last_answer_start
 from lightning_collate.storage.flat import Store, StoredSplit
 
 IGNORED = -100
@@ -19,7 +19,14 @@ Sample = dict[str, np.ndarray]
 
 
 class Pieces(StoredSplit):
-    """A sample is a record, or a piece of a long one: `input_ids` and unshifted `labels`."""
+    """A sample is a record, or a piece of a long one: `input_ids` and unshifted `labels`.
+
+    Where a template rewrites the stop token of an earlier answer, the label is still `stop_id`.
+    """
+
+    def __init__(self, store: Store, split: str, stop_id: int | None = None) -> None:
+        super().__init__(store, split)
+        self.stop_id = stop_id
 
     @cached_property
     def table(self) -> np.ndarray:
@@ -38,7 +45,10 @@ class Pieces(StoredSplit):
         start, stop, _, record = self.table[index]
         row = self.rows[record]
         ids = self.store.ragged("ids")[row][start:stop].astype(np.int64)
-        labels = np.where(self.store.ragged("counted")[row][start:stop], ids, IGNORED)
+        counted = self.store.ragged("counted")[row][start:stop]
+        labels = np.where(counted, ids, IGNORED)
+        if self.stop_id is not None:
+            labels[counted == COUNTS_AS_STOP] = self.stop_id
         labels[0] = IGNORED  # in a shared row, the sample before it would have to predict it
         return {"input_ids": ids, "labels": labels}
 
@@ -81,6 +91,13 @@ def padded(samples: Sequence[Sample], pad_id: int, **rounding: Any) -> dict[str,
     batch = _ids_and_mask([pad(s["input_ids"], value=pad_id, **rounding) for s in samples])
     labels = collate([pad(s["labels"], value=IGNORED, **rounding) for s in samples])
     return batch | {"labels": labels, "use_cache": False}
+
+
+def padded_with_positions(samples: Sequence[Sample], pad_id: int) -> dict[str, Any]:
+    """For a step that was written for shared rows."""
+    batch = padded(samples, pad_id)
+    mask = batch["attention_mask"]
+    return batch | {"position_ids": (mask.cumsum(1) - 1) * mask}
 
 
 def left_padded_prompts(samples: Sequence[Sample], pad_id: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Text, prompts with completions, or chats -> the batch of a transformers causal model."""
 
-import copy
+import logging
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from attrs import field
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_only
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
@@ -22,16 +23,22 @@ from lightning_collate.datamodules.lm.chat import ChatWriter
 from lightning_collate.datamodules.lm.collators import IGNORED, Pieces, Prompts
 from lightning_collate.datamodules.lm.encoding import (
     RecordEncoder,
+    has_calls,
     kind_of,
+    longest_answers,
     refuse_unread_chats,
     texts_in,
     usual_separator,
 )
+from lightning_collate.datamodules.lm.template import template_of
 from lightning_collate.datamodules.lm.tokenizer import (
+    build_own_tokenizer,
     build_tokenizer,
     fit_tokenizer,
+    own_config,
     template_text,
     tokenizer_key,
+    with_markers,
 )
 from lightning_collate.datamodules.options import defaults_of
 from lightning_collate.datamodules.sample_values import read_each
@@ -46,14 +53,19 @@ from lightning_collate.readers.records import LmOptions, Notes, Record, Source
 from lightning_collate.storage.cache import json_digest
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import PreparedData, Schema
+from lightning_collate.training.link import within_forward
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
 
 USUAL_MAX_LENGTH = 2048
 USUAL_VOCAB_SIZE = 8000
 MOST_RECORDS_TO_FIT = 20_000
 CHARACTERS_A_TOKEN = 16  # of a part of a long file: so a part fills about four rows
+OWN_CONFIG, ANSWER_LENGTH = "tokenizer_config", "answer_length"  # No batch depends on these.
+LONGEST_WORD = re.compile(r"\S{2000}")  # Training BPE takes time by the square of a word's length.
 KINDS_NEEDED = {  # an option has an effect only on these kinds of data
     "separator": {"pair"},
     "chat_template": {"chat"},
@@ -80,7 +92,9 @@ class LanguageModelDataModule(TaskDataModule):
             is trained on the data. `text_tokenizer` gives the one in use.
         row_length: Samples share rows of this length, and documents are split to fit one. `None`
             gives each sample a padded row of its own.
-        max_length: Any longer sample is split. By default 2,048 or `row_length`, whichever is
+            So does a model that is not proved to keep the samples of a row apart.
+        max_length: A longer pair or chat is cut at its end, or left out if no answer fits; both
+            are counted. By default 2,048 or `row_length`, whichever is
             more, but no more than the tokenizer says that its model takes.
         max_vocab_size: Of a tokenizer that we train.
         chat_template: In place of the tokenizer's: `plain`, a Jinja template, or its file.
@@ -92,6 +106,10 @@ class LanguageModelDataModule(TaskDataModule):
         prompt_column: The same for the prompt. Several are joined with a blank line.
         completion_column: The same for the completion.
         messages_column: The same for the list of messages.
+        preferred: Of preference data, learn the chosen or well-rated answers alone. `False` learns
+            the rated ones whatever their rating. By default such data is refused.
+        adapt_data: `False` hands each chat to the template as the file has it, adds no stop token
+            for it, and splits a long sample wherever it must, even from its prompt.
         delimiter: Of a table, where it is not recognised.
         header: Whether a table has one, where that is not recognised.
         streaming: Train on JSON Lines or Parquet shards where they lie, with no local copy.
@@ -99,7 +117,7 @@ class LanguageModelDataModule(TaskDataModule):
 
     Raises:
         InputError: Without the transformers extra; for data that cannot be read; and before the
-            first step, for a model that lets the samples of a row see each other.
+            first step, for a step that calls its model so that the samples of a row see each other.
 
     Examples:
         >>> rows = [{"prompt": "ab", "completion": "c"}, {"prompt": "d", "completion": "e"}]
@@ -114,6 +132,7 @@ class LanguageModelDataModule(TaskDataModule):
     """
 
     default_batch_size = 4
+    _completed_keys = (OWN_CONFIG, ANSWER_LENGTH)
 
     tokenizer: Any = None
     row_length: int | None = 512
@@ -127,12 +146,15 @@ class LanguageModelDataModule(TaskDataModule):
     prompt_column: str | int | Sequence[str | int] | None = None
     completion_column: str | int | None = None
     messages_column: str | None = None
+    preferred: bool | None = None
+    adapt_data: bool | None = None
     delimiter: str | None = None
     header: bool | None = None
     streaming: bool = False
     head_rows: int = HEAD_ROWS
 
     _text_tokenizer: Any = field(default=None, init=False)
+    _pads_instead: bool = field(default=False, init=False)
     _checked_model: int | None = field(default=None, init=False)
     _watched_stages: set[Any] = field(factory=set, init=False)
     _watch: model_checks.CallWatch | None = field(default=None, init=False)
@@ -160,7 +182,8 @@ class LanguageModelDataModule(TaskDataModule):
     def text_tokenizer(self) -> Any:
         """The transformers tokenizer that encodes the data, with its chat template."""
         if self._text_tokenizer is None:  # a copy, which the user may change
-            self._text_tokenizer = copy.deepcopy(build_tokenizer(self.data_schema["tokenizer"]))
+            schema = self.data_schema
+            self._text_tokenizer = build_own_tokenizer(schema["tokenizer"], schema.get(OWN_CONFIG))
         return self._text_tokenizer
 
     @property
@@ -170,39 +193,82 @@ class LanguageModelDataModule(TaskDataModule):
         facts = {name: self.data_schema[name] for name in names}
         return facts | {"max_length": self._max_length(self.data_schema)}
 
-    def check_model(self, model: nn.Module) -> None:
-        """Refuse a model that has another tokenizer, too short a context, or leaks within a row.
+    @property
+    def answer_length(self) -> int | None:
+        """Tokens that leave room for the longest training answer; `None` for plain text."""
+        return self.data_schema.get(ANSWER_LENGTH)
 
-        Under a Trainer this runs by itself. In a loop of your own, call it before the first step.
+    def check_model(self, model: nn.Module) -> None:
+        """Refuse a model that has another tokenizer, too short a context, or may leak within a row.
+
+        A Trainer needs no call, and gives such a model padded rows. In a loop of your own, call it
+        before the first step.
 
         Args:
             model: A transformers model, a module that holds one, or any module whose
                 `forward(input_ids, position_ids)` gives `(rows, row_length, *)`.
         """
-        self._checked_model = id(model)
-        networks, is_trained = (
-            model_checks.causal_models(model),
-            self.data_schema["tokenizer"]["is_trained"],
-        )
+        self._require_fitting(model)
+        if self.row_length_of("train"):
+            self._refuse(model_checks.doubt_about_rows(model, self.data_schema["vocab_size"]))
+
+    def _require_fitting(self, model: nn.Module) -> None:
+        self._checked_model, is_trained = id(model), self.data_schema["tokenizer"]["is_trained"]
         longest = max(int(self.sizes_of(split).max()) for split in self.datasets)
         if self._shards and self._prepared:  # the sizes of a stream are those of its first samples
             head = Pieces(self._prepared.store, "train")
             longest = max(longest, int(self.sample_sizes(head, "train").max()))
-        for network in networks:
-            model_checks.require_own_tokenizer(network, self.text_tokenizer, is_trained)
+        for network in model_checks.causal_models(model):
+            model_checks.require_own_tokenizer(
+                network, self.text_tokenizer, is_trained, self._on_fault
+            )
             model_checks.require_room(network, longest)
             if self._shards and not self._shards.is_head_whole:
                 model_checks.require_room(network, self._longest_possible, "of a stream may have")
-        for network in (networks or [model]) if self.row_length else ():
-            model_checks.require_no_leak(network, self.data_schema["vocab_size"])
+
+    def _refuse(self, doubt: model_checks.Doubt | None) -> None:
+        if doubt:
+            fault = f"{doubt.reason}: set {Setting('row_length', None)} to pad instead"
+            if doubt.is_leak:
+                raise InputError(fault)
+            self._on_fault(fault)
+
+    def _loader(self, name: str) -> Any:
+        """Under a Trainer, the model decides whether samples share rows."""
+        trainer = self.trainer
+        is_running = trainer is not None and trainer.state.status == "running"
+        if (
+            trainer
+            and is_running
+            and name != "predict"
+            and self._checked_model != id(model := trainer.lightning_module)
+        ):
+            self._watched_stages.clear()
+            self._require_fitting(model)
+            probe = partial(model_checks.doubt_about_rows, model, self.data_schema["vocab_size"])
+            doubt = within_forward(trainer, probe) if self.row_length_of("train") else None
+            is_insisted = self.data_checks == "warn" and not (doubt and doubt.is_leak)
+            if is_insisted or (self._stored_plan or {}).get("row_length"):
+                self._refuse(doubt)
+            elif doubt:
+                self._pads_instead = True
+                rank_zero_only(log.info)("Data: each sample has a padded row, as %s", doubt.reason)
+        return super()._loader(name)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._pads_instead = state_dict.get("pads_instead", False)
+        super().load_state_dict(state_dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"pads_instead": True} if self._pads_instead else {})
 
     def on_batch_loaded(self, batch: Any) -> None:
         if self._watch:
             self._watch.stop()
-        if "labels" not in batch:
+        if "labels" not in batch or "attention_mask" in batch:
             return
         if self.trainer is None or self.trainer.state.status != "running":
-            if self.row_length and self._checked_model is None:
+            if self._checked_model is None:
                 self._checked_model = 0
                 warnings.warn(
                     "some models let the samples of a shared row see each other: call "
@@ -211,17 +277,17 @@ class LanguageModelDataModule(TaskDataModule):
                 )
             return
         model, stage = self.trainer.lightning_module, self.trainer.state.stage
-        if self._checked_model != id(model):
+        if self._checked_model != id(model):  # This loader was made before the run.
             self._watched_stages.clear()
-            with self.trainer.precision_plugin.forward_context():
-                self.check_model(model)
-        if self.row_length and stage not in self._watched_stages:
+            within_forward(self.trainer, partial(self.check_model, model))
+        if stage not in self._watched_stages:
             self._watched_stages.add(stage)
             self._watch = model_checks.CallWatch(model, batch)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         move = partial(move_data_to_device, device=device)  # Attention reads lengths on the host.
-        return apply_to_collection(batch, Tensor, moved_with_source, move=move)
+        moved = apply_to_collection(batch, Tensor, moved_with_source, move=move)
+        return self._watch.watched(moved) if self._watch else moved
 
     def teardown(self, stage: str) -> None:
         if self._watch:
@@ -235,6 +301,8 @@ class LanguageModelDataModule(TaskDataModule):
         return LmOptions(
             **vars(super()._read_options) | columns,
             messages_column=self.messages_column,
+            preferred=self.preferred,
+            adapts=self.adapt_data is not False,
             documents=self.documents,
             part_characters=CHARACTERS_A_TOKEN * (self.row_length or self.max_length or 512),
         )
@@ -270,13 +338,22 @@ class LanguageModelDataModule(TaskDataModule):
                 )
         if self.text_column is None:
             refuse_unread_chats(some)
-        described = fit_tokenizer(
-            self.tokenizer, texts_in(some), self.max_vocab_size, self.chat_template
-        )
-        tokenizer = build_tokenizer(described)
-        stops = [tokenizer.eos_token]
+        adapts, texts = self.adapt_data is not False, texts_in(some)
+        if adapts:
+            texts = (LONGEST_WORD.sub(_in_short_words, text) for text in texts)
+        described = fit_tokenizer(self.tokenizer, texts, self.max_vocab_size, self.chat_template)
+        tokenizer, stops = build_tokenizer(described), []
         if "chat" in kinds and tokenizer.chat_template:
-            stops.append(ChatWriter(tokenizer).end_of_turn() or tokenizer.eos_token)
+            template = template_of(tokenizer, adapts)
+            if adapts and described["is_trained"] and template.stop is None:
+                tokenizer = build_tokenizer(
+                    described := with_markers(described, template.markers())
+                )
+            # A stream's calls may come after its head.
+            may_call = adapts and bool(self.streaming or has_calls(records))
+            stops = ChatWriter(template_of(tokenizer, adapts)).stop_tokens(may_call)
+        answers = tokenizer.backend_tokenizer.encode_batch(longest_answers(some))
+        longest = max(map(len, answers), default=0)
         return {
             "tokenizer": described,
             "kinds": kinds,
@@ -284,7 +361,11 @@ class LanguageModelDataModule(TaskDataModule):
             "separator": usual_separator(some) if self.separator is None else self.separator,
             "vocab_size": max(tokenizer.get_vocab().values()) + 1,
             "pad_id": tokenizer.convert_tokens_to_ids(tokenizer.pad_token or tokenizer.eos_token),
-            "stop_ids": tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops))),
+            "stop_ids": tokenizer.convert_tokens_to_ids(
+                list(dict.fromkeys([tokenizer.eos_token, *stops]))
+            ),
+            OWN_CONFIG: own_config(self.tokenizer),
+            ANSWER_LENGTH: longest + max(16, longest // 4) if longest else None,
         }
 
     def _fix_schema(self, schema: Schema) -> None:
@@ -311,7 +392,8 @@ class LanguageModelDataModule(TaskDataModule):
             if schema["tokenizer"]["chat_template"] and not schema["tokenizer"]["is_trained"]:
                 notes.tell("the tokenizer has a chat template, which as_chat=true would use")
         longest = self._max_length(schema)
-        encoder = RecordEncoder(schema, min(self.row_length or longest, longest), longest)
+        document_length = min(self.row_length or longest, longest)
+        encoder = RecordEncoder(schema, document_length, longest, self.adapt_data is not False)
         return encoder.columns(records, notes)
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
@@ -322,24 +404,33 @@ class LanguageModelDataModule(TaskDataModule):
 
     def make_dataset(self, data: PreparedData, split: str) -> Any:
         if split != "predict":
-            return Pieces(data.store, split)
+            pieces = Pieces(data.store, split, _answer_stop(data.schema))
+            if not (len(pieces) or self.streaming):
+                raise InputError(
+                    f"no {split} prompt leaves room for its answer: raise {Setting('max_length')}"
+                )
+            return pieces
         prompts = Prompts(data.store, split, longest := self._max_length(data.schema))
         if cut := np.count_nonzero(prompts.starts):
-            message = f"{cut} prompt(s) fill max_length={longest}, and keep only their end"
-            warnings.warn(message, stacklevel=2)
+            log.warning(
+                "Data: %d prompt(s) fill max_length=%d, and keep only their end", cut, longest
+            )
         return prompts
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         pad_id = self.data_schema["pad_id"]
         if split == "predict":
             return partial(collators.left_padded_prompts, pad_id=pad_id)
+        if self._pads_instead:
+            return partial(collators.padded_with_positions, pad_id=pad_id)
         if self.row_length:
             return partial(collators.in_shared_rows, row_length=self.row_length, pad_id=pad_id)
         rounding: Any = {"multiple": self.pad_multiple, "widths": self.pad_widths}
         return partial(collators.padded, pad_id=pad_id, **rounding)
 
     def row_length_of(self, split: str) -> int | None:
-        return None if split == "predict" else self.row_length  # an answer grows at its row's end
+        # An answer grows at its row's end.
+        return None if split == "predict" or self._pads_instead else self.row_length
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         if isinstance(dataset, Pieces):
@@ -352,7 +443,8 @@ class LanguageModelDataModule(TaskDataModule):
         return read_each(dataset, lambda sample: int((sample["labels"][1:] != IGNORED).sum()))
 
     def data_identity(self) -> dict[str, Any]:
-        tokens = UNSHOWN + json_digest(self.data_schema)
+        used = {key: v for key, v in self.data_schema.items() if key not in self._completed_keys}
+        tokens = UNSHOWN + json_digest(used)
         return super().data_identity() | {"the tokenizer, template or separator": tokens}
 
     def texts_of(self, column: str, split: str, indices: Sequence[int]) -> list[str] | None:
@@ -364,12 +456,13 @@ class LanguageModelDataModule(TaskDataModule):
         """Generated ids -> text, without the token that ends it."""
         stops = self.data_schema["stop_ids"]
         rows = [np.asarray(prediction).tolist() for prediction in predictions]
-        unfinished = sum(not row or row[-1] not in stops for row in rows)
-        if unfinished and self.data_schema["kinds"][0] != "text":
-            limit = Setting("max_new_tokens", of="model")
-            message = f"{unfinished} answer(s) were cut at {limit}, or max_length"
-            warnings.warn(message, stacklevel=2)
         return [self._decoded([token for token in row if token not in stops]) for row in rows]
+
+    def prediction_facts(self, prediction: Any) -> dict[str, Any]:
+        """An answer that ends with no stop token was `cut`."""
+        ends = {*self.data_schema["stop_ids"], *self.text_tokenizer.all_special_ids}
+        is_ended = len(prediction) and int(prediction[-1]) in ends
+        return {} if is_ended or self.data_schema["kinds"][0] == "text" else {"cut": True}
 
     def describe_sample(self, split: str, index: int) -> tuple[str, Any]:
         sample = self._split(split).dataset[index]
@@ -415,3 +508,19 @@ class LanguageModelDataModule(TaskDataModule):
     def _decoded(self, ids: list[int]) -> str:
         text = self.text_tokenizer.decode(ids, skip_special_tokens=True)
         return text if self.data_schema["kinds"][0] == "text" else text.strip()
+
+
+def _in_short_words(word: re.Match[str]) -> str:
+    return " ".join(word[0][start : start + 50] for start in range(0, len(word[0]), 50)) + " "
+
+
+def _answer_stop(schema: Schema) -> int | None:
+    if "chat" not in schema["kinds"]:
+        return None
+    tokenizer = build_tokenizer(schema["tokenizer"])
+    stop = template_of(tokenizer, True).stop
+    return (
+        tokenizer.convert_tokens_to_ids(stop.token)
+        if stop and stop.token != stop.in_history
+        else None
+    )

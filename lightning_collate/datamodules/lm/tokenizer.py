@@ -1,6 +1,9 @@
 """A language model's tokenizer, as plain values that a checkpoint can hold."""
 
+import copy
 import json
+import re
+import tempfile
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -14,6 +17,7 @@ from lightning_collate.files import file_digest
 
 BOS, EOS = "<s>", "</s>"
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+CONFIG = "tokenizer_config.json"
 LONGEST_STATED_CONTEXT = 10**9  # transformers writes 10**30 for "not stated"
 PLAIN_TEMPLATE = (
     r"{{ bos_token or '' }}"
@@ -41,6 +45,41 @@ def fit_tokenizer(
         "context": int(context) if context < LONGEST_STATED_CONTEXT else None,
         "is_trained": given is None,
     }
+
+
+def with_markers(described: dict[str, Any], markers: list[str]) -> dict[str, Any]:
+    """A tokenizer that we trained, with a template's own tokens as special ones."""
+    backend = Tokenizer.from_str(described["json"])
+    backend.add_special_tokens(markers)
+    return described | {"json": backend.to_str()}
+
+
+def own_config(given: Any) -> dict[str, Any] | None:
+    """The `tokenizer_config.json` of a pretrained tokenizer, which names its class."""
+    if given is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        _load(given).save_pretrained(folder)
+        return _harmless(json.loads(Path(folder, CONFIG).read_bytes()))
+
+
+def build_own_tokenizer(described: dict[str, Any], config: dict[str, Any] | None) -> Any:
+    """A new object that encodes as `build_tokenizer`'s does, of the class that `config` names."""
+    plain = copy.deepcopy(build_tokenizer(described))
+    if not config:
+        return plain
+    with tempfile.TemporaryDirectory() as folder:
+        plain.save_pretrained(folder)
+        Path(folder, CONFIG).write_text(json.dumps(_harmless(config)))
+        own = import_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    own.chat_template = plain.chat_template
+    return own
+
+
+def _harmless(config: dict[str, Any]) -> dict[str, Any]:
+    """Without what would make transformers read other files, or run code."""
+    unsafe = ("auto_map", "chat_template", "name_or_path", "vocab", "merges")
+    return {k: v for k, v in config.items() if k not in unsafe and not re.search("_files?$", k)}
 
 
 def build_tokenizer(described: dict[str, Any]) -> Any:

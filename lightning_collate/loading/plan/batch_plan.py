@@ -17,7 +17,7 @@ from lightning_collate.core.measure import Allocation
 from lightning_collate.core.rows import RowLength, for_each_side
 from lightning_collate.errors import FillerBatchWarning, InputError, Setting, require_count
 from lightning_collate.loading.callers import is_read_by_lightning, is_sharded_by_accelerate
-from lightning_collate.loading.identity import digest
+from lightning_collate.loading.identity import LOSS_COUNTS, digest
 from lightning_collate.loading.mixture import Mixture, Quotas
 from lightning_collate.loading.plan.balancing import (
     even_evaluation,
@@ -497,7 +497,7 @@ class BatchPlan(DistributedSampler[Any]):
             "cost": "summed" if isinstance(self.cost, SummedCost) else None,
             "row_length": self.cost.limit[1] if isinstance(self.cost, RowCost) else None,
             "global_batch_size": self.global_batch_size,
-            "the loss counts": digest(self.loss_counts),
+            LOSS_COUNTS: digest(self.loss_counts),
             **(self.quotas.mixture.identity() if self.quotas else {}),
         }
         return {name: value for name, value in if_set.items() if value} | {

@@ -328,7 +328,7 @@ class LmColumns(NamedTuple):
     system: list[int] = []
     history: list[int] = []  # messages that are context only
     messages: list[int] = []
-    tools: list[int] = []
+    chosen: list[int] = []  # of preference data: an answer, or a conversation that ends in one
 
 
 def lm_columns(table: Table, options: LmOptions, *, predicting: bool = False) -> LmColumns:
@@ -337,8 +337,16 @@ def lm_columns(table: Table, options: LmOptions, *, predicting: bool = False) ->
     if options.text_column is not None:
         return LmColumns(text=table.stated_columns(options.text_column, "text_column"))
     is_pair = options.source is not None or options.target is not None
+    is_stated = options.target is not None or options.messages_column is not None
+    if (
+        _spread(table, "chosen")
+        and _spread(table, "rejected")
+        and options.adapts
+        and not (predicting or is_stated)
+    ):
+        return _preferred_roles(table, options)._replace(system=system)
     if not is_pair and (chat := _chat_roles(table, options, predicting)):
-        return chat._replace(system=system, tools=_spread(table, "tools"))
+        return chat._replace(system=system)
     prompt = table.stated_columns(options.source, "prompt_column") or _prompt(table)
     if predicting and prompt:
         return LmColumns(prompt=prompt, system=[c for c in system if c not in prompt])
@@ -354,6 +362,23 @@ def lm_columns(table: Table, options: LmOptions, *, predicting: bool = False) ->
     if len(text) == 1 and (predicting or not (is_pair or named)):
         return LmColumns(text=text)
     raise _unknown_roles(table, named, predicting)
+
+
+def preference_refusal(where: str, good: str) -> Ambiguous:
+    problem = f"{where} holds preference data, whose bad answers are not to be learnt. {good}"
+    return Ambiguous(problem, [{"preferred": True}])
+
+
+def _preferred_roles(table: Table, options: LmOptions) -> LmColumns:
+    """What comes before the chosen answer, which each row gives by its name."""
+    if not options.preferred:
+        raise preference_refusal(table.name, "The chosen ones can be")
+    lists = (_spread(table, name) for name in ("prompt", *names.ROLES["messages"]))
+    history = next((found for found in lists if found and found[0] in table.lists), [])
+    prompt = (
+        [] if history else table.stated_columns(options.source, "prompt_column") or _prompt(table)
+    )
+    return LmColumns(prompt=prompt, history=history, chosen=_spread(table, "chosen"))
 
 
 def _chat_roles(table: Table, options: LmOptions, predicting: bool) -> LmColumns | None:

@@ -152,7 +152,7 @@ def _open_parquet_files(name: str, partitions: Mapping[Path, Fields]) -> Table:
                 columns = sorted({field_of[key] for key in keys} - shared.keys())
                 batches = file.iter_batches(HEAD_ROWS, columns=columns)
                 for number, row in enumerate((r for each in batches for r in rows_of(each)), 1):
-                    yield flatten(row) | shared, Location(str(path), part=f":row {number}")
+                    yield flatten(row | shared), Location(str(path), part=f":row {number}")
 
     return record_table("parquet", name, [flatten(row) for row in head], records, classes)
 

@@ -13,11 +13,18 @@ from lightning_collate.readers.refusals import UnknownColumns
 from lightning_collate.readers.tables.names import as_list, same_name
 
 HEAD_ROWS = 1000
+TEXT_FORMATS = ("csv", "tsv", "excel")  # Their cells are all text.
 SURROGATE = re.compile("[\ud800-\udfff]")
 Rows = Iterator[tuple[list[Any], str]]  # the cells of each row, and its place
 Fields = dict[str, Any]
 # Given the keys that are wanted, yields each flattened record with its place.
 Records = Callable[[Sequence[str], Notes], Iterator[tuple[Fields, str]]]
+
+
+class Flat(dict[str, Any]):
+    """A flattened record. `nested` is the record itself."""
+
+    nested: Mapping[str, Any]
 
 
 class Spread(list[Any]):
@@ -43,9 +50,8 @@ class Table:
 
         The other columns are reported as unused.
         """
-        if unused := [self.describe(c) for c in range(len(self.columns)) if c not in wanted]:
-            notes.tell(f"{self.name}: not using {listing(unused, 40)}: no option selects them")
-        if self.format in ("csv", "tsv", "excel"):
+        self._tell_unused(wanted, notes)
+        if self.format in TEXT_FORMATS:
             return self.cells(wanted, notes)
         names = [None if column in as_stored else self.columns[column] for column in wanted]
         return (
@@ -58,6 +64,25 @@ class Table:
             )
             for row, where in self.cells(wanted, notes)
         )
+
+    def select_whole(self, wanted: Sequence[int], names: Sequence[str], notes: Notes) -> Rows:
+        """These columns as stored, and then a dict of what the row has under these `names`.
+
+        Those are nested as they are in the file, and need not be among its first rows.
+        """
+        named = [c for c, name in enumerate(self.columns) if _outer(name) in names]
+        self._tell_unused([*wanted, *named], notes)
+        if self.format not in TEXT_FORMATS:
+            return self.cells(wanted, notes, names)  # type: ignore[call-arg]
+        keys, rows = [_outer(self.columns[c]) for c in named], self.cells([*wanted, *named], notes)
+        return (
+            ([*row[: len(wanted)], dict(zip(keys, row[len(wanted) :], strict=True))], where)
+            for row, where in rows
+        )
+
+    def _tell_unused(self, wanted: Sequence[int], notes: Notes) -> None:
+        if unused := [self.describe(c) for c in range(len(self.columns)) if c not in wanted]:
+            notes.tell(f"{self.name}: not using {listing(unused, 40)}: no option selects them")
 
     def describe(self, column: int) -> str:
         return repr(self.columns[column]) if self.columns[column] else f"column {column}"
@@ -117,14 +142,16 @@ def record_table(
         value = record.get(key)
         return _class_names(value, declared[key], where) if key in declared else value
 
-    def cells(wanted: Sequence[int], notes: Notes) -> Rows:
+    def cells(wanted: Sequence[int], notes: Notes, whole: Sequence[str] = ()) -> Rows:
         keys = [columns[i] for i in wanted]
-        for record, where in records(keys, notes):
+        parts = [column for column in columns if _outer(column) in whole]
+        for record, where in records(keys + parts, notes):
             if not known.issuperset(record):
                 for key in record.keys() - known:
-                    if record[key] not in (None, []):
+                    if record[key] not in (None, []) and _outer(key) not in whole:
                         notes.tell(f"{name}: not using {key!r}: the first rows do not have it")
-            yield [stored(record, key, where) for key in keys], where
+            row = [stored(record, key, where) for key in keys]
+            yield [*row, _unflattened(record, whole)] if whole else row, where
 
     rows = [[stored(record, key, name) for key in columns] for record in head]
     table = Table(format, name, columns, [list(map(_shown, r)) for r in rows], cells, declared)
@@ -142,7 +169,8 @@ def flatten(record: Mapping[str, Any]) -> Fields:
     >>> flatten({"a": {"b": 1}, "marks": [{"by": "x", "tags": ["p"]}, {"by": "y"}]})
     {'a.b': 1, 'marks.by': ['x', 'y'], 'marks.tags': ['p']}
     """
-    flat: Fields = {}
+    flat = Flat()
+    flat.nested = record
     for key, value in record.items():
         if isinstance(value, dict):
             flat.update({f"{key}.{inner}": cell for inner, cell in flatten(value).items()})
@@ -156,6 +184,14 @@ def flatten(record: Mapping[str, Any]) -> Fields:
         else:
             flat[key] = value
     return flat
+
+
+def _outer(key: str) -> str:
+    return key.partition(".")[0].strip().lower()
+
+
+def _unflattened(record: Any, names: Collection[str]) -> Fields:
+    return {_outer(key): value for key, value in record.nested.items() if _outer(key) in names}
 
 
 def cell_text(value: Any, column: str, where: str) -> str:

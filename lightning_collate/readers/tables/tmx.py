@@ -10,7 +10,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from lightning_collate.readers.files.lines import DAMAGE, UNPACKERS
 from lightning_collate.readers.records import Location
 from lightning_collate.readers.refusals import explained
-from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, record_table
+from lightning_collate.readers.tables.table import HEAD_ROWS, Fields, Table, flatten, record_table
 
 LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 MARKUP = ("bpt", "ept", "it", "ph", "ut")  # They hold the formatting codes of the original file.
@@ -34,7 +34,7 @@ def _units(path: Path) -> Iterator[tuple[Fields, str]]:
                 source = element.get("srclang", "").lower()
             elif element.tag == "tu":
                 count += 1
-                yield _texts(element, source), Location(str(path), part=f":unit {count}")
+                yield flatten(_texts(element, source)), Location(str(path), part=f":unit {count}")
                 element.clear()
 
 

@@ -1,0 +1,3 @@
+_target_: pairs.PairClassifier
+encoder: ${datamodule.encoder}
+lr: 5.0e-5

@@ -1,0 +1,3 @@
+_target_: tagging.Tagger
+encoder: ${datamodule.encoder}
+lr: 5.0e-5
