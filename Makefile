@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: train test lint docs bench bench-quality bench-lm bench-rows bench-scale bench-streams \
-	bench-global bench-image-setup gpu-check
+	bench-global bench-overhead bench-image-setup test-floors gpu-check
 
 train: .venv/installed
 	$(BIN)/python train.py datamodule=seq2seq
@@ -30,6 +30,9 @@ bench-lm: .venv/installed-dev
 
 bench-global: .venv/installed-dev
 	$(BIN)/python -m benchmarks.global_batches
+
+bench-overhead: .venv/installed-dev
+	$(BIN)/python -m benchmarks.overhead
 
 bench-rows: .venv/installed-dev
 	$(BIN)/python -m benchmarks.rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,16 @@ def rows() -> list[Row]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a DataLoader worker
     try:
-        groups = (padding, packing, wrapping, token_lists, float_mixup, uint8_mixup)
+        groups = (
+            padding,
+            packing,
+            wrapping,
+            token_lists,
+            nested_lists,
+            graphs,
+            float_mixup,
+            uint8_mixup,
+        )
         return [row for group in groups for row in group()]
     finally:
         torch.set_num_threads(threads)
@@ -137,6 +147,76 @@ def token_lists() -> Iterator[Row]:
         assert_close(ours(), dict(theirs()), rtol=0, atol=0, check_dtype=False)  # our mask is bool
         work, peer_name = f"token lists to ids, mask and labels, {name}", "`DataCollatorForSeq2Seq`"
         yield compare(work, peer_name, ours, theirs, reach=8, copy=_copy(*ours().values()))
+
+
+def nested_lists() -> Iterator[Row]:
+    """Multiple choice: each sample has four token lists."""
+    from tokenizers import Tokenizer, models
+    from transformers import DataCollatorForMultipleChoice, PreTrainedTokenizerFast
+
+    def expert(samples: list[Any]) -> dict[str, Tensor]:
+        rows = [row for sample in samples for row in sample["input_ids"]]
+        lengths = np.fromiter(map(len, rows), np.int64)
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(mask.shape, np.int64)
+        ids[mask] = np.fromiter(chain.from_iterable(rows), np.int64)
+        return {
+            "input_ids": torch.from_numpy(ids).view(len(samples), 4, -1),
+            "attention_mask": torch.from_numpy(mask).view(len(samples), 4, -1),
+            "labels": torch.tensor([sample["labels"] for sample in samples]),
+        }
+
+    backend = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1}, unk_token="<unk>"))
+    theirs = DataCollatorForMultipleChoice(
+        PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")
+    )
+    rows = [row.tolist() for row in _sequences(128, 16, 128, ())[1]]
+    samples = [{"input_ids": rows[n : n + 4], "labels": n % 4} for n in range(0, len(rows), 4)]
+    collator = lc.Collator({"input_ids": {"axes": (0, 1), "mask": "attention_mask"}})
+    ours = partial(collator, samples)
+    peers = {  # transformers' takes the label out of each sample, so it gets copies.
+        "`DataCollatorForMultipleChoice`": lambda: dict(theirs([dict(each) for each in samples])),
+        "flattened by hand, in NumPy": partial(expert, samples),
+    }
+    for peer in peers.values():
+        assert_close(ours(), peer(), rtol=0, atol=0, check_dtype=False)
+    work = "nested lists, 32 x 4 x 16..128"
+    yield from against_each(work, ours, peers, reach=1, copy=_copy(*ours().values()))
+
+
+def graphs() -> Iterator[Row]:
+    """Of the size of molecules."""
+    from torch_geometric.data import Batch, Data
+
+    def expert(samples: list[Any]) -> dict[str, Tensor]:
+        nodes = torch.tensor([sample["x"].shape[0] for sample in samples])
+        edges = torch.tensor([sample["edge_index"].shape[1] for sample in samples])
+        starts = (nodes.cumsum(0) - nodes).repeat_interleave(edges)
+        return {
+            "x": torch.cat([sample["x"] for sample in samples]),
+            "edge_index": torch.cat([sample["edge_index"] for sample in samples], 1).add_(starts),
+            "edge_attr": torch.cat([sample["edge_attr"] for sample in samples]),
+            "batch": torch.repeat_interleave(nodes),
+        }
+
+    generator, samples = torch.Generator().manual_seed(0), []
+    for x in _sequences(128, 8, 50, (9,))[1]:
+        edges = torch.randint(len(x), (2, 2 * len(x)), generator=generator)
+        samples.append({"x": x, "edge_index": edges, "edge_attr": torch.ones(2 * len(x), 3)})
+    fields = {
+        "x": {"recipe": "chain", "batch": "batch"},
+        "edge_index": {"recipe": "chain", "axis": 1, "offset_by": "x"},
+        "edge_attr": "chain",
+    }
+    ours = partial(lc.Collator(fields), samples)
+    peers = {
+        "PyG's `Batch`": partial(Batch.from_data_list, [Data(**each) for each in samples]),
+        "`cat` and offsets by hand": partial(expert, samples),
+    }
+    for batch in (peer() for peer in peers.values()):
+        assert_close(ours(), {key: batch[key] for key in ours()}, rtol=0, atol=0)
+    work = "graphs, 128 x 8..50 nodes"
+    yield from against_each(work, ours, peers, reach=1, copy=_copy(*ours().values()))
 
 
 def float_mixup() -> Iterator[Row]:

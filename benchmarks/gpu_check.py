@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import global_batches, lm_speed, training_speed
+from benchmarks import global_batches, lm_speed, overhead, training_speed
 from benchmarks.timing import markdown_table
 from lightning_collate.app.main import main as command_line
 
@@ -62,6 +62,8 @@ def checks(device: str) -> dict[str, Check]:
         found["resuming mixup"] = partial(resumes, device, "mixup")
         found["cutting global batches"] = global_batches.table
         found["fine-tuning speed"] = partial(lm_speed.table, device)
+        found["the cost of an empty step"] = partial(overhead.table, device)
+    found["seeding an RNN"] = partial(overhead.reseeding_table, device, 200 if on_gpu else 1)
     return found | {"training speed": partial(speed, device)}
 
 

@@ -12,8 +12,8 @@ defaults:
   - override hydra/job_logging: none
 
 mode: train  # train, test, predict, inspect or export
-output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S_%f}}  # under SLURM, the job's id
-seed: 0
+output_dir: runs/${oc.env:LIGHTNING_COLLATE_RUN,${now:%Y-%m-%d_%H-%M-%S_%f}}  # where a run writes; under SLURM, named by the job's id
+seed: 0  # of the weights, the order and all augmentation
 resume: false  # continue the run or the sweep in output_dir; start it if there is none
 ckpt_path: null  # to continue, test, predict or export from; `last` continues output_dir's run, if any
 allow_changes: []  # what may differ from the run that is continued or tested: code, data, or keys
@@ -24,10 +24,10 @@ score_before: false  # also score the model before it trains, as before/val/... 
 required_data: null  # what an experiment needs at datamodule.path, in place of the generated sample
 trust_checkpoint: false  # let a checkpoint's config import and call anything
 
-checkpoint:
+checkpoint:  # for last.ckpt and best.ckpt
   folder: null  # by default output_dir/checkpoints; may be a URL, such as s3://bucket/run
   every_minutes: 10  # last.ckpt is also written after each epoch, and on SIGTERM
-  every_n_steps: null
+  every_n_steps: null  # also write last.ckpt after so many optimiser steps
   monitor: null  # what best.ckpt is best at; by default the model's `monitor`, or val/loss
   mode: null  # min or max; by default the model's `monitor_mode`, or what its metric or an exact name says
   check_finite: true  # a loss that is NaN or inf ends the run

@@ -4,6 +4,7 @@ Every layer uses this module, so it imports its libraries only when they are nee
 """
 
 import errno
+import glob
 import hashlib
 import itertools
 import logging
@@ -65,12 +66,20 @@ def make_folder(folder: AnyPath) -> None:
                 raise FileNotFoundError(f"there is no bucket {bucket}") from None
 
 
+def entries(folder: AnyPath) -> list[Any]:
+    """What a folder holds, if it exists. A URL's `glob` would take its own name for a pattern."""
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
 def remove(*paths: AnyPath) -> None:
     """Removes files or folders, if they exist."""
     for path in paths:
         if not isinstance(path, Path):
             with suppress(FileNotFoundError):
-                path.fs.rm(path.path, recursive=path.is_dir())
+                for file in path.fs.find(path.path):  # `rm` would take `[3,1]` for a pattern.
+                    path.fs.rm_file(file)
+                if path.is_dir():
+                    path.fs.rm(path.path, recursive=True)
         elif path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
@@ -185,11 +194,21 @@ def _remote_draft_of(path: "UPath") -> Iterator["UPath"]:
     try:
         with _writing_to(path):
             yield draft
-            draft.fs.mv(draft.path, path.path)
+            _move_remote(draft, path)
     except BaseException:
         with suppress(Exception):
-            draft.unlink()
+            remove(draft)
         raise
+
+
+def _move_remote(source: "UPath", target: "UPath") -> None:
+    """fsspec's `mv` would take a name such as `sizes=[3,1]` for a pattern."""
+    if not glob.has_magic(source.path + target.path):
+        source.fs.mv(source.path, target.path, recursive=source.is_dir())
+        return
+    for file in source.fs.find(source.path):
+        source.fs.cp_file(file, target.path + file.removeprefix(source.path))
+    remove(source)
 
 
 def _sync(draft: Path) -> None:
@@ -345,7 +364,7 @@ def set_aside(paths: Iterable[AnyPath], root: AnyPath, stem: AnyPath) -> "AnyPat
             if isinstance(path, Path):
                 shutil.move(path, target)
             else:
-                path.fs.mv(path.path, target.path, recursive=path.is_dir())
+                _move_remote(path, target)
     return folder
 
 
@@ -379,6 +398,7 @@ def file_digest(file: "str | os.PathLike[str]") -> str:
 
 # Retries
 
+TIMEOUT_SECONDS = 60  # without a byte
 RETRY_SECONDS: tuple[float, ...] = (0, 0.5, 1, 2, 4, 8, 16)
 NETWORK_PACKAGES = ("aiohttp", "botocore", "http", "obstore", "paramiko", "requests", "urllib")
 LASTING_ERRORS = (
@@ -424,7 +444,7 @@ def _may_pass(error: BaseException, is_remote: bool) -> bool:
     """Libraries wrap their errors: fsspec raises any fault of HTTP as `FileNotFoundError`."""
     causes = list(_causes(error))
     for cause in causes:
-        if (status := _http_status(cause)) is not None and status >= 400:
+        if (status := http_status(cause)) is not None and status >= 400:
             return status in (408, 429) or status >= 500 and status != 501
         if "Credential" in type(cause).__name__:
             return False
@@ -441,7 +461,7 @@ def _is_network_fault(error: BaseException, is_remote: bool) -> bool:
     return is_cut_short or type(error).__module__.startswith(NETWORK_PACKAGES)
 
 
-def _http_status(error: BaseException) -> int | None:
+def http_status(error: BaseException | None) -> int | None:
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")

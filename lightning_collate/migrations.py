@@ -242,7 +242,7 @@ def _identity_in(record: State, ranking: State) -> State:
 
 
 def _changed_defaults(config: State) -> State:
-    """Format 1 had `group: true` and `max_new_tokens: 128` in its configs, where today's have null."""
+    """What the configs of format 1 had, or meant, where today's have null."""
     grouping = {"group": True} if config.get("datamodule.group") is True else {}
     answers = {"model.max_new_tokens": 128} if config.get("model.max_new_tokens") == 128 else {}
     return {f"datamodule.{k}": v for k, v in (EARLIER_DATA_OPTIONS | grouping).items()} | answers

@@ -1,5 +1,6 @@
 """An S3 server on loopback, and an HTTP server that fails on purpose."""
 
+import gzip
 import logging
 import os
 import re
@@ -45,22 +46,33 @@ def s3_bucket():
 
 @contextmanager
 def flaky_server(folder):
-    """Gives its URL, and a list. Each request takes a fault from that: 503, "drop" or None."""
-    faults = []
+    """Gives its URL, and a list. Each request takes a fault from that, or None for no fault.
+
+    A fault is an error status, "drop", "stall" or "gzip".
+    """
+    faults, ended = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             fault, file = faults.pop(0) if faults else None, folder / self.path[1:]
-            if fault == 503 or not file.exists():
+            if isinstance(fault, int) or not file.exists():
                 return self.send_error(fault or 404)
             body = file.read_bytes()
-            if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            if fault == "gzip":
+                self.send_response(200)
+                self.send_header("Content-Encoding", "gzip")
+                body, fault = gzip.compress(body), None
+            elif asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                self.send_response(206)
                 body = body[int(asked[1]) : int(asked[2]) + 1]
-            self.send_response(206 if asked else 200)
+            else:
+                self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(body[: len(body) // 2] if fault else body)
+            if fault == "stall":
+                ended.wait(30)
             return None
 
         do_HEAD = do_GET
@@ -71,4 +83,5 @@ def flaky_server(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", faults
+        ended.set()
         server.shutdown()

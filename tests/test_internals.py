@@ -29,12 +29,11 @@ def test_torch_names_the_workers_of_an_iterator():
     assert not any(worker.is_alive() for worker in iterator._workers), TORCH
 
 
-def test_torch_says_whether_persistent_workers_and_the_parent_live():
-    loader = DataLoader([1, 2], num_workers=1, persistent_workers=True)
-    iterator = iter(loader)
-    assert not torch_internals.was_stopped(loader), TORCH
+def test_torch_says_whether_workers_and_the_parent_live():
+    iterator = iter(DataLoader([1, 2], num_workers=1, persistent_workers=True))
+    assert len(torch_internals.workers_of(iterator)) == 1, TORCH
     torch_internals.stop_workers(iterator)
-    assert torch_internals.was_stopped(loader), TORCH
+    assert not torch_internals.workers_of(iterator), TORCH
     assert torch_internals.ManagerWatchdog().is_alive(), TORCH
 
 

@@ -10,17 +10,17 @@ box_format: null
 image_column: null
 label_column: null
 skip_corrupt: false
-store_size: null  # keep decoded images in the cache, their short side at most this
+store_size: null
 normalize_on_device: false
-train_transforms: []  # like [{_target_: torchvision.transforms.v2.RandomHorizontalFlip}]
-multi_scale: null  # whether those choose the scale; by default, if one is a random resize
-masks: false  # read each object's mask
+train_transforms: []
+multi_scale: null
+masks: false
 keypoints: false
-keypoint_flip: null  # each keypoint's counterpart in a mirror; by default as the data says
+keypoint_flip: null
 
-padded: false  # one padded batch, for DETR-style models; the keys below need it
-min_size: null  # the short side to resize to, or a list to draw from in training
+padded: false
+min_size: null
 max_size: null
-mean: null  # by default ImageNet's
+mean: null
 std: null
-boxes_relative_to: null  # batch, as transformers' processors and by default, or image
+boxes_relative_to: null

@@ -6,24 +6,25 @@ defaults:
 
 _target_: lightning_collate.MixUpDataModule
 
-image_column: null  # of a table that lists or holds the images
+image_column: null
 label_column: null
-multi_label: false  # true, or the separator between a cell's labels
+multi_label: false
 delimiter: null
 header: null
-torchvision_dataset: null  # read where path is null, as in CIFAR10
+torchvision_dataset: null
 torchvision_arguments: {}
 skip_corrupt: false
 normalize_on_device: false
-store_size: null  # keep decoded images in the cache, their short side at most this
+store_size: null
 reduced_decoding: true
-train_transforms: []  # like [{_target_: torchvision.transforms.v2.RandomHorizontalFlip}]
+train_transforms: []
 eval_transforms: []
-image_size: null  # null follows the transforms, else the model's weights, else the data
-eval_crop: null  # the share of a side that the centre crop keeps; false squashes
-mean: null  # null takes the weights', else the training split's
+image_size: null
+eval_crop: null
+mean: null
 std: null
 
+mix: true
 alpha: 0.25
 cutmix_alpha: 0.0
 cutmix_prob: 0.5

@@ -1,6 +1,6 @@
 """Classify sentence pairs from a table with a pretrained encoder, in its own pair encoding.
 
-lightning-collate --config-dir examples/encoders datamodule=pairs model=pairs datamodule.path=nli.csv
+lightning-collate -cd examples/encoders datamodule=pairs model=pairs datamodule.path=nli.csv
 """
 
 from functools import cached_property
@@ -42,7 +42,7 @@ class SentencePairs(TaskDataModule):
         return {"input": encoded["input_ids"], "token_type_ids": encoded["token_type_ids"]}
 
     def make_collator(self, split):
-        return Collator({0: {"value": self.tokenizer.pad_token_id, "mask": True}, 1: "pad"})
+        return Collator({0: {"value": self.tokenizer.pad_token_id, "mask": 3}, 1: "pad"})
 
 
 class PairClassifier(LightningModule):

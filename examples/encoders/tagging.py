@@ -1,6 +1,6 @@
 """Tag entities with a pretrained encoder. It reads CoNLL files, and predicts on plain lines.
 
-lightning-collate --config-dir examples/encoders datamodule=tagging model=tagging datamodule.path=conll
+lightning-collate -cd examples/encoders datamodule=tagging model=tagging datamodule.path=conll
 """
 
 from functools import cached_property
@@ -53,7 +53,7 @@ class TaggedWords(TaskDataModule):
         return {"input": encoded["input_ids"], "target": targets}
 
     def make_collator(self, split):
-        ids = {"value": self.tokenizer.pad_token_id, "mask": True}
+        ids = {"value": self.tokenizer.pad_token_id, "mask": 2}
         return Collator({0: ids, 1: {"value": IGNORED}})
 
     @property

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,25 +12,24 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger, MLFlowLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_collate.app.callbacks import Progress
 from lightning_collate.app.cluster import LAUNCHED, require_one_job
 from lightning_collate.app.config import Config, require_flag
+from lightning_collate.app.loggers import log_config, logger_configs, with_run
 from lightning_collate.config_folder import CONFIG_FOLDER
 from lightning_collate.datamodules.base import CollateDataModule, take_options
 from lightning_collate.datamodules.options import defaults_of
 from lightning_collate.datamodules.subclassing import options_not_taken, our_class, users_classes
 from lightning_collate.errors import InputError, did_you_mean
-from lightning_collate.files import hide_secrets
 from lightning_collate.training.checkpoint import ExactCheckpoint
 from lightning_collate.training.checkpoint_files import SHARDING_STRATEGIES
 from lightning_collate.training.lightning_internals import keep_weights_in_memory
 from lightning_collate.training.monitor import mode_of, unknown_mode
 
-ADDED_BY_THE_APP = ("overridden", "job")
 HYDRA_KEYS = ("_target_", "_convert_", "_recursive_")
 REFUSALS = (TypeError, ValueError, ImportError, InstantiationException, MisconfigurationException)
 
@@ -82,11 +80,17 @@ def takes_option(options: Config, name: str) -> bool:
         return False
 
 
-def build_trainer(config: Config, callbacks: list[Callback], *, logs: bool = False) -> Trainer:
-    """`callbacks` are the app's own. Without `logs`, only a logger that was typed is used."""
+def build_trainer(
+    config: Config, callbacks: list[Callback], *, logs: bool = False, runs: Config | None = None
+) -> Trainer:
+    """`callbacks` are the app's own. Without `logs`, only a logger that was typed is used.
+
+    The loggers continue their `runs`, which `runs_of` gave when a checkpoint was written.
+    """
     logs = logs or any(key.startswith("logger") for key in config.get("overridden", ()))
     with _blaming("logger"):
-        loggers = _built(logger_configs(config["logger"])) if logs and config.get("logger") else []
+        chosen = logger_configs(config["logger"]) if logs and config.get("logger") else []
+        loggers = _built([with_run(each, runs or {}, config) for each in chosen])
     _require_all("logger", loggers, Logger)
     with _blaming("callbacks"):
         chosen = [_built(_monitoring(c, callbacks)) for c in _as_list(config.get("callbacks"))]
@@ -123,7 +127,9 @@ def build_trainer(config: Config, callbacks: list[Callback], *, logs: bool = Fal
     if config.get("mode") != "train":
         keep_weights_in_memory(trainer)
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        log_config(logger, config)
+        # MLflow refuses another value for a parameter, such as a raised limit.
+        if not (isinstance(logger, MLFlowLogger) and runs and logger.run_id in runs.values()):
+            log_config(logger, config)
     return trainer
 
 
@@ -231,37 +237,3 @@ def _as_list(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return [item for item in value.values() if item is not None]  # null removes an entry
     return value if isinstance(value, list) else [value] if value else []
-
-
-def logger_configs(group: Any) -> list[Any]:
-    """One config a logger, from a list, a mapping of names, or one logger's own keys."""
-    if not isinstance(group, dict):
-        return group or []
-    named = [value for value in group.values() if _is_logger(value)]
-    rest = {key: value for key, value in group.items() if value not in named}
-    # `logger.name` is a copy of `logger.csv.name`. Once it is changed, it holds for each logger.
-    changed = {k: v for k, v in rest.items() if not any((k, v) in c.items() for c in named)}
-    return [config | changed for config in named] or ([rest] if rest else [])
-
-
-def log_config(logger: Logger, config: dict[str, Any]) -> None:
-    # These two write through OmegaConf, which would take `${x}` in a text for an interpolation.
-    escapes = isinstance(logger, CSVLogger | TensorBoardLogger)
-    own = {key: value for key, value in config.items() if key not in ADDED_BY_THE_APP}
-    logger.log_hyperparams(_shown(hide_secrets(own), escapes))
-
-
-def _is_logger(value: Any) -> bool:
-    target = isinstance(value, dict) and "_target_" in value and get_object(value["_target_"])
-    return isinstance(target, type) and issubclass(target, Logger)
-
-
-def _shown(value: Any, escapes: bool) -> Any:
-    if isinstance(value, dict):
-        return {key: _shown(item, escapes) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_shown(item, escapes) for item in value]
-    if not isinstance(value, str):
-        return value
-    text = value.encode(errors="backslashreplace").decode()
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if escapes else text

@@ -258,6 +258,7 @@ def _changed_keys(then: Identity, now: Identity) -> Iterator[str]:
             # To state what the model had chosen is no change.
             before = then.config[key] if then.config[key] is not None else then.chosen.get(key)
             value = now.config[key] if now.config[key] is not None else then.defaults.get(key)
+            before = then.defaults.get(key) if before is None else before
             if not any(_is_equal(value, each) for each in (then.config[key], before)):
                 yield key
 

@@ -25,6 +25,7 @@ from lightning_collate.app.config import (
     refuse_idle_options,
     refuse_unread_keys,
 )
+from lightning_collate.app.help import described_help
 from lightning_collate.app.identity import identity_of
 from lightning_collate.app.messages import continuing_command, one_line, say_command, traceback_of
 from lightning_collate.app.overrides import hydra_spelling, key_of
@@ -62,6 +63,7 @@ def main() -> None:
             in_one_line(),
             _our_configs() as folder,
             ending_sweep(),
+            described_help() if {"-h", "--help"} & {*sys.argv} else nullcontext(),
         ):
             offer_search_configs()
             _require_local(*(a for a in sys.argv if a.lstrip("+").startswith("output_dir=")))
@@ -165,7 +167,7 @@ def _require_files(options: dict[str, Any]) -> None:
         return
     for name in (options.get(option) for option in ("path", "val_path", "test_path")):
         is_plain = isinstance(name, str) and ":" not in name and glob.escape(name) == name
-        if is_plain and not (path := Path(name).expanduser().absolute()).exists():
+        if is_plain and not (path := Path(str(name)).expanduser().absolute()).exists():
             raise InputError(f"{name} does not exist (looked for {path})")
 
 

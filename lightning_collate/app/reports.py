@@ -190,7 +190,9 @@ def save_results(
         stem = re.sub(r"[^\w.-]", "_", Path(name).stem)[:50]
         with figure_at(folder / DRAWN / f"{index:06}_{stem}.png", 8, 6) as figure:
             datamodule.draw_prediction(figure, split, index, predictions[index])
-    log.info("Drew %d prediction(s) in %s/", len(chosen), DRAWN)
+    describe = getattr(datamodule, "describe_drawn", None)
+    shown = f": {describe([predictions[index] for index in chosen])}" if describe else ""
+    log.info("Drew %d image(s) in %s/%s", len(chosen), DRAWN, shown)
 
 
 def draw_curves(epochs: list[dict[str, float]], path: Path) -> None:

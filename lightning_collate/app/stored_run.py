@@ -18,6 +18,7 @@ from lightning_collate.app.building import build_datamodule, build_model, takes_
 from lightning_collate.app.config import Config
 from lightning_collate.app.file_formats import write_json
 from lightning_collate.app.identity import Digests, Identity, Use, flat, require_same
+from lightning_collate.app.loggers import runs_of
 from lightning_collate.app.run_folder import RunFolder
 from lightning_collate.datamodules.base import take_options
 from lightning_collate.datamodules.subclassing import our_class
@@ -57,7 +58,7 @@ class StoreRun(Callback):
             location = stored["datamodule"].get(option)
             if location is not None:
                 stored["datamodule"][option] = _absolute(location)
-        self.identity = identity
+        self.identity, self._config = identity, config
         self._stored = {
             "format_version": CHECKPOINT_FORMAT,
             "config": hide_secrets(stored),
@@ -68,7 +69,8 @@ class StoreRun(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint[RUN_KEY] = self._stored | {"identity": asdict(self.identity)}
+        runs = runs_of(trainer.loggers, self._config) if trainer.is_global_zero else {}
+        checkpoint[RUN_KEY] = self._stored | {"identity": asdict(self.identity), "loggers": runs}
         # Objects there would stop the file loading safely, and the stored config rebuilds them.
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if key in checkpoint:

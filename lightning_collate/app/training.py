@@ -67,7 +67,10 @@ def train(config: Config) -> float | None:
         follow_defaults(datamodule, record["identity"].get("defaults", {}))
     if record and record["result"] and (output.path / "metrics.json").exists():
         return _repeat_result(config, record, now, datamodule)
-    model, then = _model_for(config, datamodule, resumed, now)
+    checkpoint = read_checkpoint(resumed) if resumed else None
+    model, then = _model_for(config, datamodule, checkpoint, now)
+    runs = checkpoint[RUN_KEY].get("loggers") if checkpoint else None
+    del checkpoint  # The Trainer reads it again.
 
     monitor, mode = _monitored_score(config, model)
     if then:  # The DataModule has taken them from its own state.
@@ -101,7 +104,7 @@ def train(config: Config) -> float | None:
         _set_earlier_run_aside(output, folder)
     pruning = [Pruning(config, monitor)] if config["sweep"]["prune"] else []
     own = [StopOnSigterm(), OnSetup(identify_data), store, recording, history, *pruning, saver]
-    trainer = build_trainer(config, own, logs=True)
+    trainer = build_trainer(config, own, logs=True, runs=runs)
     if config["score_before"] and not resumed:
         history.before = _joined(_scores(trainer, model, datamodule))
     ckpt_path = str(resumed) if resumed else None
@@ -185,10 +188,9 @@ def _run_to_continue(
 
 
 def _model_for(
-    config: Config, datamodule: Any, resumed: AnyPath | None, now: Identity
+    config: Config, datamodule: Any, checkpoint: dict[str, Any] | None, now: Identity
 ) -> tuple[Any, Identity | None]:
     """The model, and the identity of the run that it continues."""
-    checkpoint = read_checkpoint(resumed) if resumed else None
     then = stored_run.identity_in(checkpoint) if checkpoint else None
     if then:
         _require_same_run(config, then, now)
@@ -237,7 +239,8 @@ def _lies_in(resumed: AnyPath | None, folder: AnyPath, output_dir: Path) -> bool
 
 def _set_earlier_run_aside(output: RunFolder, folder: AnyPath) -> None:
     with lock_folder(folder):  # Two runs may name one `checkpoint.folder`.
-        checkpoints: list[Any] = [*folder.glob("*.ckpt"), folder / RUN_RECORD, folder / JOB_FILE]
+        saved = (file for file in files.entries(folder) if file.suffix == ".ckpt")
+        checkpoints: list[Any] = [*saved, folder / RUN_RECORD, folder / JOB_FILE]
         if not (isinstance(folder, Path) and folder.is_relative_to(output.path)):
             if earlier := files.set_aside(checkpoints, folder, folder / EARLIER):
                 log.info("Moved earlier checkpoints to %s", earlier)

@@ -94,8 +94,8 @@ def as_tensor(value: Any, field: Field, row: int, target: torch.dtype | None = N
     except (TypeError, ValueError, RuntimeError, OverflowError):
         kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else describe(value)
         raise field.error(
-            f"{field.sample(row)} is {kind} that is not a rectangular array of numbers. Put "
-            "arrays of different lengths in a tuple, or wrap the field in keep()."
+            f"{field.sample(row)} is {kind} that is not a rectangular array of numbers. For "
+            "rows of different lengths, use pad(x, axes=(0, 1)); or wrap the field in keep()."
         ) from None
 
 
@@ -169,6 +169,9 @@ def axis_sizes(rows: Sequence[Any], field: Field, axes: Axes) -> np.ndarray:
     """The size of each row along each of `axes`, int64 `(B, len(axes))`."""
     sizes = []
     for row, value in enumerate(rows):
+        if type(value) is list and are_leading(axes):
+            sizes.append(nested_lengths(value, len(axes), field, row)[0])
+            continue
         array = (
             value if isinstance(value, np.ndarray) else as_tensor(value, field, row, torch.float64)
         )
@@ -178,6 +181,35 @@ def axis_sizes(rows: Sequence[Any], field: Field, axes: Axes) -> np.ndarray:
         else:
             sizes.append([shape[axis] for axis in _positive_axes(axes, shape, field, row)])
     return np.array(sizes, np.int64)
+
+
+def are_leading(axes: Axes) -> bool:
+    """Whether these are several, and the first ones in order, as nested lists have them."""
+    return len(axes) > 1 and axes == tuple(range(len(axes)))
+
+
+def nested_lengths(value: Any, depth: int, field: Field, row: int) -> tuple[list[int], int]:
+    """The longest list at each level, and the number of entries at the last."""
+    longest, items, lengths = [], [value], [0]
+    for level in range(depth):
+        try:
+            lengths = list(map(len, items))
+        except TypeError:
+            raise field.error(
+                f"{field.sample(row)} is not nested {depth} deep, as its axes are."
+            ) from None
+        longest.append(max(lengths, default=0))
+        items = [inner for item in items for inner in item] if level < depth - 1 else []
+    return longest, sum(lengths)
+
+
+def is_nested_array(value: Any) -> bool:
+    """Whether this is a list that leads to numbers through lists and arrays."""
+    for _ in range(MAX_DEPTH):
+        if type(value) is not list:
+            return isinstance(value, (Tensor, np.ndarray, *NUMBERS))
+        value = next((item for item in value if type(item) is not list or item), 0)
+    return False
 
 
 def aligned_tensors(

@@ -155,9 +155,10 @@ def _layout(
     starts = lengths.cumsum(axis=1) - lengths
     classes = _size_classes(lengths, np.argsort(lengths.max(axis=0), kind="stable"))
     if len(classes) * 2 > lengths.shape[1] and lengths.all():  # Then no copy is worth making.
-        alone = [(1, *each) for each in lengths.T.tolist()]
+        alone = [(1, queries, keys) for queries, keys in lengths.T.tolist()]
         return _Layout(alone, [None] * len(alone), None, None, None)
-    shapes, masks, sources, back, taken = [], [], [], np.empty(lengths[0].sum(), np.int64), 0
+    masks: list[Tensor | None] = []
+    shapes, sources, back, taken = [], [], np.empty(lengths[0].sum(), np.int64), 0
     for members in classes:
         own = lengths[:, members, None]
         steps = [np.arange(max(1, side.max())) for side in own]
@@ -166,7 +167,7 @@ def _layout(
         places = [starts[side, members, None] + steps[side] * real[side] for side in (0, 1)]
         back[places[0][real[0]]] = taken + np.flatnonzero(real[0])
         taken += real[0].size
-        shapes.append((len(members), *map(len, steps)))
+        shapes.append((len(members), len(steps[0]), len(steps[1])))
         sources.append(places)
         mask = real[1][:, None, None]
         if mask.all() or causal and (own[0] <= own[1]).all():

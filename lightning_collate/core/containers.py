@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Container, Mapping, MutableMapping, MutableSequence, Sequence
 from functools import lru_cache
 from operator import countOf
 from typing import Any
@@ -16,6 +16,14 @@ from lightning_collate.core.kernels import ColumnBatch
 
 # For each key of a container: its values across the samples, and where they come from.
 FieldsByKey = dict[Any, tuple[Sequence[Any], Field]]
+
+
+class _AnyKey:
+    def __contains__(self, key: object) -> bool:
+        return True
+
+
+ANY_KEY = _AnyKey()
 
 
 def _family(kind: type) -> str | None:
@@ -42,12 +50,14 @@ def parts_of(container: Any) -> Mapping[Any, Any]:
     return dict(zip(_names(container), container, strict=True))
 
 
-def transpose(containers: Sequence[Any], field: Field, allow_missing_keys: bool) -> FieldsByKey:
-    """One container a sample -> one list of values a key."""
+def transpose(containers: Sequence[Any], field: Field, optional: Container[str]) -> FieldsByKey:
+    """One container a sample -> one list of values a key. An `optional` one may be missing."""
     first, count = containers[0], len(containers)
     # Plain dicts of one size have equal keys unless a lookup fails. A defaultdict's never does,
     # so other mappings take the slow path.
-    if countOf(map(type, containers), dict) == count == countOf(map(len, containers), len(first)):
+    if not optional and countOf(map(type, containers), dict) == count == countOf(
+        map(len, containers), len(first)
+    ):
         try:
             return {key: ([each[key] for each in containers], field.child(key)) for key in first}
         except KeyError:
@@ -64,8 +74,8 @@ def transpose(containers: Sequence[Any], field: Field, allow_missing_keys: bool)
     if kind == "sequence":
         return _transpose_sequences(containers, field)
     if kind == "dataclass":
-        return transpose([parts_of(each) for each in containers], field, allow_missing_keys)
-    return _transpose_mappings(containers, field, allow_missing_keys)
+        return transpose([parts_of(each) for each in containers], field, optional)
+    return _transpose_mappings(containers, field, optional)
 
 
 def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
@@ -131,19 +141,20 @@ def _transpose_sequences(sequences: Sequence[Any], field: Field) -> FieldsByKey:
 
 
 def _transpose_mappings(
-    mappings: Sequence[Any], field: Field, allow_missing_keys: bool
+    mappings: Sequence[Any], field: Field, optional: Container[str]
 ) -> FieldsByKey:
     rows_with: dict[Any, list[int]] = {}
     for row, mapping in enumerate(mappings):
         for key in mapping:
-            rows_with.setdefault(key, []).append(row)
+            if optional is ANY_KEY or str(key) not in optional or mapping[key] is not None:
+                rows_with.setdefault(key, []).append(row)
     parts: FieldsByKey = {}
     for key, rows in rows_with.items():
-        if len(rows) < len(mappings) and not allow_missing_keys:
+        if len(rows) < len(mappings) and str(key) not in optional:
             lacking = min(set(range(len(mappings))) - set(rows))
             raise field.child(key).error(
                 f"{field.sample(rows[0])} has this key but {field.sample(lacking)} does not. Add "
-                "it to every sample, or use chain(..., allow_missing_keys=True)."
+                "it to every sample, or give its field `optional: True` in a Collator."
             )
         present = field.child(key)
         present.positions = [field.positions[row] for row in rows]

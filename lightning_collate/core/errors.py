@@ -47,6 +47,17 @@ class naming_samples:
         _sample_names.reset(self._token)
 
 
+def naming_rows(rows: Sequence[int]) -> naming_samples:
+    """Inside, errors name the sample at position `i` as they did the one at `rows[i]`."""
+    outer = _sample_names.get()
+
+    def name(position: int) -> str:
+        with naming_samples(outer):
+            return Field("", rows).sample(position)
+
+    return naming_samples(name)
+
+
 @dataclass(slots=True)
 class Field:
     """Where a list of values comes from: its path, and each value's position in the batch."""
@@ -84,9 +95,10 @@ class Field:
         return CollateError(f"field '{path}': {message}" if path else message)
 
     def is_none(self, row: int) -> CollateError:
-        return self.error(
-            f"{self.sample(row)} is None. Give it a value, or wrap the field in keep()."
-        )
+        advice = "Give it a value, or wrap the field in keep()."
+        if not self.path:
+            advice = "To leave such samples out, use Collator(..., skip_none=True)."
+        return self.error(f"{self.sample(row)} is None. {advice}")
 
     def too_deep(self, row: int) -> CollateError:
         return self.error(

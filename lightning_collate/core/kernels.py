@@ -5,8 +5,10 @@ Short rows are chained first, and are padded or packed from that form.
 
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
+from itertools import chain
 from numbers import Integral
 from operator import iadd
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from lightning_collate.core.arrays import (
     EXACT_IN_FLOAT64,
     TORCH_DTYPES,
     aligned_tensors,
+    are_leading,
     axis_sizes,
     converted,
     empty,
@@ -97,6 +100,55 @@ def chain_rows(rows: Sequence[Any], field: Field, dtype: torch.dtype | None = No
         return flat
     values = converted(to_torch(flat.values), dtype, field, flat.lengths)
     return Flat(prefer_numpy(values), flat.lengths)
+
+
+def chain_along(
+    rows: Sequence[Any], axis: int, field: Field, dtype: torch.dtype | None
+) -> tuple[Tensor, np.ndarray]:
+    """Rows that differ along `axis` -> one new tensor, and each row's size along it."""
+    if axis == 0:
+        values, lengths = chain_rows(rows, field, dtype)
+        return to_torch(values), lengths
+    if type(rows[0]) is Tensor and dtype in (None, rows[0].dtype):
+        with suppress(RuntimeError, TypeError, IndexError):  # the slow path says what is wrong
+            joined = torch.cat(rows, axis)  # type: ignore[arg-type]
+            sizes = np.fromiter(map(Tensor.numel, rows), np.int64, len(rows))
+            if joined.dtype == rows[0].dtype and sizes[0]:
+                return joined, sizes // (joined.numel() // joined.shape[axis])
+    tensors, [axis] = aligned_tensors(rows, field, (axis,), dtype)
+    if dtype is not None:
+        tensors = [converted(each, dtype, field, row) for row, each in enumerate(tensors)]
+    return torch.cat(tensors, axis), np.array([each.shape[axis] for each in tensors], np.int64)
+
+
+def shifted(
+    indices: Tensor, axis: int, lengths: np.ndarray, counts: np.ndarray, field: Field
+) -> Tensor:
+    """Chained indices, each raised by the `counts` of the samples before its own, in place.
+
+    `counts` is `(B,)`, or `(B, k)` if the `k` rows of the indices point into different fields. A
+    negative index points nowhere, and stays.
+    """
+    if indices.is_floating_point() or indices.dtype == torch.bool:
+        raise field.error(f"offset_by needs integer indices, and these are {indices.dtype}.")
+    values = np.moveaxis(indices.cpu().numpy(), axis, -1)
+    if counts.ndim == 2 and values.shape[:-1] != counts.shape[1:]:
+        raise field.error(
+            f"offset_by has {counts.shape[1]} fields for the shape {tuple(indices.shape)}."
+        )
+    ends = counts.cumsum(axis=0)
+    if ends[-1].max() - 1 > torch.iinfo(indices.dtype).max:
+        raise field.error(f"{indices.dtype} cannot hold the shifted indices. Give a wider dtype.")
+    if (is_outside := values >= counts.T.repeat(lengths, axis=-1)).any():
+        place = np.argwhere(is_outside)[0]
+        row = int(lengths.cumsum().searchsorted(place[-1], "right"))
+        raise field.error(
+            f"{field.sample(row)} has the index {values[*place]}, and offset_by has "
+            f"{counts[row]} entries. Give it the field that these indices point into."
+        )
+    starts = (ends - counts).T.repeat(lengths, axis=-1).astype(values.dtype, copy=False)
+    values += starts if values.min(initial=0) >= 0 else starts * (values >= 0)
+    return torch.from_numpy(np.moveaxis(values, -1, axis)).to(indices.device)
 
 
 def _chain_alike(rows: Sequence[Any], is_exact: bool) -> Flat | None:
@@ -201,10 +253,16 @@ class Padding:
     cut_left: bool = False
     batch_first: bool = True
     dtype: torch.dtype | None = None
+    repeats_edge: bool = False
+    outer_values: tuple[Any, ...] = ()  # for the cells that only an earlier axis makes padding
 
     def pad(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray, Tensor | None]:
         """The padded batch, its `sizes` and, if padding has made it anyway, its `mask`."""
+        if self.repeats_edge:
+            return *self._pad_with_edges(rows, field), None
         if self.axes != (0,):
+            if self.is_nested(rows):
+                return self._pad_nested(rows, field)
             return *self._pad_blocks(rows, field), None
         if self.rules[0].max_length is not None:
             rows = self.cut_rows(rows, field, self.rules[0].max_length)
@@ -228,6 +286,58 @@ class Padding:
         raw = axis_sizes(rows, field, self.axes)
         kept = np.stack([rule.cut(raw[:, i]) for i, rule in enumerate(self.rules)], axis=1)
         return kept[:, 0] if len(self.axes) == 1 else kept
+
+    def is_nested(self, rows: Sequence[Any]) -> bool:
+        """Whether the rows are lists of rows, each of which may have a length of its own."""
+        is_plain = not (self.repeats_edge or self.outer_values)
+        return is_plain and are_leading(self.axes) and list in map(type, rows)
+
+    def nested_mask(self, rows: Sequence[Any], field: Field) -> Tensor:
+        return self._in_axis_order(torch.from_numpy(self._nested(rows, field, False)[1]))
+
+    def _pad_nested(
+        self, rows: Sequence[Any], field: Field
+    ) -> tuple[Tensor, np.ndarray, Tensor | None]:
+        values, mask, sizes = self._nested(rows, field, True)
+        is_usable = self.batch_first and type(values) is np.ndarray
+        made = torch.from_numpy(mask) if is_usable else None
+        return self._scatter(Flat(values, sizes), mask, field), sizes, made
+
+    def _nested(
+        self, rows: Sequence[Any], field: Field, chains: bool
+    ) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The innermost rows end to end if it `chains`, the mask, and each sample's sizes."""
+        mask: np.ndarray = np.ones(len(rows), bool)
+        owners, values = np.arange(len(rows)), None
+        sizes, inner = np.zeros((len(rows), len(self.axes)), np.int64), field
+        for level, rule in enumerate(self.rules):
+            if rule.max_length is not None and len(rows):
+                rows = self.cut_rows(rows, inner, rule.max_length)
+            is_last = level == len(self.axes) - 1
+            if is_last and chains:
+                values, lengths = chain_rows(rows or [[]], inner, self.dtype)
+                lengths = lengths[: len(rows)]
+            else:
+                lengths = row_lengths(rows, inner) if len(rows) else owners
+            np.maximum.at(sizes[:, level], owners, lengths)
+            table = np.zeros(mask.shape, np.int64)
+            table[mask] = lengths
+            width = self._width(sizes[:, level], level, field)
+            mask = prefix_mask(table.ravel(), width, self.left).reshape(*mask.shape, width)
+            if not is_last:
+                rows, owners = list(chain.from_iterable(rows)), owners.repeat(lengths)
+                inner = Field(field.path, np.asarray(field.positions)[owners], field.depth)  # type: ignore[arg-type]
+        return values, mask, sizes
+
+    def _pad_with_edges(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
+        """An empty row has no edge, and keeps `value`."""
+        padded, sizes = replace(self, batch_first=True)._pad_blocks(rows, field)  # noqa: SLF001
+        for row, kept in zip(padded, sizes.reshape(len(rows), -1).tolist(), strict=True):
+            for axis, size in zip(self.axes, kept, strict=True):
+                if size:
+                    edge = _end(_end(row, axis, size, last=self.left), axis, 1, last=not self.left)
+                    _end(row, axis, row.shape[axis] - size, last=not self.left).copy_(edge.clone())
+        return self._in_axis_order(padded), sizes
 
     def mask(self, sizes: np.ndarray, field: Field) -> Tensor:
         """True on real data: bool `(B, *padded axes)`."""
@@ -278,7 +388,9 @@ class Padding:
         self._check_value(like.dtype, field)
         padded = empty([len(rows), *shape], like).fill_(self.value)
         for row, (tensor, kept) in enumerate(zip(tensors, table.tolist(), strict=True)):
-            target = padded[row]
+            target = outer = padded[row]
+            for number, value in reversed(list(enumerate(self.outer_values))):
+                outer = _end(outer, axes[number + 1], kept[number + 1], last=self.left).fill_(value)
             for axis, size in zip(axes, kept, strict=True):
                 target = _end(target, axis, size, last=self.left)
                 tensor = _end(tensor, axis, size, last=self.cut_left)
@@ -307,11 +419,12 @@ class Padding:
         return int(rule.allocated(length))
 
     def _check_value(self, dtype: Any, field: Field) -> None:
-        if self.value != 0 and not _can_hold(TORCH_DTYPES.get(dtype, dtype), self.value):
-            raise field.error(
-                f"{dtype} cannot hold the padding value {self.value!r}. Choose another value, or "
-                "a wider type with pad(x, dtype=...)."
-            )
+        for value in (self.value, *self.outer_values):
+            if value != 0 and not _can_hold(TORCH_DTYPES.get(dtype, dtype), value):
+                raise field.error(
+                    f"{dtype} cannot hold the padding value {value!r}. Choose another value, or "
+                    "a wider type with pad(x, dtype=...)."
+                )
 
     def _in_axis_order(self, padded: Tensor) -> Tensor:
         return padded if self.batch_first else padded.transpose(0, 1).contiguous()

@@ -1,16 +1,16 @@
 """What a collate function will allocate, read from the same recipes that make the batch."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_collate.core.arrays import Axes, axis_sizes
-from lightning_collate.core.collator import Collator
+from lightning_collate.core.arrays import Axes, are_leading, axis_sizes, nested_lengths
+from lightning_collate.core.collator import collator_in
+from lightning_collate.core.errors import Field
 from lightning_collate.core.kernels import WidthRule
-from lightning_collate.core.recipes import Chain, Pack, Pad, Recipe, Tracker, Wrapped
-from lightning_collate.core.walk import Entry, Walk
+from lightning_collate.core.recipes import Chain, Indices, Pack, Pad, Recipe, Tracker, Wrapped
+from lightning_collate.core.walk import Entry, FoundField, Walk, has_path, path_order
 
 
 class FieldSize(NamedTuple):
@@ -20,6 +20,7 @@ class FieldSize(NamedTuple):
     recipe: Recipe
     lengths: tuple[int, ...]
     rules: tuple[WidthRule, ...]
+    cells: int | None = None  # of nested lists, which need not fill their `lengths`
 
 
 def measure(sample: Any, collate_fn: Any = None) -> list[FieldSize]:
@@ -31,25 +32,44 @@ def measure(sample: Any, collate_fn: Any = None) -> list[FieldSize]:
     >>> field.path, field.lengths, field.rules[0].allocated(3)
     ('wave', (3,), 8)
     """
-    sizes = []
-    for recipe, values, field in Walk([sample], _entries(collate_fn)).fields:
+    sizes, entries = [], _entries(collate_fn)
+    if (sample := prepared(sample, collate_fn)) is None:
+        return []
+    found = Walk([sample], entries).fields
+    for path, entry in entries.items():  # A sample that lacks a field has as many sides as others.
+        if entry.is_optional and not has_path(sample, path):
+            found.append(FoundField(entry.recipe, [[]], Field(path, [0])))
+            found.sort(key=lambda each: path_order(entries, each.field.path))
+    for recipe, values, field in found:
         if not isinstance(recipe, Pad | Pack | Chain):
             continue
-        axes = _axes(recipe)
+        axes, (value, _) = _axes(recipe), unwrapped(values[0], (0,))
         rules = recipe.padding.rules if isinstance(recipe, Pad) else (WidthRule(),)
-        lengths = [len(values[0])] if axes == (0,) else axis_sizes(values, field, axes)[0].tolist()
+        cells = None
+        if type(value) is list and are_leading(axes):
+            lengths, cells = nested_lengths(value, len(axes), field, 0)
+        else:
+            lengths = [len(value)] if axes == (0,) else axis_sizes([value], field, axes)[0].tolist()
         for length, rule in zip(lengths, rules, strict=True):
             if not rule.fits(length):
                 raise field.error(f"{field.sample(0)} has {rule.overflow(length)}")
-        sizes.append(FieldSize(field.path, recipe, tuple(lengths), rules))
+        sizes.append(FieldSize(field.path, recipe, tuple(lengths), rules, cells))
     return sizes
+
+
+def prepared(sample: Any, collate_fn: Any) -> Any:
+    """The sample as a `Collator`'s fields describe it."""
+    before = getattr(collator_in(collate_fn), "before", None)
+    return before(sample) if before and sample is not None else sample
 
 
 def recipes_of(sample: Any, collate_fn: Any = None) -> list[Recipe]:
     """Every recipe that collating this sample applies, the trackers included."""
     entries = _entries(collate_fn)
     added = [tracker for entry in entries.values() for tracker in entry.trackers.values()]
-    return [found.recipe for found in Walk([sample], entries).fields] + added
+    sample = prepared(sample, collate_fn)
+    fields = [] if sample is None else Walk([sample], entries).fields
+    return [found.recipe for found in fields] + added
 
 
 def axes_by_key(collate_fn: Any, path: str) -> Axes:
@@ -63,7 +83,7 @@ def unwrapped(value: Any, axes: Axes) -> tuple[Any, Axes]:
     """What any wrappers hold, and the axes of the innermost; `axes` if there is none."""
     while isinstance(value, Wrapped):
         value, axes = value.obj, _axes(value.recipe)
-    return value, axes
+    return value.values if type(value) is Indices else value, axes
 
 
 class Allocation(NamedTuple):
@@ -74,12 +94,14 @@ class Allocation(NamedTuple):
         axes: How many sides, one after another, are the axes of each field. Those multiply.
         rounding: What the collator does to every width besides.
         in_rows: Samples share rows, so they are cut but not rounded.
+        real_cells: Gives each sample's, where nested lists have fewer than their sizes say.
     """
 
     rules: tuple[tuple[WidthRule, ...], ...]
     axes: tuple[int, ...]
     rounding: WidthRule
     in_rows: bool
+    real_cells: Callable[[], np.ndarray] | None = None
 
     @staticmethod
     def matching(
@@ -119,10 +141,9 @@ class Allocation(NamedTuple):
 
 
 def _entries(collate_fn: Any) -> dict[str, Entry]:
-    function = collate_fn.func if isinstance(collate_fn, partial) else collate_fn
-    return function.entries if isinstance(function, Collator) else {}
+    return getattr(collator_in(collate_fn), "entries", {})
 
 
 def _axes(recipe: Recipe) -> Axes:
     layout = recipe.layout if isinstance(recipe, Tracker) else recipe
-    return layout.padding.axes if isinstance(layout, Pad) else (0,)
+    return layout.padding.axes if isinstance(layout, Pad) else (getattr(layout, "axis", 0),)

@@ -1,14 +1,17 @@
-"""Gathers the results of all ranks, in the order of the dataset."""
+"""What ranks tell each other beside training: their results, in the order of the dataset."""
 
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_collate.errors import InputError
+
+_side_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def gather_in_order(outputs: Any, indices: Iterable[int]) -> Any:
@@ -47,10 +50,32 @@ def from_all_ranks(indexed: list[tuple[int, Any]]) -> list[Any]:
     return [values[index] for index in sorted(values)]
 
 
-def _shares(own: Any) -> list[Any]:
+def side_group() -> Any:
+    """A process group on the CPU beside that of training, or `None` if there is none.
+
+    What ranks agree on here neither waits for a device nor queues behind gradients. All ranks make
+    it together, at their first call.
+    """
     if not (dist.is_available() and dist.is_initialized()):
+        return None
+    if (world := dist.group.WORLD) not in _side_groups:
+        _side_groups[world] = dist.new_group(backend="gloo") if dist.is_gloo_available() else world
+    return _side_groups[world]
+
+
+def largest_of_all_ranks(numbers: list[int]) -> list[int]:
+    if (group := side_group()) is None:
+        return numbers
+    with torch.inference_mode(False):
+        values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(values, dist.ReduceOp.MAX, group)
+    return values.tolist()
+
+
+def _shares(own: Any) -> list[Any]:
+    if (group := side_group()) is None:
         return [own]
     shares = [None] * dist.get_world_size()
     with torch.inference_mode(False):  # the collective writes into tensors of its own
-        dist.all_gather_object(shares, own)
+        dist.all_gather_object(shares, own, group)
     return shares

@@ -1,5 +1,6 @@
 """Recipes say how one field is batched; a `Wrapped` value carries its recipe in the sample."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,18 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from lightning_collate.core.arrays import prefer_numpy, row_lengths, to_torch
+from lightning_collate.core.arrays import axis_sizes, prefer_numpy, row_lengths, to_torch
 from lightning_collate.core.containers import copied
 from lightning_collate.core.errors import Field
 from lightning_collate.core.kernels import (
     Flat,
     Padding,
     WidthRule,
+    chain_along,
     chain_rows,
     pack_flat,
     pack_rows,
     row_positions,
+    shifted,
 )
 from lightning_collate.core.rows import RowLayout
 
@@ -120,16 +124,52 @@ class Pad(Layout, ArrayRecipe):
         return self.padding.pad(rows, field)[:2]
 
 
+class Indices:
+    """A sample's indices, with the `count` of what they point into, or one for each row."""
+
+    __slots__ = ("count", "values")
+
+    def __init__(self, values: Any, count: int | list[int]) -> None:
+        self.values, self.count = values, count
+
+
 @dataclass(frozen=True)
 class Chain(Layout, ArrayRecipe):
+    """If it `shifts`, its values are `Indices`, or the walk makes them so by its `offset_keys`."""
+
     allow_missing_keys: bool = False
+    axis: int = 0
+    dtype: torch.dtype | None = None
+    shifts: bool = False
+    offset_keys: tuple[str, ...] = ()
+
+    def sizes(self, rows: Sequence[Any], field: Field) -> np.ndarray:
+        rows = (
+            [row.values if type(row) is Indices else row for row in rows] if self.shifts else rows
+        )
+        return (
+            axis_sizes(rows, field, (self.axis,))[:, 0] if self.axis else row_lengths(rows, field)
+        )
 
     def arrange(self, flat: Flat, fill: int, field: Field) -> Any:
         return to_torch(flat.values)
 
     def with_sizes(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
-        values, lengths = chain_rows(rows, field)
-        return to_torch(values), lengths
+        if not self.shifts:
+            return chain_along(rows, self.axis, field, self.dtype)
+        indices, lengths = chain_along([row.values for row in rows], self.axis, field, self.dtype)
+        counts = np.array([row.count for row in rows], np.int64)
+        return shifted(indices, self.axis, lengths, counts, field), lengths
+
+
+def entry_count(field: Any, axis: int = 0) -> int:
+    """How many entries indices may point to: a number itself, or a field's chained length."""
+    while type(field) is Wrapped:
+        field, axis = field.obj, getattr(field.recipe, "axis", 0)
+    field = field.values if type(field) is Indices else field
+    if isinstance(field, list):
+        return np.shape(field)[axis] if axis else len(field)
+    return field.shape[axis] if getattr(field, "ndim", 0) else operator.index(field)
 
 
 class Pack(Layout, ArrayRecipe):
@@ -181,10 +221,14 @@ class Tracker(ArrayRecipe):
     kind: str
     layout: Layout
     is_bare: bool = False
+    invert: bool = False
+    dtype: torch.dtype | None = None
 
     def view_of(self, layout: Recipe) -> tuple[Any, ...]:
         """The options of a layout that show in this tracker. Only `pad` has any."""
         padding = layout.padding if isinstance(layout, Pad) else _PLAIN_PADDING
+        if isinstance(layout, Chain) and layout.axis:
+            padding = Padding(axes=(layout.axis,))
         if self.kind in ("lengths", "offsets"):
             return padding.axes, *[rule.max_length for rule in padding.rules]
         return padding.axes, padding.rules, padding.left, padding.batch_first
@@ -209,16 +253,36 @@ class Tracker(ArrayRecipe):
                 f"track_{self.kind} cannot follow {recipe!r}. Give it the array itself, or a "
                 "field wrapped in pad, chain, pack or keep."
             )
-        return Tracker(self.kind, recipe)
+        return replace(self, layout=recipe, is_bare=False)
 
     def collate_field(self, values: Sequence[Any], field: Field) -> Any:
         return self.of_sizes(self.layout.sizes(values, field), values, field)
 
     def of_sizes(self, sizes: np.ndarray, values: Sequence[Any], field: Field) -> Any:
+        return self.finished(self._of_sizes(sizes, values, field), field)
+
+    def finished(self, tracked: Any, field: Field) -> Any:
+        """With its polarity and dtype."""
+        if not self.invert and self.dtype is None:
+            return tracked
+        if isinstance(tracked, PackedSequence):
+            return tracked._replace(data=self.finished(tracked.data, field))
+        if isinstance(tracked, list):
+            return [self.finished(each, field) for each in tracked]
+        tracked = ~tracked if self.invert else tracked
+        result = tracked.to(self.dtype or tracked.dtype)
+        if tracked.dtype != torch.bool and not torch.equal(result.to(tracked.dtype), tracked):
+            raise field.error(f"{self.dtype} cannot hold these {self.kind}. Choose a wider dtype.")
+        return result
+
+    def _of_sizes(self, sizes: np.ndarray, values: Sequence[Any], field: Field) -> Any:
         if self.kind == "lengths":
             return torch.from_numpy(sizes.copy())  # on the CPU, where packing wants them
         if self.kind == "mask" and isinstance(self.layout, Pad):
-            return _on_device_of(values, self.layout.padding.mask(sizes, field))
+            padding = self.layout.padding
+            is_nested = sizes.ndim > 1 and padding.is_nested(values)
+            mask = padding.nested_mask(values, field) if is_nested else padding.mask(sizes, field)
+            return _on_device_of(values, mask)
         if sizes.ndim > 1:
             raise field.error(
                 f"track_{self.kind} follows one axis, and this field is padded on "
@@ -241,4 +305,6 @@ def _on_device_of(rows: Sequence[Any], tracked: Tensor) -> Tensor:
     row = rows[0]
     if isinstance(row, list) and not row:
         row = max(rows, key=len)
+    if isinstance(row, list) and row:
+        row = row[0]
     return tracked.to(row.device) if isinstance(row, Tensor) and not row.is_cpu else tracked

@@ -1,6 +1,7 @@
 """The walk through the samples' structure, which hands each field to its recipe."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from operator import countOf, is_, length_hint
 from typing import Any, NamedTuple
@@ -8,19 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_collate.core.arrays import is_array, stack_values
-from lightning_collate.core.containers import FieldsByKey, family, parts_of, rebuild, transpose
+from lightning_collate.core.arrays import are_leading, is_array, is_nested_array, stack_values
+from lightning_collate.core.containers import (
+    ANY_KEY,
+    FieldsByKey,
+    family,
+    parts_of,
+    rebuild,
+    transpose,
+)
 from lightning_collate.core.errors import MAX_DEPTH, CollateError, Field
 from lightning_collate.core.recipes import (
     ArrayRecipe,
     BuiltInRecipe,
     Chain,
+    Indices,
     InRows,
     Layout,
     Pad,
     Recipe,
     Tracker,
     Wrapped,
+    entry_count,
 )
 from lightning_collate.core.rows import RowLayout, RowLength, row_layouts
 
@@ -33,6 +43,7 @@ class Entry(NamedTuple):
 
     recipe: Recipe
     trackers: dict[Any, Tracker]
+    is_optional: bool = False
 
 
 class FoundField(NamedTuple):
@@ -116,15 +127,9 @@ class Walk:
     @cached_property
     def fields(self) -> list[FoundField]:
         """The fields with a recipe: those of `entries` in that order, then those of the sample."""
-
-        def place(found: FoundField) -> int:
-            path = f"{found.field.path}."
-            named = (i for i, key in enumerate(self.entries) if path.startswith(f"{key}."))
-            return next(named, len(self.entries))
-
         survey = _Survey(self.samples, self.entries)
         survey.run()
-        return sorted(survey.found, key=place)
+        return sorted(survey.found, key=lambda found: path_order(self.entries, found.field.path))
 
     def visit(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> Any:
         if self.entries:
@@ -157,7 +162,7 @@ class Walk:
         for value in values:
             # An empty list may stand for strings or for numbers, so look at the next sample.
             if type(value) is not list or value:
-                return is_array(value)
+                return is_array(value) or _is_taken_whole(recipe, value)
         return True
 
     def apply(self, recipe: Recipe, values: Sequence[Any], field: Field) -> Any:
@@ -166,7 +171,9 @@ class Walk:
         if self.rows is not None:
             recipe = self.rows.recipe_for(recipe, values, field)
         if isinstance(recipe, (Pad, Chain)):
-            batched, sizes = recipe.with_sizes(values, field)
+            is_keyed = type(recipe) is Chain and recipe.offset_keys
+            given = self._with_counts(recipe, values, field) if is_keyed else values
+            batched, sizes = recipe.with_sizes(given, field)
             self.measured += ((recipe, values, sizes),)
             return batched
         if isinstance(recipe, Tracker):
@@ -197,7 +204,29 @@ class Walk:
 
     def open(self, values: Sequence[Any], field: Field, recipe: Recipe | None) -> FieldsByKey:
         layout = recipe.layout if isinstance(recipe, Tracker) else recipe
-        return transpose(values, field, isinstance(layout, Chain) and layout.allow_missing_keys)
+        if isinstance(layout, Chain) and layout.allow_missing_keys:
+            return transpose(values, field, ANY_KEY)
+        return transpose(values, field, self._optional_keys(field) if self.entries else ())
+
+    def _optional_keys(self, field: Field) -> list[str]:
+        paths = (path.rpartition(".") for path, entry in self.entries.items() if entry.is_optional)
+        return [key for outer, _, key in paths if outer == field.path]
+
+    def _with_counts(self, recipe: Any, values: Sequence[Any], field: Field) -> list[Indices]:
+        """`offset_by` is the key of a field beside this one, or else a whole path."""
+        outer, counts = field.path.rpartition(".")[0], []
+        samples = [self.samples[position] for position in field.positions]
+        for key in recipe.offset_keys:
+            try:
+                path = f"{outer}.{key}" if outer and has_path(samples[0], f"{outer}.{key}") else key
+                axis = getattr(self.entries[path].recipe, "axis", 0) if path in self.entries else 0
+                counts.append([entry_count(at_path(sample, path), axis) for sample in samples])
+            except (LookupError, TypeError):
+                raise field.error(
+                    f"offset_by is '{key}', which is no array or count of each sample."
+                ) from None
+        each: Any = counts[0] if len(counts) == 1 else zip(*counts, strict=True)
+        return list(map(Indices, values, each))
 
     def visit_parts(self, parts: FieldsByKey, recipe: Recipe | None) -> dict[Any, Any]:
         return {key: self.visit(values, field, recipe) for key, (values, field) in parts.items()}
@@ -208,8 +237,8 @@ class Walk:
 
     def _may_be_missing(self, path: str) -> bool:
         return any(
-            getattr(entry.recipe, "allow_missing_keys", False)
-            and (not outer or path.startswith(f"{outer}."))
+            (entry.is_optional or getattr(entry.recipe, "allow_missing_keys", False))
+            and (not outer or f"{path}.".startswith(f"{outer}."))
             for outer, entry in self.entries.items()
         )
 
@@ -256,6 +285,39 @@ class _Survey(Walk):
         is_numbers = type(values[0]) is list and set(map(type, values[0])) <= {int, float}
         if not is_numbers or self.has_entry_inside(field):  # a long list is slow to open
             self.visit_parts(self.open(values, field, recipe), recipe)
+
+
+def _is_taken_whole(recipe: Recipe, value: Any) -> bool:
+    """What is no array, and yet no container to open: indices, or a list of rows to pad."""
+    layout = recipe.layout if isinstance(recipe, Tracker) else recipe
+    if isinstance(layout, Pad) and type(value) is list and are_leading(layout.padding.axes):
+        return is_nested_array(value)
+    return type(value) is Indices
+
+
+def at_path(sample: Any, path: str) -> Any:
+    """The field at a `Collator`'s path. It raises a `LookupError` if there is none."""
+    for key in path.split(".") if path else ():
+        while type(sample) is Wrapped:
+            sample = sample.obj
+        if type(sample) is dict and key in sample:
+            sample = sample[key]
+        else:
+            parts = parts_of(sample) if family(type(sample)) else {}
+            sample = {str(name): part for name, part in parts.items()}[key]
+    return sample
+
+
+def path_order(entries: dict[str, Entry], path: str) -> int:
+    named = (i for i, key in enumerate(entries) if f"{path}.".startswith(f"{key}."))
+    return next(named, len(entries))
+
+
+def has_path(sample: Any, path: str) -> bool:
+    try:
+        return at_path(sample, path) is not None
+    except LookupError:
+        return False
 
 
 def _are_as_long(rows: Sequence[Any], others: Sequence[Any]) -> bool:
@@ -328,8 +390,10 @@ class SharedRows:
         if not fields:
             raise CollateError("row_length lays padded fields into rows: wrap a field in pad().")
         for recipe, _, field in fields:
-            if recipe.padding.left or recipe.padding.axes != (0,):
-                raise field.error("shared rows are padded on the right, and along axis 0 only.")
+            if recipe.padding.left or recipe.padding.axes != (0,) or recipe.padding.repeats_edge:
+                raise field.error(
+                    "shared rows are padded with a value, on the right of axis 0 only."
+                )
         lengths = [recipe.sizes(values, field) for recipe, values, field in fields]
         self.sides = list(zip(fields, row_layouts(lengths, row_length), strict=True))
         asked = np.broadcast_to(row_length, len(fields)).tolist()
@@ -346,7 +410,7 @@ class SharedRows:
             return InRows(recipe.padding, layout)
         if isinstance(recipe, Tracker) and isinstance(recipe.layout, Pad):
             layout = self._tracked(recipe.layout, values, field)
-            return Tracker(recipe.kind, InRows(recipe.layout.padding, layout))
+            return replace(recipe, layout=InRows(recipe.layout.padding, layout), is_bare=False)
         return recipe
 
     def _tracked(self, pad: Pad, values: Sequence[Any], field: Field) -> RowLayout:
@@ -387,7 +451,8 @@ def collate_flat(walk: Walk) -> Any:
             if mask is not None:
                 masks.append((recipe, values, mask))
         elif type(recipe) is Tracker and recipe.kind == "mask":
-            batch[key] = _take_mask(masks, recipe, values)
+            mask = _take_mask(masks, recipe, values)
+            batch[key] = None if mask is None else recipe.finished(mask, field)
         elif key in keyed:
             return None
         if batch[key] is None:
@@ -426,7 +491,7 @@ def _columns(samples: Sequence[Any], keyed: dict[str, Entry]) -> list[_KeyedValu
         if not keyed.keys() <= columns.keys():
             return None
         for key in filter(keyed.__contains__, first):
-            (recipe, trackers), rows = keyed[key], columns[key][2]
+            (recipe, trackers, _), rows = keyed[key], columns[key][2]
             columns[key] = key, recipe, rows
             for new_key, tracker in trackers.items():
                 if new_key in columns:

@@ -108,6 +108,7 @@ class CollateDataModule(LightningDataModule):
         group: Batch samples of similar size together. By default training does so only with
             `max_tokens`, `row_length` or sizes of your own, and never for a model with BatchNorm.
         randomness: Over how many batches the order by size is blurred.
+        drop_last: Train on full batches alone. With a fixed width, or rows, they have one shape.
         largest_first: Start each epoch with its costliest batch.
         pad_multiple: The collator rounds widths up to a multiple of this.
         pad_widths: The collator rounds widths up to the next of these.
@@ -156,6 +157,7 @@ class CollateDataModule(LightningDataModule):
     oversized: Literal["alone", "drop", "error"] = field(default="alone", metadata=BATCHES)
     group: bool | None = field(default=None, metadata=BATCHES)
     randomness: float = field(default=DEFAULT_RANDOMNESS, metadata=BATCHES)
+    drop_last: bool = field(default=False, metadata=BATCHES)
     largest_first: bool = field(default=False, metadata=BATCHES)
     pad_multiple: int = field(default=1, metadata=BATCHES)
     pad_widths: Sequence[int] | None = field(default=None, metadata=BATCHES)
@@ -411,6 +413,12 @@ class CollateDataModule(LightningDataModule):
             refuse_changes(state["plan"], self._split("train").loader_plan(batching).identity)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainer" and type(value).__module__.startswith("pytorch_lightning."):
+            raise InputError(
+                "our DataModules and callbacks are those of the `lightning` package: import the "
+                "Trainer and LightningModule from lightning.pytorch, or give pytorch_lightning's "
+                "Trainer datamodule.train_dataloader()"
+            )
         is_loaded = getattr(self, "_data", None) is not None
         if is_loaded and not name.startswith("_") and name not in DATASET_ATTRIBUTES:
             self._require_changeable(name, value)
@@ -651,6 +659,12 @@ class CollateDataModule(LightningDataModule):
         self.on_batch_loaded(batch)
 
 
+def _are_columns(given: Any) -> bool:
+    if not isinstance(given, list | tuple) or not 0 < len(given) < 10:
+        return False
+    return all(callable(each) or isinstance(each, str | int) for each in given)
+
+
 def take_options(datamodule: CollateDataModule, options: Mapping[str, Any]) -> None:
     """Give it a stored run's options before it reads any data, for which no state is needed."""
     datamodule._take_options(options)  # noqa: SLF001
@@ -669,7 +683,8 @@ class _FromDatasets(CollateDataModule):
         sizes: Each sample's length, which turns grouping on. This and the next three are a column
             (a key, attribute or position) or a function of the sample. A Hugging Face column is
             read through Arrow. A column of sequences gives their lengths. For several sides, give
-            a list of columns, or a function that returns a tuple.
+            a list of columns, or a function that returns a tuple. An array holds the values of
+            the training samples themselves, and a dict an array for each split.
         labels: Each sample's class, for `balance_classes` and to stratify the splits.
         weights: Draw training samples with replacement, in proportion to these.
         loss_counts: The units that a sample adds to the loss, for `batch_info.loss_scale`. A
@@ -704,16 +719,43 @@ class _FromDatasets(CollateDataModule):
             raise InputError("balance_classes needs classes: pass labels=")
         for option in ("sizes", "labels", "weights", "loss_counts"):
             column = getattr(self, option)
-            several = option == "sizes" and isinstance(column, Sequence) and len(column) < 10
-            if not (column is None or several or callable(column) or isinstance(column, str | int)):
-                raise InputError(f"{option} must name a column, or be a function of the sample")
+            is_column = column is None or callable(column) or isinstance(column, str | int)
+            if not (
+                is_column
+                or self._given_values(column) is not None
+                or option == "sizes"
+                and _are_columns(column)
+            ):
+                raise InputError(
+                    f"{option} must name a column, be a function of the sample, or hold a value "
+                    "for each training sample"
+                )
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         return self.collate_fn
 
     def sample_sizes(self, dataset: Any, split: str) -> Any:
         column = self.length_fn or self.sizes
+        if (given := self._given_values(column)) is not None:
+            return next((values for owner, values in given if owner is dataset), None)
         return None if column is None else read_values(dataset, column, "sizes", self.collate_fn)
+
+    def _given_values(self, column: Any) -> list[tuple[Any, np.ndarray]] | None:
+        """Each Dataset with its values, if `column` holds them and does not name where they are."""
+        if not isinstance(column, Mapping):
+            is_array = hasattr(column, "__len__") and not isinstance(column, str)
+            rows = len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None
+            # `[0, 1]` names two positions in the sample.
+            if not is_array or (_are_columns(column) and not 4 <= len(column) == rows):
+                return None
+            column = {"train": column}
+        datasets = named_datasets(self._assigned_datasets())
+        for split, values in column.items():
+            if len(values) != len(datasets.get(split, ())):
+                raise InputError(
+                    f"{len(values)} values for {len(datasets.get(split, ()))} {split} samples"
+                )
+        return [(datasets[split], np.asarray(values)) for split, values in column.items()]
 
     def sample_labels(self, dataset: Any, split: str) -> Any:
         return None if split == "predict" else self._read(dataset, self.labels, "labels")
@@ -727,9 +769,11 @@ class _FromDatasets(CollateDataModule):
 
     def _read(self, dataset: Any, column: Any, option: Option) -> Any:
         """Once for each Dataset, or again if it has grown: every plan asks."""
+        if (given := self._given_values(column)) is not None:
+            return next((values for owner, values in given if owner is dataset), None)
         if isinstance(dataset, StreamedSamples):
             return None if column is None else read_values(dataset, column, option)
         key = id(dataset), len(dataset), option
         if column is not None and key not in self._values:
-            self._values[key] = read_values(dataset, column, option)
+            self._values[key] = read_values(dataset, column, option, self.collate_fn)
         return self._values.get(key)

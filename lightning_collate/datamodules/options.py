@@ -13,7 +13,7 @@ import attrs
 
 from lightning_collate.core.kernels import WidthRule
 from lightning_collate.errors import InputError, require_choice, require_count
-from lightning_collate.loading.plan.batch_plan import require_global_batch
+from lightning_collate.loading.plan.batch_plan import require_full_batches, require_global_batch
 from lightning_collate.storage.splits import Fold
 
 DEFAULT_FOLDS = 5
@@ -61,6 +61,7 @@ class BatchOptions:
     oversized: str
     group: bool | None
     randomness: float
+    drop_last: bool
     largest_first: bool
     pad_multiple: int
     pad_widths: Sequence[int] | None
@@ -76,6 +77,8 @@ class BatchOptions:
         require_count(batch_size=self.batch_size, max_tokens=self.max_tokens)
         require_count(steps_per_epoch=self.steps_per_epoch, window=self.window)
         require_global_batch(self.global_batch_size, self.max_tokens)
+        if self.drop_last:
+            require_full_batches(self.max_tokens, has_oversized=False)
         require_count(0, num_workers=self.num_workers, seed=self.seed)
         context = self.multiprocessing_context
         if context not in (None, *multiprocessing.get_all_start_methods()):
@@ -108,7 +111,7 @@ class BatchOptions:
         }
         if split == "train":
             arguments.update(steps_per_epoch=self.steps_per_epoch, largest_first=self.largest_first)
-            arguments.update(global_batch_size=self.global_batch_size)
+            arguments.update(global_batch_size=self.global_batch_size, drop_last=self.drop_last)
         return arguments
 
 

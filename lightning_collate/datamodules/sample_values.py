@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from lightning_collate.core.arrays import Axes, axis_sizes
+from lightning_collate.core.collator import skips_none
 from lightning_collate.core.errors import Field, naming_samples
 from lightning_collate.core.measure import axes_by_key, unwrapped
 from lightning_collate.errors import InputError, did_you_mean
@@ -49,13 +50,13 @@ def read_values(
     are their lengths on the axes that its wrapper or `collator` pads, by default the first.
     """
     if callable(column):
-        return _as_array(read_each(dataset, column), option)
+        return _read(dataset, column, option, collator)
     if not isinstance(column, str | int):
         return np.column_stack([read_values(dataset, each, option, collator) for each in column])
     if isinstance(dataset, Mixture):
         sources = [source for source in dataset.sources if len(source)]
         return np.concatenate([read_values(each, column, option, collator) for each in sources])
-    axes = axes_by_key(collator, str(column))
+    axes = axes_by_key(collator, str(column)) if option == "sizes" else (0,)
     if axes == (0,) and isinstance(dataset, StreamedSamples) and option == "sizes":
         with suppress(AttributeError, LookupError, TypeError):  # else the long way, which says why
             values = [sample[column] for sample in dataset]
@@ -66,7 +67,15 @@ def read_values(
         if all(_is_arrow_column(leaf.dataset, column, option) for leaf in found):
             return np.asarray(by_sample(found, partial(_through_arrow, name=column, option=option)))
     read = partial(_value, column=column, option=option, axes=axes)
-    return _as_array(read_each(dataset, read), option)
+    return _read(dataset, read, option, collator)
+
+
+def _read(dataset: Any, read: Callable[[Any], Any], option: Option, collator: Any) -> np.ndarray:
+    if not skips_none(collator):
+        return _as_array(read_each(dataset, read), option)
+    values = read_each(dataset, lambda sample: ... if sample is None else read(sample))
+    nothing = np.zeros_like(next((value for value in values if value is not ...), 0))
+    return _as_array([nothing if value is ... else value for value in values], option)
 
 
 def _as_array(values: list[Any], option: Option) -> np.ndarray:

@@ -31,10 +31,10 @@ def recipe_lengths(dataset: Any, collator: Any, in_rows: bool) -> list[list[int]
         return [length for field in fields for length in field.lengths]
 
     lengths = read_each(dataset, of_sample)
-    if not lengths[0]:
+    if not (sides := max(map(len, lengths))):
         option = "row_length" if in_rows else "max_tokens"
         raise InputError(f"{option} needs sizes: pass sizes=, or override sample_sizes")
-    return lengths
+    return [each or [0] * sides for each in lengths]  # A sample may be `None`.
 
 
 def sharing_rows(collator: Collate, row_length: RowLength | None) -> Collate:

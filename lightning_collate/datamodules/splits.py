@@ -1,6 +1,7 @@
 """One split's Dataset -> its sizes, its plan and its loader. It is indexed, or a stream."""
 
 import abc
+import math
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from lightning_collate.loading.plan.batch_plan import (
     require_options,
 )
 from lightning_collate.loading.plan.cost import Cost, RowCost
+from lightning_collate.loading.seeding import globals_restored, seed_globals
 from lightning_collate.loading.steps import Shard
 from lightning_collate.loading.streams.libraries import as_stream
 from lightning_collate.loading.streams.plain import PlainStream
@@ -95,10 +97,22 @@ class Batching:
 
     def allocation(self, sizes: np.ndarray, dataset: Any) -> Allocation:
         """What the collator makes of `(N, sides)` sizes, by the recipes in the first sample."""
-        fields = []
+        fields, first = [], 0
         if dataset is not None and not isinstance(dataset, FlatDataset):
-            fields = read_each(dataset, lambda sample: measure(sample, self.collator), count=1)[0]
-        return Allocation.matching(fields, sizes[0].tolist(), self.options.rounding, self.in_rows)
+            first = int(sizes.any(axis=1).argmax())  # A sample that is `None` has no size.
+            with globals_restored():
+                seed_globals(0)
+                fields = measure(dataset[first], self.collator)
+        found = Allocation.matching(
+            fields, sizes[first].tolist(), self.options.rounding, self.in_rows
+        )
+        if all(field.cells is None for field in fields):
+            return found
+
+        def cells(sample: Any) -> int:
+            return sum(f.cells or math.prod(f.lengths) for f in measure(sample, self.collator))
+
+        return found._replace(real_cells=lambda: np.array(read_each(dataset, cells)))
 
     def planned_allocation(self, sizes: np.ndarray, dataset: Any) -> Allocation:
         """Only a budget needs a sample to be read before the first batch."""
@@ -300,7 +314,7 @@ class StreamSplit(Split):
                 sources.append(
                     TriedStream.tried(stream, title, head, _digest, self.name == "train")
                 )
-                heads += head
+                heads += (sample for sample in head if sample is not None)
             self._trials = {shard: (sources, heads)}
         return self._trials[shard]
 
@@ -372,7 +386,8 @@ class StreamSplit(Split):
         if self._mixture is not None and self._mixture.unit == "tokens" and not measure.has_sizes:
             raise InputError("shares in tokens need sizes: pass sizes=, or override sample_sizes")
         group = bool(arguments["group"] and measure.has_sizes)
-        return WindowRules(cost, group, float(arguments["randomness"]))
+        drop_last = bool(arguments.get("drop_last"))
+        return WindowRules(cost, group, float(arguments["randomness"]), drop_last)
 
 
 def random_plan(ungrouped: BatchPlan) -> BatchPlan:
@@ -456,6 +471,8 @@ def _may_draw(collator: Any, sample: Any) -> bool:
     function = collator.func if isinstance(collator, partial) else collator
     if function is not collate and type(function) is not Collator:
         return function not in (pad_batch, pad_and_pack)
+    if getattr(function, "before", None) or getattr(function, "after", None):
+        return True
     modules = (type(recipe).__module__ for recipe in recipes_of(sample, function))
     return not all(module.startswith("lightning_collate.") for module in modules)
 

@@ -333,7 +333,7 @@ class TaskStream(Stream):
 
     def _trainable(self, records: list[Record], counts: Counter[str]) -> list[Record]:
         def is_held_out(where: Any, key: bytes) -> bool:
-            if key in self.held_out or getattr(where, "split", None) not in (None, "train"):
+            if key in self.held_out or getattr(where, "stated_split", None) not in (None, "train"):
                 return True
             group = getattr(where, "group", None) if self.held_out_groups else None
             return group is not None and input_key(group) in self.held_out_groups

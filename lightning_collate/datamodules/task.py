@@ -82,7 +82,7 @@ class TaskDataModule(CollateDataModule):
         path: A file, folder, archive or URL; a glob; or a list of those. Each is fetched and
             unpacked before `read_records`. Or a `Mixture` of such paths, or its arguments.
         val_path: The validation data, where `path` has none or another.
-        test_path: The same for the test data.
+        test_path: The test data, likewise.
         train_dataset: In place of paths. Pairs that start with a text or a `Path` are encoded like
             records, and tensors are used as they are. So are the other three Datasets.
         member: A path inside the archive, or several of which the first found is read.

@@ -1,5 +1,6 @@
 """A DataLoader that follows a `BatchPlan`, and continues exactly where it stopped."""
 
+import logging
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
@@ -15,7 +16,7 @@ from lightning_collate.core.arrays import is_array
 from lightning_collate.core.recipes import Wrapped
 from lightning_collate.core.walk import collate
 from lightning_collate.errors import InputError, Setting, require_count
-from lightning_collate.loading.batch_maker import BatchMaker, Staged
+from lightning_collate.loading.batch_maker import BatchMaker, Rearranged, Staged, finished
 from lightning_collate.loading.identity import refuse_changes
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan.batch_plan import BatchPlan
@@ -23,6 +24,8 @@ from lightning_collate.loading.seeding import globals_restored, seed_globals
 from lightning_collate.loading.steps import BatchInfo, Position, Step, loss_scale
 from lightning_collate.loading.transport import pinned
 from lightning_collate.loading.workers import WorkerPool
+
+log = logging.getLogger(__name__)
 
 SAMPLES_TRIED = 16
 
@@ -73,6 +76,7 @@ class ResumableLoader(DataLoader[Any]):
         self._started = False
         self._restored = False
         self._skipped = 0
+        self.skipped_samples = 0  # that the collator has left out of this rank's batches
         has_budget = plan.cost.max_tokens is not None or "row_length" in plan.identity
         self._may_overrun = has_budget and self._maker.may_draw
 
@@ -92,6 +96,12 @@ class ResumableLoader(DataLoader[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""
         self.plan.set_epoch(epoch)
+
+    def close(self) -> None:
+        """End the workers. The next pass starts new ones. A Trainer's run ends with this."""
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.close()
 
     def skip_batches(self, count: int) -> Self:
         """Begin the next pass `count` batches in, for a trainer that keeps its own position."""
@@ -129,8 +139,32 @@ class ResumableLoader(DataLoader[Any]):
                 scale = partial(loss_scale, step, window, self.plan.num_replicas, size)
                 self._taken += 1
                 info = BatchInfo(step, scale) if self.plan.training else BatchInfo(step)
+                batch, info = self._with_rows(batch, info)
                 self._on_batch(batch, info)
                 yield batch
+        self._report_skipped()
+
+    def _report_skipped(self) -> None:
+        if self.skipped_samples:
+            log.info("Data: %d sample(s) were None so far, and were left out", self.skipped_samples)
+
+    def _with_rows(self, made: Any, info: BatchInfo) -> tuple[Any, BatchInfo]:
+        """The batch, and its info once the collator has sorted it or left samples out."""
+        if type(made) is not Rearranged:
+            return made, info
+        planned, indices = info.step, np.array(made.indices, np.int64)
+        if skipped := len(planned.indices) - len(indices) * (not made.is_filler):
+            if not self.skipped_samples:
+                lost = np.setdiff1d(planned.indices, [] if made.is_filler else indices)
+                log.warning(
+                    "Data: leaving out samples that are None, such as %s", lost[:5].tolist()
+                )
+            self.skipped_samples += skipped
+        counts = self.plan.loss_counts
+        units = len(indices) if counts is None else int(counts[indices].sum())
+        is_filler = planned.is_filler or made.is_filler
+        step = planned._replace(indices=indices, is_filler=is_filler, units=units * (not is_filler))
+        return made.batch, info.of_rows(step)
 
     def _on_batch(self, batch: Any, info: BatchInfo) -> None:
         self._info = info
@@ -170,7 +204,7 @@ class ResumableLoader(DataLoader[Any]):
             return
         with closing(batches):  # or an epoch that is left early would keep its workers
             for step, batch in zip(steps, batches, strict=True):
-                yield self.collate_fn.deliver(batch, step)
+                yield finished(partial(self.collate_fn.deliver, step=step), batch)
 
     def _made_here(self, steps: list[Step]) -> Generator[Any, None, None]:
         pinning = self.pin_memory and torch.cuda.is_available()

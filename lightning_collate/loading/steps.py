@@ -91,6 +91,10 @@ class Step(NamedTuple):
     draws: np.ndarray | None = None
 
 
+def _one() -> float:
+    return 1.0
+
+
 class BatchInfo:
     """`datamodule.batch_info`, or `loader.batch_info`.
 
@@ -103,10 +107,28 @@ class BatchInfo:
             it for you, as with `global_batch_size`.
     """
 
-    def __init__(self, step: Step, loss_scale: Callable[[], float] = lambda: 1.0) -> None:
+    def __init__(self, step: Step, loss_scale: Callable[[], float] = _one) -> None:
         self.step = step
         self.is_scale_read = False
         self._loss_scale = loss_scale
+        self.kept_share = 1.0  # of its planned units, where a collator leaves samples out
+
+    def of_rows(self, step: Step) -> "BatchInfo":
+        """The same for the samples of `step`. Each unit that is left weighs as was planned."""
+        planned = self.step
+        share = step.units / planned.units if planned.units else 1.0
+
+        def scale() -> float:
+            if self._loss_scale is _one:  # Nothing is trained, or the Trainer applies it.
+                return 1.0
+            whole = self._loss_scale()
+            # A batch that is all of its step is the mean of whatever it has.
+            is_whole_step = whole == 1 and planned.units == planned.units_of_all and step.units
+            return 1.0 if is_whole_step else whole * share
+
+        info = BatchInfo(step, scale)
+        info.kept_share = share
+        return info
 
     @property
     def indices(self) -> list[int]:

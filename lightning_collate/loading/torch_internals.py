@@ -13,12 +13,10 @@ from torch.utils.data._utils.worker import ManagerWatchdog
 __all__ = [
     "ManagerWatchdog",
     "first_ranks_value",
-    "offer_to_teardown",
     "pin_memory",
     "posing_as_worker",
     "shared_bytes",
     "stop_workers",
-    "was_stopped",
     "workers_of",
 ]
 
@@ -45,16 +43,6 @@ def first_ranks_value(key: str, value: str) -> str:
     if not (dist.is_available() and dist.is_initialized()):
         return value
     return dist.distributed_c10d._get_default_store().compare_set(key, "", value).decode()
-
-
-def offer_to_teardown(loader: Any, iterator: Any) -> None:
-    """Keep `iterator` where a DataLoader keeps its own. Lightning's teardown looks there."""
-    loader._iterator = iterator
-
-
-def was_stopped(loader: Any) -> bool:
-    """Whether the persistent workers of this DataLoader have been shut down."""
-    return loader._iterator is not None and loader._iterator._shutdown
 
 
 @contextmanager

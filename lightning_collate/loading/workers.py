@@ -23,9 +23,7 @@ from lightning_collate.loading.batch_maker import BatchMaker
 from lightning_collate.loading.steps import Step
 from lightning_collate.loading.torch_internals import (
     ManagerWatchdog,
-    offer_to_teardown,
     stop_workers,
-    was_stopped,
     workers_of,
 )
 from lightning_collate.loading.transport import Parcel
@@ -84,11 +82,7 @@ class WorkerPool:
         self._trips = _StepChunks()
         self._maker, self._parcels = maker, _Parcels()
         self._stop: Finalize | None = None
-        self._owner = weakref.proxy(settings)
-        self._loader = self._new_loader(settings)
-
-    def _new_loader(self, settings: DataLoader[Any]) -> DataLoader[Any]:
-        return DataLoader(
+        self._loader = DataLoader(
             self._parcels,
             batch_size=None,
             sampler=self._trips,
@@ -117,14 +111,15 @@ class WorkerPool:
             if not self._loader.persistent_workers:
                 stop_workers(arrivals)
 
+    def close(self) -> None:
+        if self._stop is not None:
+            self._stop()
+
     def _start(self) -> Iterator[Any]:
-        if was_stopped(self._loader):  # by Lightning, at the end of an earlier run
-            self._loader = self._new_loader(self._owner)
         # Held only until the workers have their copies: it may refer back to this pool.
         self._parcels.maker = self._maker
         arrivals = start_workers(self._loader)
         del self._parcels.maker
-        offer_to_teardown(self._owner, arrivals)
         if self._stop is not None:
             self._stop.cancel()
         # Left to the garbage collector, the queues close before the workers are told to stop.

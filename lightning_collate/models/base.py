@@ -1,6 +1,7 @@
 """What the reference models share: the optimiser, and scores that are the same on any devices."""
 
 import inspect
+import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from lightning_collate.migrations import weighs_samples
 from lightning_collate.models.class_results import ClassResults, classified
 from lightning_collate.training.lightning_internals import batch_progress
 from lightning_collate.training.link import current_batch_info
+
+log = logging.getLogger(__name__)
 
 LR, WEIGHT_DECAY, WARMUP_STEPS = 1e-3, 0.01, 50  # every model's defaults in Python
 LOWEST_LEARNING_RATE = 0.01  # as a share of the highest
@@ -83,13 +86,22 @@ class ReferenceModel(LightningModule):
         self._unknown_samples, self._weighs_samples = 0, True
         self.class_results: dict[str, ClassResults] = {}  # of each split's last scoring
 
+    def configure_callbacks(self) -> Any:
+        # The first hook of a run: FSDP is yet to flatten the parameters.
+        for parameter in self.parameters():
+            vars(parameter).setdefault("is_matrix", parameter.ndim > 1)
+        return super().configure_callbacks()
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The optimiser's. Biases and norms have no weight decay."""
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        groups: list[dict[str, Any]] = [
+            {"params": [], "weight_decay": d} for d in (self.weight_decay, 0.0)
         ]
+        for parameter in self.parameters():
+            if parameter.requires_grad:
+                is_matrix = parameter.ndim > 1 or getattr(parameter, "is_matrix", False)
+                groups[0 if is_matrix else 1]["params"].append(parameter)
+        return groups
 
     def configure_optimizers(self) -> Any:
         groups = self.parameter_groups()
@@ -108,6 +120,16 @@ class ReferenceModel(LightningModule):
         batches = batch_progress(self.trainer).current.ready
         epochs = self.current_epoch + batches / self.trainer.num_training_batches
         return share * max(LOWEST_LEARNING_RATE, 1 - epochs / self.decay_epochs)
+
+    def on_train_end(self) -> None:
+        if 0 < self.global_step < self.warmup_steps and self.trainer.is_global_zero:
+            log.warning(
+                "Training ended after %d step(s), within its warm-up of %d, so the learning rate "
+                "never reached its height: lower %s, or train for longer",
+                self.global_step,
+                self.warmup_steps,
+                str(Setting("warmup_steps", of="model")),
+            )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["weighs_samples"] = self._weighs_samples

@@ -124,7 +124,10 @@ class ImageClassifier(VisionModel, base.Classifier):
         if self.needs_colour:
             images = images.expand(-1, 3, -1, -1)
         logits = self.network(images.to(self.dtype, memory_format=torch.channels_last))
-        return logits if isinstance(logits, Tensor) else logits[0]  # Inception has side outputs
+        if isinstance(logits, Tensor):
+            return logits
+        # GoogLeNet and Inception have side outputs, for whose gradients DDP would wait.
+        return logits[0] + sum(0 * side.sum() for side in logits[1:] if side is not None)
 
     def export(self, folder: str | Path, datamodule: Any) -> list[Path]:
         """Writes `weights.pt`, `model.json`, `network.py` and, with the onnx extra, `model.onnx`.

@@ -184,7 +184,7 @@ class LanguageModel(ReferenceModel):
         )
 
     def set_extra_state(self, state: Tensor) -> None:
-        config = json.loads(bytes(state.tolist()))
+        config = json.loads(bytes(state.contiguous().tolist()))  # FSDP loads it lazily.
         if config is None or self._config is not None:
             return
         transformers, settings = import_transformers(), _without_unsafe_keys(config)

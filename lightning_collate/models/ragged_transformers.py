@@ -112,7 +112,7 @@ def _attention(
     if needed := [name for name in CALL_NEEDS if options.get(name) is not None]:
         raise NotImplementedError(f"ragged attention has no {needed[0]}")
     offsets, (rows, _, length, _) = options.get("cu_seq_lens_q"), query.shape
-    positions = options.get("position_ids")
+    positions: Any = options.get("position_ids")
     attention_mask = attention_mask if attention_mask is None or attention_mask.numel() else None
     if (
         attention_mask is not None
@@ -126,9 +126,9 @@ def _attention(
         steps = on_host(positions).expand(rows, length)
         is_start = steps.diff(prepend=steps[:, :1]) != 1
         offsets = torch.from_numpy(np.append(np.flatnonzero(is_start), rows * length))
-    flat = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    settings = {"scale": options.get("scaling"), "dropout": options.get("dropout", 0.0)}
-    attended = ragged_attention(*flat, offsets, causal=True, **settings)  # type: ignore[call-arg]
+    query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    settings: Any = {"scale": options.get("scaling"), "dropout": options.get("dropout", 0.0)}
+    attended = ragged_attention(query, key, value, offsets, causal=True, **settings)
     return attended.unflatten(0, (rows, length)), None
 
 

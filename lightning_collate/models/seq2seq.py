@@ -227,7 +227,11 @@ class Translator(base.ReferenceModel):
             on_host(labels).numpy().ravel()[cells],
         )
         moved = to_device(np.concatenate(arrays), source.device).split(list(map(len, arrays)))
-        return Sentences(*moved[:2], source_offsets), Sentences(*moved[2:4], offsets), moved[4]
+        return (
+            Sentences(moved[0], moved[1], source_offsets),
+            Sentences(moved[2], moved[3], offsets),
+            moved[4],
+        )
 
     def _by_gru(self, padded_source: Tensor, source: Sentences, target: Sentences) -> Tensor:
         assert isinstance(self.network, AttentionGRU)

@@ -132,9 +132,9 @@ class Transformer(nn.Module):
 
 
 def _attend_padded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    by_head = (each.transpose(1, 2) for each in (query, key, value))
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     keys = None if mask is None else mask[:, None, None]
-    return F.scaled_dot_product_attention(*by_head, attn_mask=keys).transpose(1, 2)
+    return F.scaled_dot_product_attention(query, key, value, keys).transpose(1, 2)
 
 
 def _waves(x: Tensor, positions: Tensor) -> Tensor:

@@ -88,7 +88,8 @@ def _messages(given: Any, where: str) -> list[Message]:
     content = next((rest.pop(key) for key in CONTENT_KEYS if key in rest), None)
     if content is None and rest.keys().isdisjoint(("tool_calls", "function_call")):
         raise InputError(f"{where} has no content")
-    rest, results = _with_numbers(rest), []
+    results: list[Message] = []
+    rest = _with_numbers(rest)
     if name in CALL_ROLES:
         thought = INLINE_REASONING.match(content) if isinstance(content, str) else None
         calls = content[thought.end() :] if thought else content  # type: ignore[index]
@@ -172,7 +173,7 @@ def _call(given: Any, tools: list[Any], where: str) -> dict[str, Any]:
 
 
 def _meant(value: Any, schema: Any) -> Any:
-    """Arrow gives each record all the keys of its column, as nulls. A tool's own keys may be meant."""
+    """Arrow gives each record all keys of its column, as nulls. A tool's own may be meant."""
     if isinstance(value, list):
         return [_meant(item, isinstance(schema, dict) and schema.get("items")) for item in value]
     known = schema.get("properties") if isinstance(schema, dict) else None
@@ -196,7 +197,7 @@ def _joined_calls(messages: list[Message]) -> list[Message]:
     """Calls that follow the assistant's own turn are part of it."""
     joined: list[Message] = []
     for message in messages:
-        last = joined[-1] if joined else {"role": ""}
+        last: Message = joined[-1] if joined else {"role": ""}
         is_bare_call = "tool_calls" in message and not (
             message["content"] or message.get("reasoning_content")
         )

@@ -181,7 +181,7 @@ def in_class_folders(
         if options.split_column is not False:
             notes.tell(f"{root}: the folders inside each class folder state the splits")
             for file, place in zip(files, places, strict=True):
-                place.split = next(map(stated.get, parts[file.parent][1:]), None)
+                place.stated_split = next(map(stated.get, parts[file.parent][1:]), None)
         inner = {name: {n for n in below if not stated[n]} for name, below in inner.items()}
     if len(inner) < 2 or options.format:
         return places

@@ -60,8 +60,16 @@ ABOUT_THE_DATA = re.compile(r"read_?me|licen[cs]e|copying|notice|changelog|citat
 LISTS = ("history", "messages")
 RATINGS = ("label", "kto_tag", "rating", "thumbs_up", "is_correct", "correct")
 # These bear on what is learnt, so they are looked for in every row.
-ROW_KEYS = ("tools", "functions", "system", "system_prompt", "chat_template_kwargs", "chosen")
-ROW_KEYS += ("rejected", *RATINGS)
+ROW_KEYS = (
+    "tools",
+    "functions",
+    "system",
+    "system_prompt",
+    "chat_template_kwargs",
+    "chosen",
+    "rejected",
+    *RATINGS,
+)
 CALL_KEYS = {"tool_calls", "function_call"}
 Row = dict[str, Any]  # by the name of its role
 
@@ -281,8 +289,8 @@ def _rows(
             row["system"] = as_text(
                 whole.get("system") or whole.get("system_prompt"), "system", where
             )
-        texts = [cell_text(each, "id", where) for each in cells[len(used) :]]
-        if place := facts.located(texts, where, notes):
+        about = [cell_text(each, "id", where) for each in cells[len(used) :]]
+        if place := facts.located(about, where, notes):
             yield row, place
 
 

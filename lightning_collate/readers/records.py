@@ -32,7 +32,7 @@ class Location(str):
         id: The name and value of the row's id column.
         group: The value of the row's group column.
         guessed_group: That column's name, if no option has stated it.
-        split: The split that the row's split column, or the file's folder, states.
+        stated_split: The split that the row's split column, or the file's folder, states.
         source: The number of the row's source in a mixture, or -1.
 
     >>> where = Location("a.csv", 12)
@@ -46,7 +46,7 @@ class Location(str):
     id: tuple[str, str] | None = None
     group: str | None = None
     guessed_group: str | None = None
-    split: str | None = None
+    stated_split: str | None = None
     source: int = -1
 
     def __new__(cls, file: str, line: int | None = None, part: str = "") -> "Location":
@@ -362,7 +362,7 @@ class Source(Generic[Item]):
                         )
                     elif name == "train" and record.split not in self.splits:
                         yield record.split, record
-                    elif getattr(record.where, "split", None):
+                    elif getattr(record.where, "stated_split", None):
                         notes.drop(Skipped.OTHER_SPLIT, record.where)
                     else:
                         reason = f"in the {name} data, but of the {record.split} split"
@@ -376,9 +376,11 @@ class Source(Generic[Item]):
 
         is_followed = True if name == "train" else None
         for record in records(notes):
-            if split := getattr(record.where, "split", None):
+            if split := getattr(record.where, "stated_split", None):
                 if is_followed is None:
-                    stated = (getattr(each.where, "split", None) for each in records(Notes()))
+                    stated = (
+                        getattr(each.where, "stated_split", None) for each in records(Notes())
+                    )
                     is_followed = name in stated
                 if is_followed:
                     record = record._replace(split=record.split or split)

@@ -242,7 +242,7 @@ def read_step_table(
         if not (place := facts.located(cells[len(wanted) :], where, notes)):
             continue
         row: dict[int | None, str] = dict(zip(wanted, cells, strict=False))
-        key, label = (place.split, *(row[c] for c in steps.ids)), row.get(steps.label, "")
+        key, label = (place.stated_split, *(row[c] for c in steps.ids)), row.get(steps.label, "")
         first, known, times, values = found.setdefault(key, (place, label, [], array("d")))
         if label != known:
             raise InputError(

@@ -15,8 +15,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lightning_collate import files
+from lightning_collate.core.ranks import largest_of_all_ranks, side_group
 from lightning_collate.errors import InputError, Setting, require_count
 from lightning_collate.files import AnyPath, hide_secrets
 from lightning_collate.loading.seeding import derive_seed, seed_globals
@@ -33,6 +35,7 @@ BEST, LAST = "best.ckpt", "last.ckpt"
 BATCHES_BETWEEN_LOSS_CHECKS = 50  # Each check waits for the device.
 # A loss scaler skips a step that overflows float16, and the run often recovers.
 SKIPS_ALLOWED = 20
+SECONDS_BETWEEN_ASKING, MOST_STEPS_UNASKED, STEPS_TO_LEARN_THE_PACE = 0.1, 20, 50
 
 
 class SavedRun(NamedTuple):
@@ -110,6 +113,8 @@ class ExactCheckpoint(Checkpoint):
         self._divergence = Divergence()
         self._saved_at, self._saved_step = time.monotonic(), 0
         self._has_last = False
+        self._asked, self._times_asked, self._steps_to_asking = (0.0, 0), 0, 0
+        self._shard = 0
 
     @property
     def mode(self) -> str | None:
@@ -175,6 +180,8 @@ class ExactCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._listen(trainer)
+        # By shard, not rank: tensor-parallel peers must make the same draws.
+        self._shard, self._steps_to_asking = shard_of(trainer).index, 0
         if self._monitor is not None and self._resumed_mode:
             self._monitor.mode = self._monitor.mode or self._resumed_mode
             _require_unchanged("mode", self._resumed_mode, self._monitor.mode)
@@ -187,16 +194,18 @@ class ExactCheckpoint(Checkpoint):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch:  # Until the first step, the program's own seeds hold.
-            self._reseed(trainer, "epoch start", shard_of(trainer).index)
+            self._reseed(trainer, "epoch start")
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         # Here the last batch's validation has run, which a save at its end would make us skip.
         if batch_idx % trainer.accumulate_grad_batches == 0:
-            self._save_or_stop(trainer, due=self._is_due(trainer))
-        # By shard, not rank: tensor-parallel peers must make the same draws.
-        self._reseed(trainer, batch_idx, shard_of(trainer).index)
+            self._steps_to_asking -= 1
+            is_due = self._is_due_by_steps(trainer)
+            if is_due or self._steps_to_asking <= 0:
+                self._save_or_stop(trainer, due=is_due or self._is_due_by_time(trainer))
+        self._reseed(trainer, batch_idx)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -277,7 +286,8 @@ class ExactCheckpoint(Checkpoint):
         earlier = files.set_aside(others, self.folder, self.folder / "earlier")
         if earlier:
             log.info("Moved earlier checkpoints to %s", hide_secrets(str(earlier)))
-        files.remove(*self.folder.glob(".*.ckpt*.draft"))  # A killed run has left these.
+        left = (file for file in files.entries(self.folder) if file.match(".*.ckpt*.draft"))
+        files.remove(*left)  # A killed run has left these.
 
         # A run that is continued from another folder takes its best checkpoint along.
         for folder in filter(None, (source, earlier)):
@@ -327,10 +337,10 @@ class ExactCheckpoint(Checkpoint):
     def _seed_next_transfer(self, trainer: Trainer) -> None:
         """A batch is augmented in `on_after_batch_transfer` before any hook of ours sees it."""
         trained = internals.batch_progress(trainer).current.processed
-        self._reseed(trainer, "transfer", trained, shard_of(trainer).index)
+        self._reseed(trainer, "transfer", trained)
 
     def _reseed(self, trainer: Trainer, *key: int | str) -> None:
-        seed = derive_seed(self._seed, trainer.current_epoch, *key)
+        seed = derive_seed(self._seed, trainer.current_epoch, *key, self._shard)
         seed_globals(seed)
         if (device := trainer.lightning_module.device).type in ("cuda", "mps"):
             torch.get_device_module(device).manual_seed(seed)
@@ -345,11 +355,18 @@ class ExactCheckpoint(Checkpoint):
             if internals.take_sigterm(trainer):
                 self._signals.received.add(signal.SIGTERM)
 
-    def _is_due(self, trainer: Trainer) -> bool:
-        steps, minutes = trainer.global_step, (time.monotonic() - self._saved_at) / 60
-        by_steps = self.every_n_steps and steps % self.every_n_steps == 0
-        by_time = self.every_minutes and minutes >= self.every_minutes
-        return steps != self._saved_step and bool(by_steps or by_time)
+    def _is_due_by_steps(self, trainer: Trainer) -> bool:
+        if not self.every_n_steps:
+            return False
+        return (
+            trainer.global_step % self.every_n_steps == 0
+            and trainer.global_step != self._saved_step
+        )
+
+    def _is_due_by_time(self, trainer: Trainer) -> bool:
+        if not self.every_minutes or time.monotonic() - self._saved_at < 60 * self.every_minutes:
+            return False
+        return trainer.global_step != self._saved_step
 
     def _save_or_stop(self, trainer: Trainer, due: bool) -> None:
         due, stopping = self._ask_ranks(trainer, due)
@@ -365,12 +382,21 @@ class ExactCheckpoint(Checkpoint):
         """Whether to save, and whether to stop: a signal or the clock may reach one rank only."""
         assert self._signals is not None
         numbers, received = self._signals.numbers, self._signals.received
-        flags = [due, *(number in received for number in numbers)]
+        flags: list[int] = [due, *(number in received for number in numbers)]
         if trainer.world_size > 1:
-            own = torch.tensor(flags, device=trainer.strategy.root_device, dtype=torch.int32)
-            flags = trainer.strategy.reduce(own, reduce_op="sum").tolist()
+            *flags, least = _largest(trainer, [*flags, -self._steps_until_next_asking(trainer)])
+            self._steps_to_asking = -least
             received.update(itertools.compress(numbers, flags[1:]))
         return bool(flags[0]), any(flags[1:])
+
+    def _steps_until_next_asking(self, trainer: Trainer) -> int:
+        """Steps too quick to pay for an exchange each share one, once their pace is known."""
+        (then, before), self._asked = self._asked, (time.monotonic(), trainer.global_step)
+        seconds, steps = self._asked[0] - then, trainer.global_step - before
+        self._times_asked += 1
+        if self._times_asked < STEPS_TO_LEARN_THE_PACE:
+            return 1
+        return int(min(steps * SECONDS_BETWEEN_ASKING / max(seconds, 1e-6), MOST_STEPS_UNASKED))
 
     def _stop_if(self, stopping: bool) -> None:
         if stopping and self._signals is not None:
@@ -391,7 +417,7 @@ class ExactCheckpoint(Checkpoint):
     def _require_finite(self, trainer: Trainer, before_saving: bool) -> None:
         diverged = self._divergence.in_losses(trainer)
         diverged = diverged or before_saving and self._divergence.in_model(trainer)
-        if trainer.strategy.reduce_boolean_decision(diverged, all=False):
+        if any(_largest(trainer, [diverged])):
             kept = hide_secrets(f"{self.folder / LAST} is from step {self._saved_step}")
             raise InputError(
                 f"the loss was not finite (NaN or inf) by step {trainer.global_step}: lower the "
@@ -415,11 +441,18 @@ class Divergence:
 
     def in_losses(self, trainer: Trainer) -> bool:
         """Whether a training loss since the last call was not finite. Waits for the device."""
-        allowed = SKIPS_ALLOWED if getattr(trainer.precision_plugin, "scaler", None) else 0
-        finite, self._losses = [loss.isfinite().all() for loss in self._losses], []
-        if not finite:
+        # DeepSpeed keeps its scaler to itself.
+        is_deepspeed = isinstance(trainer.strategy, DeepSpeedStrategy)
+        has_scaler = getattr(trainer.precision_plugin, "scaler", None)
+        allowed = (
+            SKIPS_ALLOWED
+            if has_scaler or is_deepspeed and trainer.precision.startswith("16")
+            else 0
+        )
+        losses, self._losses = [loss.sum() if loss.ndim else loss for loss in self._losses], []
+        if not losses:
             return False
-        for is_finite in torch.stack(finite).tolist():
+        for is_finite in torch.stack(losses).isfinite().tolist():
             self._in_a_row = 0 if is_finite else self._in_a_row + 1
             if self._in_a_row > allowed:
                 return True
@@ -432,6 +465,16 @@ class Divergence:
         losses = [float(value) for name, value in logged if name in ("val/loss", "val_loss")]
         has_nan = bool(nans and torch.stack([nan.to(nans[0].device) for nan in nans]).any())
         return has_nan or not all(map(math.isfinite, losses))
+
+
+def _largest(trainer: Trainer, numbers: list[int]) -> list[int]:
+    """Of all ranks. A strategy without torch.distributed has only a gather of its own."""
+    if trainer.world_size == 1:
+        return numbers
+    if side_group() is not None:
+        return largest_of_all_ranks(numbers)
+    own = torch.tensor(numbers, device=trainer.strategy.root_device, dtype=torch.int32)
+    return trainer.strategy.all_gather(own).amax(dim=0).tolist()
 
 
 def _local(tensor: Any) -> torch.Tensor:

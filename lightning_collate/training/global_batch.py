@@ -11,6 +11,7 @@ from lightning_collate.errors import InputError, Setting
 from lightning_collate.loading.loader import require_accumulation
 from lightning_collate.loading.plan.batch_plan import BatchPlan
 from lightning_collate.training import lightning_internals as internals
+from lightning_collate.training.link import current_batch_info
 from lightning_collate.training.position import TrainingPosition
 
 
@@ -24,9 +25,10 @@ class WeighMicroBatches(Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        position = self.position and self.position()
+        position = self.position() if self.position else None
         if position is not None and position.is_current(trainer) and loss.requires_grad:
             scale = position.loss_scale(internals.batch_progress(trainer).current.ready - 1)
+            scale *= getattr(current_batch_info(trainer), "kept_share", 1)
             loss.register_hook(lambda gradient: gradient * scale)
 
 

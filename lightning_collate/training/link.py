@@ -93,6 +93,10 @@ class TrainerLink:
             _check_stated_shard(self.plan.shard, shard_of(trainer))
         if caller.is_loop:
             self.serves_trainer, self._trainer = True, weakref.ref(trainer)
+            if loader.num_workers:
+                from lightning_collate.training.worker_lifetime import end_with_run
+
+                end_with_run(trainer, loader)
         if self.plan.shard.count > 1:
             internals.weigh_logs_exactly(trainer)
         # Lightning tries `iter` before it has its loaders, and a wrapper may pass that on.

@@ -119,7 +119,8 @@ class PlannedLoader(ResumableLoader):
         # If the Trainer uses this loader, its pass may be under way, with the workers and the info.
         steps, is_free = self.plan.steps(position), not self._link.serves_trainer
         for step, batch in zip(steps, self._batches(steps, in_workers=is_free), strict=True):
-            self._info = BatchInfo(step) if is_free else self._info
+            batch, info = self._with_rows(batch, BatchInfo(step))
+            self._info = info if is_free else self._info
             yield batch
 
     def _trainers_pass(self, caller: internals.Caller) -> Iterator[Any]:
@@ -133,7 +134,10 @@ class PlannedLoader(ResumableLoader):
         self._record_indices()
         self._read_ahead = fit and caller.item_in_use(fit.recent)
         del caller  # the Trainer holds this generator
-        for (_, info), batch in zip(steps, self._batches([s for s, _ in steps]), strict=True):
+        for (step, info), batch in zip(steps, self._batches([s for s, _ in steps]), strict=True):
+            batch, info = self._with_rows(batch, info)
+            if step is steps[-1][0]:  # Lightning need not ask for the end of a loader.
+                self._report_skipped()
             if fit is not None:
                 fit.recent.append((fit.next_batch, info))
                 fit.next_batch += 1

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 METRIC = "data/wait_share"
 HIGH_SHARE = 0.2
 LEAST_SECONDS = 0.5  # a shorter wait is noise, and not worth a line
+FEWEST_BATCHES = 5  # that follow a step, and so can be compared with one
 MOST_WORKERS = 8
 
 
@@ -32,16 +33,16 @@ class _Span:
 class _Clock:
     whole: _Span = field(default_factory=_Span)
     unlogged: _Span = field(default_factory=_Span)
-    has_started: bool = False
     last_batch_at: float | None = None  # None after work that is no training step
 
     def add(self, asked: float, given: float) -> None:
-        # The first batch of a run also starts the workers.
-        for span in (self.whole, self.unlogged) if self.has_started else ():
-            span.waited += given - asked
-            span.elapsed += given - (self.last_batch_at or asked)
-            span.batches += 1
-        self.has_started, self.last_batch_at = True, given
+        # An epoch's first batch has no step before it to compare with, and may start the workers.
+        if self.last_batch_at is not None:
+            for span in (self.whole, self.unlogged):
+                span.waited += given - asked
+                span.elapsed += given - self.last_batch_at
+                span.batches += 1
+        self.last_batch_at = given
 
 
 _clocks: "weakref.WeakKeyDictionary[Any, _Clock]" = weakref.WeakKeyDictionary()
@@ -64,7 +65,11 @@ def report_wait(trainer: Any, advice: Callable[[], list[str]]) -> None:
         return
     _log(clock, trainer)
     waited, elapsed = clock.whole.waited, clock.whole.elapsed
-    if trainer.is_global_zero and waited > max(LEAST_SECONDS, HIGH_SHARE * elapsed):
+    if (
+        trainer.is_global_zero
+        and clock.whole.batches >= FEWEST_BATCHES
+        and waited > max(LEAST_SECONDS, HIGH_SHARE * elapsed)
+    ):
         helps = " or ".join(advice()) or "more cores, or less work for each sample"
         share = f"{waited / elapsed:.0%}"
         log.warning("Data: training waited for batches %s of its time; try %s", share, helps)

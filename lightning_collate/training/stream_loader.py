@@ -1,9 +1,11 @@
 """The loader of a stream under a Trainer, from which it takes its shard and its position."""
 
 import math
+import threading
 import warnings
 import weakref
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from lightning_collate.errors import InputError
@@ -20,6 +22,11 @@ from lightning_collate.training.link import (
 )
 from lightning_collate.training.loader_metrics import log_shares, timed
 from lightning_collate.training.position import StreamPosition, TrainingPosition
+
+NO_THREADS = (
+    "a thread reads this stream ahead of the Trainer, so its ranks cannot keep in step, nor can it "
+    "resume: give the Trainer the loader itself, which reads ahead with num_workers"
+)
 
 
 class DataModuleStreamLoader(StreamLoader):
@@ -39,7 +46,20 @@ class DataModuleStreamLoader(StreamLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning calls `iter` to check us, and before it has settled the epoch.
-        yield from self._batches_for(self._join_trainer())
+        caller, thread = self._join_trainer(), threading.get_ident()
+        if (
+            caller is None
+            and internals.is_main_thread_fitting()
+            and threading.current_thread() is not threading.main_thread()
+        ):
+            raise InputError(NO_THREADS)
+        batches, is_trainers = self._batches_for(caller), caller is not None
+        del caller  # the Trainer holds this generator
+        with closing(batches):  # type: ignore[type-var]
+            for batch in batches:
+                yield batch
+                if is_trainers and threading.get_ident() != thread:
+                    raise InputError(NO_THREADS)
 
     def state_dict(self) -> State:
         """The place after the last batch trained on or yielded. It is the same on every rank."""

@@ -1,5 +1,6 @@
 import inspect
 import json
+import re
 import sys
 import zipfile
 
@@ -159,3 +160,12 @@ def test_the_tutorial_archive_is_read_by_its_member(tmp_path, experiment, member
     cli(*run, f"output_dir={tmp_path}").succeeded()
     facts = json.loads((tmp_path / "inspect.json").read_text())
     assert sum(facts["samples"].values()) == 30 and bool(facts["classes"]) == ("names" in member)
+
+
+@pytest.mark.parametrize("task", CLASSES)
+def test_help_describes_every_key_of_ours(task):
+    keys = cli("--help", f"datamodule={task}").succeeded().output.partition("Keys (")[2]
+    ours = re.sub(r"(?m)^(trainer|logger):.*\n(?: .*\n)*", "", keys).splitlines()[1:]
+    bare = [line for line in ours if line.strip() and "  # " not in line]
+    assert {line.split(":")[0].strip() for line in bare} == {"datamodule", "model", "_target_"}
+    assert yaml.safe_load(keys.partition("\n")[2])["datamodule"]["path"] is None

@@ -13,7 +13,8 @@ from omegaconf import OmegaConf
 from processes import ROOT, cli
 from tasks import QUICK, SMALL
 
-from lightning_collate.app.building import build_trainer, logger_configs
+from lightning_collate.app.building import build_trainer
+from lightning_collate.app.loggers import logger_configs
 from lightning_collate.errors import InputError
 
 RNN = [*SMALL["rnn"], *QUICK[:2], "datamodule.val_fraction=0.03", "datamodule.test_fraction=0.03"]
@@ -142,3 +143,30 @@ def test_every_logger_gets_the_scores_and_the_config_without_secrets(tmp_path, m
     assert scores["test/loss"] == json.loads((tmp_path / "metrics.json").read_text())["test/loss"]
     [records] = [file.read_bytes() for file in tmp_path.glob("wandb/offline-run-*/*.wandb")]
     assert b"hidden_size" in records and b"test/loss" in records and b"@bucket/a" in records
+
+
+def test_a_resumed_run_continues_its_runs_and_another_has_another_name(tmp_path, monkeypatch):
+    for name in ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
+        monkeypatch.setenv(name, "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    run = [
+        *RNN,
+        "logger=[wandb,mlflow]",
+        "logger.wandb.offline=true",
+        f"output_dir={tmp_path}/a/run",
+    ]
+    cli(*run).succeeded()
+    cli(*run, "resume=true", "trainer.max_epochs=2").succeeded()
+    folders = [folder.name for folder in tmp_path.glob("a/run/wandb/offline-run-*")]
+    assert len(folders) == 2 and len({name.rpartition("-")[2] for name in folders}) == 1
+    cli(*RNN, "logger=mlflow", f"output_dir={tmp_path}/b/run").succeeded()
+    with sqlite3.connect(tmp_path / "mlflow.db") as store:
+        names = [name for (name,) in store.execute("select name from runs")]
+        scored = store.execute(
+            "select count(*) from metrics where key='train/loss' group by run_uuid"
+        )
+    assert len(names) == len(set(names)) == 2 and sorted(scored) == [(1,), (2,)]

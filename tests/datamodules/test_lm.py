@@ -4,57 +4,17 @@ import json
 import sys
 from collections import Counter
 
+import peft
 import pytest
 import torch
 import transformers
-from lightning import LightningModule, Trainer
+from language import BYTES, CHAT, PAIRS, QUIET, Theirs, datamodule_of, fit, tiny, written
+from lightning import Trainer
 
 import lightning_collate as lc
 from lightning_collate.datamodules.lm.tokenizer import build_tokenizer, fit_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:some models let the samples")
-
-BYTES = 258  # a vocabulary with no merges: a token is a byte
-PAIRS = [
-    {"prompt": f"q{n}" + "x" * (n % 7), "completion": "ab"[n % 2] * (1 + n % 5)} for n in range(24)
-]
-CHAT = [
-    {"role": "system", "content": "Be brief"},
-    {"role": "user", "content": "Yes"},
-    {"role": "assistant", "content": "<think>hm</think>Yes"},
-    {"role": "user", "content": "Sure?"},
-    {"role": "assistant", "content": "No", "weight": 0},
-    {"role": "user", "content": "So?"},
-    {"role": "assistant", "content": " Quite "},
-]
-TINY = {"vocab_size": BYTES, "hidden_size": 16, "num_hidden_layers": 1, "initializer_range": 0.2}
-TINY |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 16}
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-QUIET |= {"enable_model_summary": False, "accelerator": "cpu", "num_sanity_val_steps": 0}
-
-
-def datamodule_of(data=PAIRS, **options):
-    defaults = {"row_length": 32, "max_vocab_size": BYTES, "val_fraction": 0, "test_fraction": 0}
-    return lc.LanguageModelDataModule(data, **defaults | options)
-
-
-def tiny(family, **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **TINY | ATTENTION | options)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-def written(datamodule, sample):
-    """The text of a sample, with the tokens that count in brackets."""
-    decode = datamodule.text_tokenizer.decode
-    counts = (sample["labels"] != -100).tolist()
-    marks = [
-        "[" if now > before else "]" if now < before else ""
-        for before, now in zip([False, *counts], [*counts, False], strict=True)
-    ]
-    tokens = [decode([token]) for token in sample["input_ids"].tolist()]
-    return "".join(mark + token for mark, token in zip(marks, [*tokens, ""], strict=True))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +60,7 @@ PROMPT = "{% if add_generation_prompt %}(a){% endif %}"
         (
             APPENDS + PROMPT + "{% if not add_generation_prompt %}<s>{% endif %}",
             "[<think>hm</think>Yes</s>]",
-            "[Quite</s><s>]",
+            "[Quite</s>]<s>",
         ),
         (REWRITES + PROMPT, "[Yes</s>]", "[ Quite </s>]"),
     ],
@@ -117,7 +77,7 @@ def test_each_answer_is_found_whatever_the_template_does_to_it(template, first, 
 
 def test_what_a_template_cannot_write_is_refused():
     tokenizer = build_tokenizer(fit_tokenizer(None, [], BYTES, None) | {"chat_template": None})
-    with pytest.raises(lc.InputError, match=r"data\[0\] is a conversation.*chat_template="):
+    with pytest.raises(lc.InputError, match=r"data\[0\].* is a conversation.*chat_template="):
         datamodule_of([{"messages": CHAT}], tokenizer=tokenizer).setup()
     calls = [CHAT[1], {"role": "assistant", "tool_calls": [{"name": "f"}]}]
     with pytest.raises(lc.InputError, match="tool calls, which the chat template leaves out"):
@@ -144,12 +104,17 @@ def test_each_token_of_a_long_document_is_predicted_once(tmp_path, row_length):
     )
 
 
-def test_a_long_pair_stays_whole_up_to_max_length_and_beyond_it_loses_only_counted_prompt():
-    rows = [{"prompt": "p" * 20, "completion": "abc"}, {"prompt": "q" * 90, "completion": "abc"}]
+def test_an_answer_is_never_learnt_without_its_prompt():
+    rows = [
+        {"prompt": "p" * 20, "completion": "abc"},
+        {"prompt": "q" * 90, "completion": "abc"},
+        {"prompt": "r", "completion": "d" * 90},
+    ]
     datamodule = datamodule_of(rows, row_length=16, max_length=32)
     texts = [written(datamodule, sample) for sample in datamodule.datasets["train"]]
-    assert texts == [f"<s>{'p' * 20}\n[abc</s>]", f"{'q' * 27}\n[abc</s>]"]
-    assert any("left out 64 prompt token" in c for c in datamodule.prepared_data.notes["choices"])
+    assert texts == [f"<s>{'p' * 20}\n[abc</s>]", f"<s>r\n[{'d' * 29}]"]
+    told = " ".join(datamodule.prepared_data.notes["choices"])
+    assert "left out 1 " in told and "cut 1 " in told
 
 
 @pytest.mark.parametrize("row_length", [32, None])
@@ -183,31 +148,56 @@ def test_logits_and_gradients_equal_those_of_each_sample_alone(family, options, 
     torch.testing.assert_close(*gradients)
 
 
-class Theirs(LightningModule):
-    def __init__(self, network, call=lambda batch: batch):
-        super().__init__()
-        self.network, self.call = network, call
+@pytest.mark.parametrize("family", ["bloom", "mamba"])
+def test_a_model_that_leaks_gets_padded_rows_and_one_line(family, caplog):
+    batches = []
+    model = Theirs(tiny(family).train(), lambda batch: batches.append(batch) or batch)
+    with caplog.at_level("INFO", "lightning_collate"):
+        assert fit(model).global_step == 1
+    assert caplog.text.count("each sample has a padded row") == 1
+    assert "attention_mask" in batches[0] and all(each.training for each in model.modules())
+    with pytest.raises(lc.InputError, match="see each other.*row_length=None"):
+        datamodule_of().check_model(model)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("kind", ["PrefixTuningConfig", "PromptTuningConfig", "LoraConfig"])
+def test_a_peft_model_shares_rows_only_if_it_keeps_samples_apart(kind):
+    shares, batches = kind == "LoraConfig", []
+    options = {} if shares else {"num_virtual_tokens": 3}
+    network = peft.get_peft_model(
+        tiny("llama"), getattr(peft, kind)(task_type="CAUSAL_LM", **options)
+    )
+    fit(Theirs(network, lambda batch: batches.append(batch) or batch))
+    assert ("attention_mask" not in batches[0]) == shares
+
+
+@pytest.mark.parametrize(("family", "shares"), [("llama", True), ("bloom", False)])
+def test_the_check_holds_under_mixed_precision(family, shares):
+    batches = []
+    model = Theirs(tiny(family), lambda batch: batches.append(batch) or batch)
+    Trainer(max_steps=1, precision="bf16-mixed", **QUIET).fit(model, datamodule_of())
+    assert ("attention_mask" not in batches[0]) == shares
+
+
+class Recurrent(Theirs):
+    """Its `forward` takes the ids alone."""
+
+    def __init__(self):
+        super().__init__(torch.nn.GRU(8, BYTES, batch_first=True))
+        self.embedding, self.batches = torch.nn.Embedding(BYTES, 8), []
+
+    def forward(self, x):
+        return self.network(self.embedding(x))[0]
 
     def training_step(self, batch):
-        return self.network(**self.call(batch)).loss
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        self.batches.append(batch)
+        return self(batch["input_ids"]).mean()
 
 
-def fit(model, **options):
-    trainer = Trainer(max_steps=1, **QUIET)
-    trainer.fit(model, datamodule_of(**options))
-    return trainer
-
-
-@pytest.mark.parametrize("family", ["bloom", "mamba"])
-def test_a_model_that_leaks_is_refused_before_the_first_step_and_may_pad(family):
-    model = Theirs(tiny(family).train())
-    with pytest.raises(lc.InputError, match="see each other.*row_length=None"):
-        fit(model)
-    assert model.global_step == 0 and all(module.training for module in model.modules())
-    assert fit(model, row_length=None).global_step == 1
+def test_a_module_that_cannot_be_probed_gets_padded_rows():
+    fit(model := Recurrent())
+    assert (model.batches[0]["input_ids"] == 0).sum(dim=1).tolist() == [1] * 4  # one BOS a row
 
 
 @pytest.mark.parametrize(
@@ -240,7 +230,7 @@ class Attention(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("error")
-def test_any_module_is_checked_through_its_forward_or_said_to_be_unchecked():
+def test_any_module_is_checked_through_its_forward_or_refused():
     with pytest.warns(UserWarning, match=r"call datamodule.check_model\(model\)"):
         next(iter(datamodule_of().train_dataloader()))
     datamodule = datamodule_of()
@@ -248,7 +238,7 @@ def test_any_module_is_checked_through_its_forward_or_said_to_be_unchecked():
     next(iter(datamodule.train_dataloader()))
     with pytest.raises(lc.InputError, match="Attention lets the samples"):
         datamodule.check_model(Attention(masks=False))
-    with pytest.warns(UserWarning, match="could not check"):
+    with pytest.raises(lc.InputError, match="Linear fails on a tiny shared row.*row_length=None"):
         datamodule.check_model(torch.nn.Linear(2, 2))
 
 
@@ -334,15 +324,9 @@ def test_gsm8k_has_the_tokens_of_gpt2s_own_tokenizer(real_data):
     assert [sample["input_ids"].tolist() for sample in datamodule.datasets["train"]] == own
 
 
-def test_what_a_template_leaves_out_is_counted_and_a_foreign_mask_refused():
-    def chats(**fields):
-        answer = {"role": "assistant", "content": "a", **fields}
-        return [{"messages": [CHAT[1], answer], "tools": [{"name": "f"}]}]
-
-    told = " ".join(datamodule_of(chats(reasoning_content="hm")).prepared_data.notes["choices"])
-    assert "out the reasoning_content of 1 " in told and "out the tools of 1 " in told
-    with pytest.raises(lc.InputError, match='message 2 has "train": false'):
-        datamodule_of(chats(train=False)).setup()
+def test_the_tools_that_a_template_leaves_out_are_counted():
+    chats = [{"messages": CHAT[1:3], "tools": [{"name": "f"}]}]
+    assert "out the tools of 1 " in " ".join(datamodule_of(chats).prepared_data.notes["choices"])
 
 
 def test_rows_may_be_the_validation_data():
@@ -377,3 +361,35 @@ def test_conversations_in_a_lone_column_are_not_learnt_as_text():
     with pytest.raises(lc.InputError, match="is a conversation, and would be learnt as plain text"):
         datamodule_of(rows).setup()
     assert datamodule_of(rows, text_column="saved").data_schema["kinds"] == ["text"]
+
+
+@pytest.mark.parametrize("settings", [{"eos_token_id": [5, 6, 7]}, {"temperature": 0.6}])
+def test_what_is_saved_is_the_models_own_config_with_our_stop(tmp_path, settings):
+    datamodule, base = datamodule_of(), tmp_path / "base"
+    tiny("llama").save_pretrained(base)
+    (base / "generation_config.json").write_text(json.dumps(settings))
+    model = lc.LanguageModel(**datamodule.data_info, weights=str(base))
+    model.export(tmp_path, datamodule)
+    saved = json.loads((tmp_path / "pretrained/generation_config.json").read_text())
+    stops = [*settings.get("eos_token_id", []), *datamodule.data_info["stop_ids"]]
+    assert saved.items() >= (settings | {"eos_token_id": stops}).items()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "pretrained")
+    torch.testing.assert_close(loaded.state_dict(), model.network.state_dict())
+
+
+def test_the_saved_tokenizer_keeps_its_class(tmp_path):
+    trained = datamodule_of(max_vocab_size=270).text_tokenizer.backend_tokenizer
+    trained.model.save(str(tmp_path))
+    own = transformers.GPT2TokenizerFast.from_pretrained(tmp_path)
+    own.save_pretrained(tmp_path / "own")
+    datamodule = datamodule_of(tokenizer=str(tmp_path / "own"), max_vocab_size=8000)
+    datamodule.text_tokenizer.save_pretrained(tmp_path / "saved")
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert type(saved) is type(own) and saved("q1 xx")["input_ids"] == own("q1 xx")["input_ids"]
+
+
+def test_the_longest_answer_decides_how_much_is_generated_and_a_cut_one_is_marked():
+    datamodule = datamodule_of([*PAIRS, {"prompt": "q", "completion": "a" * 200}], row_length=256)
+    assert 200 < datamodule.answer_length < 300
+    assert datamodule.prediction_facts([50, 60]) == {"cut": True}
+    assert datamodule.prediction_facts([50, *datamodule.data_info["stop_ids"]]) == {}

@@ -82,3 +82,14 @@ def test_a_killed_worker_is_named_in_one_line(data, step_seconds):
     with pytest.raises(lc.InputError, match="^a data worker was killed, as for lack of memory"):
         for _ in loader:
             time.sleep(step_seconds)
+
+
+def test_workers_end_without_help_from_lightning(monkeypatch):
+    monkeypatch.setattr(
+        "lightning.pytorch.utilities.combined_loader._shutdown_workers_and_reset_iterator",
+        lambda *_: None,
+        raising=False,
+    )
+    before, datamodule = set(multiprocessing.active_children()), NoisyData(num_workers=1)
+    (trainer := make_trainer(max_epochs=1)).fit(Recorder(), datamodule)
+    assert trainer.global_step and set(multiprocessing.active_children()) <= before

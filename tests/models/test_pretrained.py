@@ -213,3 +213,9 @@ def test_real_weights_tell_flowers_apart_with_no_training(real_data):
     images, labels = next(iter(datamodule.val_dataloader()))
     daisies = images[labels == datamodule.classes.index("daisy")]
     assert model(daisies).argmax(dim=1).mode().values == 985  # ImageNet's daisy
+
+
+def test_every_parameter_of_googlenet_gets_a_gradient_as_ddp_needs():
+    model = lc.ImageClassifier(num_classes=2, architecture="googlenet")
+    model(torch.rand(2, 3, 32, 32)).sum().backward()
+    assert [name for name, each in model.named_parameters() if each.grad is None] == []

@@ -1,15 +1,23 @@
 """Streams under a Trainer, on one rank and on two."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from lightning.pytorch import Callback
 from processes import on_ranks
 from streamed import ByRankAndWorker, ByWorker, Counter, Plain, ids_of, length_of, streaming
+from torch.utils.data import IterableDataset
 from toys import Terminate, make_trainer
 
-from lightning_collate import ExactCheckpoint, GatherPredictions, InputError
+from lightning_collate import (
+    CollateDataModule,
+    ExactCheckpoint,
+    GatherPredictions,
+    InputError,
+    MixupCollator,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(shard\\(s\\) for|skips forward|batch indices)")
 
@@ -138,3 +146,54 @@ def test_two_ranks_evaluate_each_sample_once_and_end_together():
     assert predictions[0] == predictions[1] == list(range(21))
     for phrase in ("is not split again", "1 shard(s) for 2 readers", "filler batches"):
         assert any(phrase in message for message in said[0])
+
+
+class Prefetching:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        batches = iter(self.loader)
+        with ThreadPoolExecutor(1) as pool:
+            while (batch := pool.submit(next, batches, None).result()) is not None:
+                yield batch
+
+
+def behind_a_thread():
+    datamodule = streaming(ByWorker(400), steps_per_epoch=9)
+    make_loader, model = datamodule.train_dataloader, Counter()
+    datamodule.train_dataloader = lambda: Prefetching(make_loader())
+    with pytest.raises(InputError, match="give the Trainer the loader itself"):
+        make_trainer(max_epochs=1).fit(model, datamodule=datamodule)
+    return model.trained
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_thread_that_reads_a_stream_ahead_is_refused_before_the_first_step(ranks):
+    assert on_ranks(ranks, behind_a_thread).succeeded().results == [[]] * ranks
+
+
+class Images(IterableDataset):
+    reads = 0
+
+    def __iter__(self):
+        for number in range(10_000):
+            Images.reads += 1
+            yield torch.full((1, 2, 2), float(number)), number % 2
+
+
+def test_a_collator_that_follows_the_epoch_makes_no_record_be_read_again():
+    class Sink(Counter):
+        def training_step(self, batch):
+            self.trained.append(bool(batch[1][2] < 1))
+            return self.weight * 0
+
+    mixer, Images.reads = MixupCollator(alpha=1, off_epoch=15), 0
+    options = {"collate_fn": mixer, "batch_size": 8, "steps_per_epoch": 4, "window": 256}
+    datamodule, model = CollateDataModule.from_datasets(Images(), **options), Sink()
+    make_trainer(max_epochs=20).fit(model, datamodule=datamodule)
+    assert model.trained == [True] * 60 + [False] * 20
+    assert Images.reads < 20 * 4 * 8 + 3 * 256

@@ -3,19 +3,22 @@
 import os
 import signal
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from processes import on_ranks
 from stores import s3_bucket
 from toys import NoisyData, Recorder, Terminate, make_trainer, under_slurm
 from upath import UPath
 
 import lightning_collate as lc
+from lightning_collate import ExactCheckpoint
+from lightning_collate.training.checkpoint import Divergence
 from lightning_collate.training.checkpoint_files import LOCK
 
 
@@ -253,3 +256,23 @@ def test_draws_in_the_transfer_and_epoch_hooks_continue_exactly(tmp_path, steps)
     run(parts := tmp_path / "parts", steps)
     run(parts, 12, parts / "last.ckpt")
     assert_same_weights(whole, parts)
+
+
+def test_a_folder_on_s3_may_have_brackets_in_its_name():
+    with s3_bucket() as system:
+        folder = "s3://corpus/sizes=[3,1]"
+        for _ in range(2):
+            saver = ExactCheckpoint(folder, monitor=None)
+            make_trainer(max_steps=2, callbacks=[saver]).fit(Recorder(), NoisyData())
+        stored = {name.partition("]/")[2] for name in system.find("corpus")}
+        assert stored == {"last.ckpt", "earlier.1/last.ckpt"}
+
+
+@pytest.mark.parametrize(("precision", "ends"), [("16-mixed", False), ("bf16-mixed", True)])
+def test_an_overflow_that_deepspeed_skips_does_not_end_the_run(precision, ends):
+    strategy = DeepSpeedStrategy.__new__(DeepSpeedStrategy)  # Its library needs a GPU.
+    trainer = SimpleNamespace(strategy=strategy, precision=precision, precision_plugin=None)
+    divergence = Divergence()
+    for loss in (1.0, torch.inf, 1.0):
+        divergence.note(torch.tensor(loss))
+    assert divergence.in_losses(trainer) is ends

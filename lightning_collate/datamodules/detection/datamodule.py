@@ -30,6 +30,7 @@ from lightning_collate.datamodules.detection.drawing import (
     SHOWN_SAMPLES,
     draw_annotated,
     draw_found,
+    drawn_summary,
 )
 from lightning_collate.datamodules.detection.targets import Flips, as_keypoints
 from lightning_collate.datamodules.images.albumentations_adapter import warn_if_unseeded
@@ -72,7 +73,7 @@ class DetectionDataModule(ImageDataModule):
             of them. They get tv_tensors, and may add or remove objects.
         box_format: Of boxes in a table, where its columns' names and its images do not tell.
         image_column: Of such a table: its name or number.
-        label_column: Likewise.
+        label_column: Of such a table: the column of the classes.
         multi_scale: Whether those choose the scale, which nothing must then undo. By default,
             true if they hold a random resize of torchvision or albumentations.
         masks: Read each object's mask, as uint8 `masks` `(N, H, W)`.
@@ -264,7 +265,7 @@ class DetectionDataModule(ImageDataModule):
             dataset, transform, True, required, self._flips(), keep_size, self._on_fault
         )
         if self.keypoints and transform:  # A mirror is random, and is to be met before training.
-            read_each(Subset(wrapped, np.arange(PROBED_SAMPLES) % len(wrapped)), len)
+            read_each(Subset(wrapped, [n % len(wrapped) for n in range(PROBED_SAMPLES)]), len)
         return wrapped
 
     def infer_schema(self, datasets: Mapping[str, Any]) -> Schema:
@@ -294,7 +295,8 @@ class DetectionDataModule(ImageDataModule):
         steps = self.make_plan("train").steps(Position())[:SHOWN_SAMPLES]
         indices = [index for step in steps for index in step.indices.tolist()][:SHOWN_SAMPLES]
         samples = read_each(Subset(self._split("train").dataset, indices), lambda sample: sample)
-        draw_annotated(figure, samples, self.classes)
+        names = [self._image_name("train", index) for index in indices]
+        draw_annotated(figure, samples, names, self.classes)
 
     def decode_predictions(self, predictions: Sequence[Any]) -> list[Any]:
         """A prediction is a dict of `boxes`, `labels` and `scores`; maybe `masks`, `keypoints`.
@@ -338,6 +340,10 @@ class DetectionDataModule(ImageDataModule):
         image = as_image(image)
         size = [int(side) for side in target.get("original_size", image.shape[1:])]
         draw_found(figure, image, size, self._original(split, index, prediction), self.classes)
+
+    def describe_drawn(self, predictions: Sequence[Any]) -> str:
+        """How many of their objects `draw_prediction` shows, and why."""
+        return drawn_summary(predictions)
 
     def _groups_by_default(self) -> bool:
         return True  # An aspect ratio says little of a label, and batches are padded to it.

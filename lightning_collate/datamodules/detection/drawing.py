@@ -1,6 +1,7 @@
 """Draws objects on their images: training samples, and predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,13 @@ CONFIDENT = 0.5  # the score from which a predicted object is drawn
 LONG_SIDE_INCHES = 8
 
 
-def draw_annotated(figure: Figure, samples: Sequence[Any], classes: Sequence[str]) -> None:
-    for number, (image, target) in enumerate(samples, start=1):
-        _draw(figure.add_subplot(2, 3, number), image, image.shape[1:], target, classes)
+def draw_annotated(
+    figure: Figure, samples: Sequence[Any], names: Sequence[str], classes: Sequence[str]
+) -> None:
+    for number, ((image, target), name) in enumerate(zip(samples, names, strict=True), start=1):
+        axes = figure.add_subplot(2, 3, number)
+        axes.set_title(PurePath(name).name[-40:], fontsize=9)
+        _draw(axes, image, image.shape[1:], target, classes)
 
 
 def draw_found(
@@ -31,6 +36,16 @@ def draw_found(
     height, width = (max(0.1, LONG_SIDE_INCHES * side / max(size)) for side in size)
     figure.set_size_inches(width, height)
     _draw(figure.add_axes((0, 0, 1, 1)), image, size, found, classes)
+    if not any(score >= CONFIDENT for score in found["scores"]):
+        box = {"facecolor": "white", "linewidth": 0}
+        figure.text(0.01, 0.01, drawn_summary([found]), size=9, va="bottom", bbox=box)
+
+
+def drawn_summary(predictions: Iterable[Any]) -> str:
+    scores = [float(score) for found in predictions for score in found["scores"]]
+    drawn = sum(score >= CONFIDENT for score in scores)
+    highest = f"; the highest is {max(scores):.2f}" if scores and not drawn else ""
+    return f"{drawn} of {len(scores)} objects have a score of {CONFIDENT} or more{highest}"
 
 
 def _draw(

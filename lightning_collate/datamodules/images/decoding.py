@@ -35,8 +35,8 @@ from lightning_collate.readers.images import (
 from lightning_collate.readers.records import ReadOptions
 from lightning_collate.readers.refusals import skippable
 from lightning_collate.storage import cache
-from lightning_collate.storage.fingerprint import input_key
 from lightning_collate.storage.flat import Store, StoredSplit, StoreWriter
+from lightning_collate.storage.keys import input_key
 
 log = logging.getLogger(__name__)
 

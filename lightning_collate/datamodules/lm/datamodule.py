@@ -91,11 +91,10 @@ class LanguageModelDataModule(TaskDataModule):
         tokenizer: A hub name, a folder, or a transformers tokenizer. With `None`, a byte-level BPE
             is trained on the data. `text_tokenizer` gives the one in use.
         row_length: Samples share rows of this length, and documents are split to fit one. `None`
-            gives each sample a padded row of its own.
-            So does a model that is not proved to keep the samples of a row apart.
+            gives each sample a padded row, as does a model that is not proved to keep them apart.
         max_length: A longer pair or chat is cut at its end, or left out if no answer fits; both
-            are counted. By default 2,048 or `row_length`, whichever is
-            more, but no more than the tokenizer says that its model takes.
+            are counted. By default 2,048 or `row_length`, whichever is more, but no more than the
+            tokenizer says that its model takes.
         max_vocab_size: Of a tokenizer that we train.
         chat_template: In place of the tokenizer's: `plain`, a Jinja template, or its file.
         as_chat: Write a prompt and its completion as two messages, with the chat template.

@@ -99,14 +99,14 @@ class ChatTemplate:
         template = self.tokenizer.get_chat_template(None, tools)
         if not (self.adapts and MARKS.search(template)):
             return []
-        _, [spans] = render_jinja_template(
+        rendered: Any = render_jinja_template(
             [[_in_dialect(message, self.dialect) for message in messages]],
             tools,
             chat_template=template,
             return_assistant_tokens_mask=True,
             **self.tokenizer.special_tokens_map | (variables or {}),
         )
-        return spans
+        return rendered[1][0]
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -148,7 +148,8 @@ class ChatTemplate:
         rest = final[len(closing) :].strip()
         is_prompted = rest and self.header_after("user").always.rstrip().endswith(rest)
         if tokens := self._tokens_in(closing):
-            return Stop(*[tokens[0 if is_prompted else -1]] * 2)
+            token = tokens[0 if is_prompted else -1]
+            return Stop(token, token)
         own, later = self._tokens_in(final), self._tokens_in(history)
         if own:
             return Stop(own[0], later[0] if later else own[0])

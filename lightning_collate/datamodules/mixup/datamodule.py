@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
@@ -52,8 +51,9 @@ from lightning_collate.datamodules.options import BATCHES
 from lightning_collate.datamodules.sample_values import class_labels, read_each, ready_labels
 from lightning_collate.datamodules.subclassing import with_options
 from lightning_collate.errors import Setting
-from lightning_collate.loading.batch_maker import Staged
+from lightning_collate.loading.batch_maker import BatchMaker, Staged
 from lightning_collate.loading.datasets import leaves
+from lightning_collate.loading.steps import Position, Step
 from lightning_collate.readers.labelled_images import open_images
 from lightning_collate.readers.records import Column
 from lightning_collate.readers.torchvision_sets import open_torchvision
@@ -90,7 +90,8 @@ class MixUpDataModule(ImageDataModule):
 
     Outside training a batch is `(images, y)`. Ready Datasets hold `(image, class number)`. Images
     that are uint8 after the transforms are normalised; float ones are left as they are. It takes
-    the options of `TaskDataModule` and `CollateDataModule` too, but for those of a token budget.
+    the options of `TaskDataModule` and `CollateDataModule` too, but for a token budget's, and
+    those of `MixupCollator` from `alpha` to `off_epoch`.
 
     Args:
         train_transforms: A torchvision v2 transform, or a list of them.
@@ -113,8 +114,8 @@ class MixUpDataModule(ImageDataModule):
         eval_crop: The share of a side that the centre crop keeps; `False` squashes the whole
             image. By default it matches the crop of `train_transforms`, or the weights'.
         mean: From 0 to 1, one or one a channel. By default the weights', else the training split's.
-        std: Likewise.
-        alpha: This and the options down to `off_epoch` are `MixupCollator`'s.
+        std: The standard deviation, likewise.
+        mix: `False` leaves mixing out, and gives `(images, y)` in training too.
         soft_labels: Give training targets as probabilities `(B, classes)`.
         label_smoothing: For `soft_labels`.
 
@@ -145,6 +146,7 @@ class MixUpDataModule(ImageDataModule):
     header: bool | None = None
     torchvision_dataset: str | None = None
     torchvision_arguments: Mapping[str, Any] | None = None
+    mix: bool = field(default=True, metadata=BATCHES)
     alpha: float = field(default=0.25, metadata=BATCHES)
     cutmix_alpha: float = field(default=0.0, metadata=BATCHES)
     cutmix_prob: float = field(default=0.5, metadata=BATCHES)
@@ -166,6 +168,8 @@ class MixUpDataModule(ImageDataModule):
         super()._check_options()
         self.eval_transform = composed(self.eval_transforms, "eval_transforms")
         PreprocessingOptions.checked(self.image_size, self.eval_crop, self.mean, self.std)
+        if self.soft_labels and not self.mix:
+            raise InputError(f"soft labels come from mixing: for none, set {Setting('prob', 0)}")
         if self.label_smoothing and not self.soft_labels:
             raise InputError(
                 f"{Setting('label_smoothing')} needs {Setting('soft_labels', True)}; or set the "
@@ -287,7 +291,7 @@ class MixUpDataModule(ImageDataModule):
 
     def make_collator(self, split: str) -> Callable[[Any], Any]:
         preprocessing, mixer = self._preprocessing, None
-        if split == "train":
+        if split == "train" and self.mix:
             mixing = {name: getattr(self, name) for name in (*MIXING, "label_smoothing")}
             classes = self.num_classes if self.soft_labels else None
             mixer = MixupCollator(**mixing, multi_label=bool(self.multi_label), num_classes=classes)
@@ -323,8 +327,17 @@ class MixUpDataModule(ImageDataModule):
         return self._image_name(split, index), super().describe_sample(split, index)[1]
 
     def draw_samples(self, figure: "Figure") -> None:
-        batches = list(islice(self.train_dataloader(), 6))  # Each has a lambda of its own.
-        _draw_mixed(figure, batches, self._preprocessing, self.classes)
+        from lightning_collate.datamodules.mixup.drawing import SHOWN_SAMPLES, draw_mixed
+
+        # Each pair is a batch of its own, so that it has a lambda of its own.
+        steps = self.make_plan("train").steps(Position())[:SHOWN_SAMPLES]
+        indices = np.concatenate([step.indices for step in steps])[:SHOWN_SAMPLES]
+        pairs = np.stack([indices, np.roll(indices, -1)], axis=1)
+        make = BatchMaker(self.datasets["train"], self.make_collator("train"))
+        batches = [make(Step(pair, 0, seed, seed)) for seed, pair in enumerate(pairs)]
+        batches = [make.finish(batch) for batch in batches] if make.finish else batches
+        names = [[self._image_name("train", index) for index in pair] for pair in pairs.tolist()]
+        draw_mixed(figure, batches, names, self._preprocessing, self.classes)
 
     # Settling the preprocessing
 
@@ -472,37 +485,3 @@ class MixUpDataModule(ImageDataModule):
 
 def _read_first_image(dataset: Any) -> Tensor:
     return read_each(dataset, lambda sample: as_image(sample[0]), count=1)[0]
-
-
-def _draw_mixed(
-    figure: "Figure", batches: list[Any], preprocessing: ImagePreprocessing, classes: list[str]
-) -> None:
-    mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
-    if preprocessing.is_float:  # The scale is the user's own, so each channel is stretched.
-        values = np.concatenate([x.float().transpose(0, 1).flatten(1) for x, _ in batches], axis=1)
-        std = 1 / np.ptp(values, axis=1).clip(1e-6)
-        mean = -values.min(axis=1) * std
-    shown = [
-        (image, _shares(targets, row))
-        for images, targets in batches
-        for row, image in enumerate(images[: 18 // len(batches)])
-    ]
-    for number, (image, shares) in enumerate(shown, start=1):
-        axes = figure.add_subplot(3, 6, number)
-        pixels = (image.permute(1, 2, 0).float().numpy() * std + mean).clip(0, 1)
-        axes.imshow(pixels, cmap="gray", vmin=0, vmax=1)
-        parts = (f"{share:.0%} {classes[n][:24]}" for n, share in shares)
-        axes.set_title("\n".join(parts), fontsize=9)
-        axes.set_axis_off()
-
-
-def _shares(targets: Any, row: int) -> list[tuple[int, float]]:
-    if not isinstance(targets, tuple):
-        shares, labels = targets[row].topk(min(2, targets.shape[1]))
-        return list(zip(labels.tolist(), shares.tolist(), strict=True))
-    y, partner, lam = targets
-    share = lam if isinstance(lam, float) else float(lam[row])
-    if y.ndim == 2:  # several labels: each has the share of the images that show it
-        mixed = share * y[row] + (1 - share) * partner[row]
-        return [(n, float(mixed[n])) for n in mixed.nonzero()[:4, 0].tolist()]
-    return [(int(y[row]), share), (int(partner[row]), 1 - share)]

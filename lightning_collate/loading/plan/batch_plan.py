@@ -84,6 +84,8 @@ class BatchPlan(DistributedSampler[Any]):
         loss_counts: `(N,)`, the units that each sample adds to a mean loss, such as its label
             tokens; 1 by default. `batch_info.loss_scale` is worked out from them.
         steps_per_epoch: The length of an epoch, with `weights`, in batches or global batches.
+        drop_last: In training, give full batches alone, and as many on each rank. The samples that
+            are left over differ in each epoch. It needs `batch_size`, and no `max_tokens`.
         largest_first: Start each epoch with its costliest step, to run out of memory at once.
         seed: Decides the batches of every epoch. It must be the same on all ranks. By default
             it is `seed_everything`'s, else 0.
@@ -129,6 +131,7 @@ class BatchPlan(DistributedSampler[Any]):
         weights: ArrayLike | Mixture | Quotas | None = None,
         loss_counts: ArrayLike | None = None,
         steps_per_epoch: int | None = None,
+        drop_last: bool = False,
         largest_first: bool = False,
         seed: int | None = None,
         rank: int | None = None,
@@ -199,6 +202,9 @@ class BatchPlan(DistributedSampler[Any]):
         self.asked_epoch: int | None = None
         self._evaluations: dict[int, Batches] = {}
         self._reported_for = 1
+        self.drop_last = bool(drop_last and training)
+        if self.drop_last:
+            require_full_batches(max_tokens, bool(self.cost.oversized(widths[:, kept]).any()))
         self._use_grouping(group is None or bool(group))
         self._report_uneven_ranks()
 
@@ -233,7 +239,7 @@ class BatchPlan(DistributedSampler[Any]):
     @property
     def accumulate_grad_batches(self) -> int | None:
         """The micro-batches of a global batch on each rank; `None` without `global_batch_size`."""
-        return self._global and self._global.accumulation(self.num_replicas)
+        return self._global.accumulation(self.num_replicas) if self._global else None
 
     def avoid_grouping(self) -> None:
         """For a model with BatchNorm: draw random batches, unless `group` was given."""
@@ -274,13 +280,13 @@ class BatchPlan(DistributedSampler[Any]):
         """The share of padded cells in an epoch, over all ranks; `None` if there are no sizes."""
         if self.real_widths is None:
             return None
-        kept, widths, cost = self.real_widths, self.widths, self.cost
+        kept, widths, cost, stated = self.real_widths, self.widths, self.cost, None
         if self._allocation is not None:
             recipes = self._allocation()
             kept, widths = recipes.kept(kept), recipes.widths(kept)
-            cost = replace(cost, axes=recipes.axes)
-        batches = self._rest_of(Position(epoch))
-        real = batches.sums(cost.row_cells(kept)[batches.order]).sum()
+            cost, stated = replace(cost, axes=recipes.axes), recipes.real_cells
+        batches, cells = self._rest_of(Position(epoch)), cost.row_cells(kept)
+        real = batches.sums((np.minimum(cells, stated()) if stated else cells)[batches.order]).sum()
         allocated = cost.cells(batches.spans, widths[:, batches.order]).sum()
         return float(1 - real / allocated) if allocated else 0.0
 
@@ -308,7 +314,8 @@ class BatchPlan(DistributedSampler[Any]):
         rank, ranks = self.shard
         units = self._units(batches)
         own, of_all = units[:, rank].tolist(), units.sum(axis=1).tolist()
-        steps, mean = [], self._mean_units(position, units)
+        steps: list[Step] = []
+        mean = self._mean_units(position, units)
         for number, (start, end) in enumerate(batches.spans[rank::ranks].tolist()):
             seed = derive_seed(self.seed, drawn_for, "batch", start)
             # A sample that comes twice in an epoch must not be augmented twice alike.
@@ -316,7 +323,7 @@ class BatchPlan(DistributedSampler[Any]):
             indices, seeds = batches.order[start:end], (seed, seed if may_recur else sample_seed)
             counts = own[number], of_all[number], mean
             if draws is None:
-                steps.append(Step(indices, epoch, *seeds, False, *counts))
+                steps.append(Step(indices, epoch, seeds[0], seeds[1], False, *counts))
             else:
                 is_filler = start >= batches.first_repeat
                 steps.append(
@@ -351,7 +358,10 @@ class BatchPlan(DistributedSampler[Any]):
         self._batcher = self._batcher_before_version_3 = kind(
             self.widths, self.kept, self._cumulative_weights, self.cost, group, self._randomness
         )
-        if (minding := minding_outliers(self.cost, self.widths, self.kept)) is not self.cost:
+        minding = (
+            self.cost if self.drop_last else minding_outliers(self.cost, self.widths, self.kept)
+        )
+        if minding is not self.cost:
             self._batcher = replace(self._batcher, cost=minding)
         self._global = None
         if self.global_batch_size:
@@ -372,6 +382,8 @@ class BatchPlan(DistributedSampler[Any]):
         else:
             drawn = self._batcher.draw(count, random) if self._weighted else self.kept
         drawn = drawn[shuffled(count, random)]
+        if self.drop_last:
+            drawn = drawn[: count - count % size]
         if self._largest_first and (whole := count // size):
             step = self.cost.row_cells(self.widths[:, drawn[: whole * size]]).argmax() // size
             steps = drawn[: whole * size].reshape(whole, size)
@@ -416,6 +428,9 @@ class BatchPlan(DistributedSampler[Any]):
         count = self._step_count(world_size, position.version) * world_size
         random = keyed_random(self.seed, position.epoch, "plan")
         draw = partial(self.quotas.draw, self.seed, position.epoch) if self.quotas else None
+        if self.drop_last:
+            batches = self._batcher.full_batches(count, random, draw)
+            return in_steps(batches, world_size, self.cost, self._largest_first, random)
         batches = self._batcher_of(position.version).training(count, random, position.version, draw)
         spares = self._samples_to_repeat(position.epoch, count - len(batches.order))
         batches = self._cut_to_count(batches, count, spares, position.version)
@@ -427,6 +442,8 @@ class BatchPlan(DistributedSampler[Any]):
         # With `steps_per_epoch`, fewer ranks need fewer draws: the surplus is left out.
         most = self._step_count(world_size, position.version) * world_size
         spans = rest.spans[rest.spans[:, 0] < end][:most]
+        if self.drop_last:
+            return rest._replace(spans=spans[: len(spans) - len(spans) % world_size])
         batches = Batches(rest.order[:end], rest.widths[:, :end], spans)
         if not len(spans):
             return batches
@@ -456,6 +473,17 @@ class BatchPlan(DistributedSampler[Any]):
         return queue.take(np.arange(epoch * count, (epoch + 1) * count), mode="wrap")
 
     def _step_count(self, world_size: int, version: int = PLAN_VERSION) -> int:
+        if self.drop_last and not self._steps_per_epoch:
+            if self._global:
+                steps = len(self.kept) // self._global.size * self._global.accumulation(world_size)
+            else:
+                steps = self._batcher.full_batch_count // world_size
+            if not steps:
+                raise InputError(
+                    f"{len(self.kept)} samples fill no step on {world_size} rank(s): lower "
+                    f"{Setting('batch_size')}, or set {Setting('drop_last', False)}"
+                )
+            return steps
         if self._global:
             steps = self._steps_per_epoch or math.ceil(len(self.kept) / self._global.size)
             return steps * self._global.accumulation(world_size)
@@ -497,6 +525,7 @@ class BatchPlan(DistributedSampler[Any]):
             "cost": "summed" if isinstance(self.cost, SummedCost) else None,
             "row_length": self.cost.limit[1] if isinstance(self.cost, RowCost) else None,
             "global_batch_size": self.global_batch_size,
+            "drop_last": self.drop_last,
             LOSS_COUNTS: digest(self.loss_counts),
             **(self.quotas.mixture.identity() if self.quotas else {}),
         }
@@ -517,7 +546,7 @@ class BatchPlan(DistributedSampler[Any]):
         if self._reported_for == ranks:
             return
         self._reported_for = ranks
-        if self.training and not (self._weighted or self._global):
+        if self.training and not (self._weighted or self._global or self.drop_last):
             _warn_of_repeats(len(self) * ranks - len(self.kept), "each epoch")
         elif not self.training and (fillers := -len(self._evaluation().spans) % ranks):
             warnings.warn(
@@ -534,6 +563,18 @@ def _warn_of_repeats(count: int, when: str) -> None:
         warnings.warn(
             f"{count} training sample(s) are repeated {when}, to give every rank as many steps",
             stacklevel=4,
+        )
+
+
+def require_full_batches(max_tokens: int | None, has_oversized: bool) -> None:
+    if max_tokens:
+        raise InputError(
+            f"under max_tokens no batch is the full one: set {Setting('drop_last', False)}"
+        )
+    if has_oversized:
+        raise InputError(
+            f"with drop_last each sample must fit a row: raise {Setting('row_length')}, or set "
+            f"{Setting('oversized', 'drop')}"
         )
 
 

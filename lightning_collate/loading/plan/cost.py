@@ -189,6 +189,14 @@ class RowCost(Cost):
         return "row_length", lengths if len(lengths) > 1 else lengths[0]
 
 
+def only_full(batches: Batches, cost: Cost) -> Batches:
+    is_shared = isinstance(cost, RowCost)
+    rows = (
+        cost.shapes(batches.spans, batches.widths)[0] if is_shared else sample_counts(batches.spans)
+    )
+    return batches._replace(spans=batches.spans[rows == cost.max_rows])
+
+
 def sample_counts(spans: np.ndarray) -> np.ndarray:
     return spans[:, 1] - spans[:, 0]
 

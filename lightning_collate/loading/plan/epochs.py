@@ -65,6 +65,21 @@ class EpochBatcher:
                 return batches
         return merge_lone(self._trial(0), count, self.cost)  # the count was taken from this one
 
+    @property
+    def full_batch_count(self) -> int:
+        """For `drop_last`: as many batches of `max_rows` rows as every epoch has."""
+        return len(self.kept) // self.cost.max_rows
+
+    def full_batches(self, count: int, random: np.random.Generator, draw: Draw | None) -> Batches:
+        """The samples are chosen before they are ordered, or the longest would always be left."""
+        size = count * self.cost.max_rows
+        if self.cumulative_weights is None:
+            samples = self.kept[np.sort(shuffled(len(self.kept), random)[:size])]
+        else:
+            samples = draw(size) if draw else self.draw(size, random)
+        order, widths, *_ = self._order_and_cut(samples, random)
+        return Batches(order, widths, cut_by_rows(size, self.cost.max_rows))
+
     @cached_property
     def evaluation(self) -> Batches:
         """Every sample once, in the same batches each time."""

@@ -5,6 +5,7 @@ repeated for as long as there are plenty of those. Sizes are drawn at random, so
 mixed as a random batch, and only the last one or two of a row are chosen to fit.
 """
 
+import itertools
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
@@ -15,8 +16,8 @@ import numpy as np
 from numpy.random import Generator
 
 from lightning_collate.core.rows import row_starts
-from lightning_collate.loading.plan.cost import Batches, RowCost, as_spans, sample_counts
-from lightning_collate.loading.plan.epochs import Draw, EpochBatcher
+from lightning_collate.loading.plan.cost import Batches, RowCost, as_spans, only_full, sample_counts
+from lightning_collate.loading.plan.epochs import ATTEMPTS_TO_FIT, Draw, EpochBatcher
 from lightning_collate.loading.seeding import keyed_random, shuffled
 
 # With this many samples, and so many of each size, shuffling equal sizes gives new row mates.
@@ -49,6 +50,24 @@ class RowBatcher(EpochBatcher):
         shared = min(rows, count - int(alone.sum()))
         firsts = starts[np.arange(shared) * rows // max(shared, 1)]
         return Batches(order, widths, as_spans(np.append(firsts, starts[alone]), len(order)))
+
+    @cached_property
+    def full_batch_count(self) -> int:
+        fewest = min(len(only_full(trial, self.cost).spans) for trial in self._trials())
+        return fewest - fewest // (1000 if self.group else 200)
+
+    def full_batches(self, count: int, random: Generator, draw: Draw | None) -> Batches:
+        for attempt in itertools.count(1):
+            samples = self.kept
+            if self.cumulative_weights is not None:
+                size = attempt * count * (len(samples) // max(self.full_batch_count, 1) + 1)
+                samples = draw(size) if draw else self.draw(size, random)
+            elif attempt > ATTEMPTS_TO_FIT:
+                random = keyed_random("probe", 0)  # The count was taken from this one.
+            batches = only_full(self.order_and_cut(samples, random), self.cost)
+            if len(batches.spans) >= count:
+                break
+        return batches._replace(spans=batches.spans[shuffled(len(batches.spans), random)[:count]])
 
     @cached_property
     def evaluation(self) -> Batches:

@@ -3,6 +3,8 @@
 import copy
 import json
 import math
+import os
+import selectors
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from lightning_collate import files
 from lightning_collate.errors import InputError
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.seeding import derive_seed
@@ -295,10 +298,24 @@ class _WholeFile:
     """`tarfile` stops at a tar's end mark. If the file ends first, it stops too, silently."""
 
     def __init__(self, file: Any) -> None:
-        self.file = file
+        self.file, self._is_pipe = file, hasattr(file, "proc") and os.name == "posix"
+
+    def _read_in_time(self, size: int) -> bytes:
+        """WebDataset reads a URL through a command such as curl, for which it waits for ever."""
+        pipe, data = self.file.stream, b""
+        with selectors.DefaultSelector() as selector:
+            selector.register(pipe, selectors.EVENT_READ)
+            while size < 0 or len(data) < size:
+                if not selector.select(files.TIMEOUT_SECONDS):
+                    self.file.proc.kill()
+                    raise TimeoutError(f"no byte came for {files.TIMEOUT_SECONDS} s")
+                if not (part := os.read(pipe.fileno(), 2**20 if size < 0 else size - len(data))):
+                    break
+                data += part
+        return data
 
     def read(self, size: int = -1) -> bytes:
-        if data := self.file.read(size):
+        if data := self._read_in_time(size) if self._is_pipe else self.file.read(size):
             return data
         self.file.close()  # a pipe raises here if its command has failed
         raise EOFError("the shard is truncated: it ends before the end mark of a tar file")

@@ -1,5 +1,6 @@
 """The loader of a stream, as it is in a loop of your own. It knows no Trainer."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,8 +17,11 @@ from lightning_collate.loading.seeding import globals_restored
 from lightning_collate.loading.steps import BatchInfo, Position, Shard, Step
 from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.loading.streams.rank_feed import Feed, StreamProgress, WorkerOptions
+from lightning_collate.loading.streams.reader import Clock
 from lightning_collate.loading.streams.reading import FIRST_SAMPLES
 from lightning_collate.loading.streams.stream import OWN_PART, SHARD_ORDER, SHARDS, SHUFFLE_SEED
+
+log = logging.getLogger(__name__)
 
 State = dict[str, Any]
 
@@ -50,6 +54,10 @@ class StreamLoader:
         if self.plan.steps_per_epoch is None:
             raise TypeError("a stream has a length only in training, with steps_per_epoch")
         return self.plan.steps_per_epoch
+
+    @property
+    def num_workers(self) -> int:
+        return self.plan.readers if self.workers.processes else 0
 
     def __bool__(self) -> bool:
         return True
@@ -93,7 +101,7 @@ class StreamLoader:
     ) -> Iterator[Any]:
         """From batch `number` of the epoch. `_place` and `_is_last` follow each batch."""
         plan, shard = self.plan, self.plan.shard
-        feed = self._feed_for(epoch, number)
+        feed = self._feed_for(Clock(epoch, number, end))
         while number < end:
             size = accumulated()
             count = int(min(size - number % size, end - number))
@@ -118,18 +126,20 @@ class StreamLoader:
                 self._on_batch(batch, BatchInfo(step._replace(epoch=epoch), known))
                 yield batch
 
-    def _feed_for(self, epoch: int, number: int) -> Feed:
-        plan = self.plan
+    def _feed_for(self, clock: Clock) -> Feed:
+        plan, (epoch, number, _) = self.plan, clock
         self._agree()
         if self._place is None or (plan.steps_per_epoch is None and not number):
-            own = StreamProgress.at_start(plan, epoch if plan.steps_per_epoch is None else 0)
-            ranks = gathered(plan.shard, own.ranks[plan.shard.index])
-            self._move_to(own._replace(ranks=ranks))
+            start = StreamProgress.at_start(plan, epoch if plan.steps_per_epoch is None else 0)
+            ranks = gathered(plan.shard, start.ranks[plan.shard.index])
+            self._move_to(start._replace(ranks=ranks))
         if hasattr(plan.collate_fn, "set_epoch"):
-            self._move_to(self._place)  # batches that were made ahead are of the last epoch
+            if self._feed is not None and self._feed.clock != clock:
+                self._move_to(self._place)  # The batches that were made ahead are of other epochs.
             plan.collate_fn.set_epoch(epoch)
         assert self._place is not None
-        self._feed = self._feed or Feed(plan, self._place.ranks[plan.shard.index], self.workers)
+        own = self._place.ranks[plan.shard.index]
+        self._feed = self._feed or Feed(plan, own, self.workers, clock)
         return self._feed
 
     def _advance(self, notes: dict[int, Any], feed: Feed) -> None:
@@ -249,7 +259,7 @@ class StreamLoader:
     def _report(self) -> None:
         if self.counts and self.counts != self._reported and not self.plan.shard.index:
             stage = "training stream so far" if self.plan.training else "evaluation stream"
-            warnings.warn(f"in the {stage}: {_listed(self.counts)}", stacklevel=2)
+            log.info("Data: in the %s: %s", stage, _listed(self.counts))
         self._reported = self.counts
 
 

@@ -13,7 +13,14 @@ from lightning_collate.core.rows import row_starts
 from lightning_collate.loading.mixture import Mixture
 from lightning_collate.loading.plan.balancing import lend_to_lone
 from lightning_collate.loading.plan.batch_plan import WEIGHS_STEPS, BatchPlan, are_steps_by_size
-from lightning_collate.loading.plan.cost import Batches, Cost, RowCost, SummedCost, sample_counts
+from lightning_collate.loading.plan.cost import (
+    Batches,
+    Cost,
+    RowCost,
+    SummedCost,
+    only_full,
+    sample_counts,
+)
 from lightning_collate.loading.plan.epochs import EpochBatcher
 from lightning_collate.loading.plan.outliers import minding_outliers
 from lightning_collate.loading.plan.row_packing import RowBatcher
@@ -99,6 +106,7 @@ class WindowRules(NamedTuple):
     cost: Cost
     group: bool
     randomness: float
+    drop_last: bool = False
 
     def evaluation(self, widths: np.ndarray) -> WindowPlan:
         """`widths` is `(sides, N)`."""
@@ -118,15 +126,26 @@ class WindowRules(NamedTuple):
         """Batches of the `kept` samples. Those of a short one are left over, if they `may_wait`."""
         if not len(kept):
             return WindowPlan([])
-        cost = minding_outliers(self.cost, widths, kept) if version >= 3 else self.cost
-        batches, leftovers = self._batcher(widths, kept, cost).order_and_cut(kept, random), NONE
+        cost = (
+            minding_outliers(self.cost, widths, kept)
+            if version >= 3 and not self.drop_last
+            else self.cost
+        )
+        batcher, leftovers = self._batcher(widths, kept, cost), NONE
+        if self.drop_last and not isinstance(cost, RowCost) and len(kept) >= cost.max_rows:
+            batches = batcher.full_batches(batcher.full_batch_count, random, None)
+        else:
+            batches = batcher.order_and_cut(kept, random)
         if isinstance(self.cost, RowCost):
             batches, leftovers = _without_spare_rows(batches, self.cost, may_wait)
         elif self.cost.max_tokens and len(batches.spans) > 1:
             last = batches.order[batches.spans[-1, 0] :]
             if may_wait[last].all() and len(last) < self.cost.max_rows:
                 batches, leftovers = batches._replace(spans=batches.spans[:-1]), last
-        batches = lend_to_lone(batches, cost)
+        if not self.drop_last:
+            batches = lend_to_lone(batches, cost)
+        elif not len((batches := only_full(batches, cost)).spans):
+            return WindowPlan([], leftovers)
         spans = batches.spans[shuffled(len(batches.spans), random)]
         if largest_first:
             largest = int(self.cost.cells(spans, batches.widths).argmax())
@@ -237,6 +256,7 @@ class StreamPlan:
         """The options, which must be equal on all ranks and on resuming."""
         cost = self.rules.cost
         identity = self.mixture.identity() if self.mixture else {}
+        identity |= {"drop_last": True} if self.rules.drop_last else {}
         identity |= {WEIGHS_STEPS: True} if self.weighs_steps else {}
         return identity | {
             "the kind of training data": "a stream",

@@ -19,6 +19,7 @@ from lightning_collate.loading.streams.plan import StreamPlan
 from lightning_collate.loading.streams.reader import (
     BatchMeta,
     BatchReader,
+    Clock,
     LoadedBatch,
     ReaderState,
     first_state,
@@ -92,11 +93,21 @@ class Feed:
 
     Attributes:
         endings: The last notes of the readers whose pass has ended.
+        clock: In training, that of the next batch.
     """
 
-    def __init__(self, plan: StreamPlan, place: RankProgress, workers: WorkerOptions) -> None:
+    def __init__(
+        self,
+        plan: StreamPlan,
+        place: RankProgress,
+        workers: WorkerOptions,
+        clock: Clock | None = None,
+    ) -> None:
+        self.clock = clock
+        waits = [(n - place.turn) % plan.readers for n in range(plan.readers)]
         readers = [
-            BatchReader(plan, n, place.marks[n], place.taken[n]) for n in range(plan.readers)
+            BatchReader(plan, n, place.marks[n], place.taken[n], clock and clock.after(waits[n]))
+            for n in range(plan.readers)
         ]
         self._finish = plan.collate_fn.finish if isinstance(plan.collate_fn, Staged) else None
         self._pins = workers.pin_memory and torch.cuda.is_available()
@@ -121,6 +132,7 @@ class Feed:
     def pop(self) -> tuple[Any, Step]:
         """The first batch that was peeked at."""
         note, batch, indices = self._waiting.popleft()
+        self.clock = self.clock and self.clock.after(1)
         step = Step(np.frombuffer(indices, np.int64), 0, 0, 0, units=note.units)
         if self._stop is not None:
             return batch.open() if isinstance(batch, Parcel) else batch, step

@@ -7,16 +7,19 @@ did if that left samples over. To resume, those windows are read again.
 import logging
 from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_collate.core.collator import RowWatch, skips_none
 from lightning_collate.core.errors import naming_samples
 from lightning_collate.errors import InputError, Setting
 from lightning_collate.files import hide_secrets
 from lightning_collate.loading.batch_maker import Staged
 from lightning_collate.loading.identity import digest
+from lightning_collate.loading.plan.batch_plan import require_full_batches
 from lightning_collate.loading.seeding import (
     derive_seed,
     globals_restored,
@@ -106,6 +109,7 @@ class Cursor:
     ) -> None:
         self.source, self.number, self.measure = plan.sources[source], source, plan.measure
         self.reader, self.seed = plan.reader_of(source, reader), plan.seed_of(source)
+        self._skips_none = skips_none(plan.collate_fn)
         self.run_size = min(RECORDS_A_RUN, window)
         self._begin(mark)
 
@@ -189,6 +193,14 @@ class Cursor:
         stream, kept = self.source.stream, part.kept(run.position, len(run.records))
         records = run.records if kept is None else [run.records[row] for row in kept]
         values, rows = stream.encode(records, counts) if records else ([], None)
+        if self._skips_none and (
+            real := [n for n, v in enumerate(values) if v is not None]
+        ) != list(range(len(values))):
+            counts["sample(s) that are None, left out"] += len(values) - len(real)
+            values, rows = (
+                [values[n] for n in real],
+                real if rows is None else [rows[n] for n in real],
+            )
         if not values:
             return NO_SAMPLES
         places = run.position + (np.arange(len(records)) if kept is None else np.array(kept))
@@ -227,6 +239,18 @@ class LoadedBatch(NamedTuple):
     indices: bytes = b""
 
 
+class Clock(NamedTuple):
+    """A batch's epoch and number, so that a reader that works ahead can tell a collator's."""
+
+    epoch: int
+    number: int
+    length: float  # of an epoch
+
+    def after(self, batches: int) -> "Clock":
+        epochs, number = divmod(self.number + batches, self.length or 1)
+        return Clock(self.epoch + int(epochs), int(number), self.length)
+
+
 class _DoubtfulStateError(Exception):
     """A state that passed the trial at the start of a stream may be wrong further on."""
 
@@ -234,7 +258,15 @@ class _DoubtfulStateError(Exception):
 class BatchReader:
     """Yields from the batch after the first `taken` of the window at `mark`."""
 
-    def __init__(self, plan: StreamPlan, number: int, mark: ReaderState, taken: int) -> None:
+    def __init__(
+        self,
+        plan: StreamPlan,
+        number: int,
+        mark: ReaderState,
+        taken: int,
+        clock: Clock | None = None,
+    ) -> None:
+        self._clock = clock if hasattr(plan.collate_fn, "set_epoch") else None
         self.plan, self.number, self._mark, self._skipped = plan, number, mark, taken
         self._key = plan.seed, plan.shard.index, number
         fn = plan.collate_fn
@@ -257,7 +289,7 @@ class BatchReader:
         self._window, self._drawn = mark["window"], list(mark["drawn"])
         starts = enumerate(mark["cursors"])
         self._cursors = [Cursor(plan, n, self.number, self._window, start) for n, start in starts]
-        self._empty_windows = 0
+        self._empty_windows = self._short = 0
         carried = self._carried(mark)
         while True:
             start = self._start_here()
@@ -323,6 +355,8 @@ class BatchReader:
             return WindowPlan([]), mark["oversized"]
         too_large = cost.oversized(samples.widths)
         is_dropping = plan.oversized == "drop" and plan.training
+        if plan.rules.drop_last and too_large.any() and not is_dropping:
+            require_full_batches(None, has_oversized=True)
         self._empty_windows = self._empty_windows + 1 if is_dropping and too_large.all() else 0
         if too_large.any() and (plan.oversized == "error" or self._empty_windows > MOST_EMPTY):
             first, (option, limit) = samples[too_large.nonzero()[0][:1]], cost.limit
@@ -342,6 +376,9 @@ class BatchReader:
         largest_first = plan.largest_first and not mark["number"]
         version = mark.get("version", 2)  # a stream goes on under the plan that began it
         window = plan.rules.training(samples.widths, kept, may_wait, largest_first, random, version)
+        self._short = 0 if window.batches or not plan.rules.drop_last else self._short + 1
+        if self._short > MOST_EMPTY:
+            raise InputError(f"a reader's samples fill no batch: set {Setting('drop_last', False)}")
         return window, oversized
 
     def _checked(self, samples: MeasuredSamples, mark: ReaderState) -> ReaderState:
@@ -378,7 +415,13 @@ class BatchReader:
         mean_units = sum(int(each.units.sum()) for each in batches) / max(1, len(batches))
         for number in range(skipped, len(batches)):
             samples, batches[number] = batches[number], NO_SAMPLES
-            batch = self._collated(samples, (*key, number))
+            if self._clock:
+                self.plan.collate_fn.set_epoch(self._clock.epoch)  # type: ignore[attr-defined]
+                self._clock = self._clock.after(self.plan.readers)
+            with RowWatch(samples.values) as watch:
+                batch = self._collated(samples, (*key, number))
+            if (rows := watch.rows()) is not None:
+                samples = replace(samples, facts=samples.facts[:, rows])
             by_source, counts = None, [len(samples)]
             if self.plan.mixture is not None:
                 counts = np.bincount(samples.sources, minlength=len(self._cursors)).tolist()

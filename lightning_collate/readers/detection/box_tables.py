@@ -43,8 +43,17 @@ BOX_COLUMNS = {
     ("x", "y", "w|width", "h|height"): ("xywh", "cxcywh"),
 }
 BOX_WORDS = ("bbox", "bboxes", "box", "boxes")
-LABEL_NAMES = ("name", "classname", "labelname", "categoryname", "categories", "classes")
-LABEL_NAMES += ("categoryid", "classid", "labelid")
+LABEL_NAMES = (
+    "name",
+    "classname",
+    "labelname",
+    "categoryname",
+    "categories",
+    "classes",
+    "categoryid",
+    "classid",
+    "labelid",
+)
 PROBED_IMAGES = 200
 
 
@@ -156,7 +165,7 @@ def _annotations(
         if not isinstance(cell, bytes) and cell not in files:
             files[cell] = image_of(str(cell).strip(), table, index)
         file = index.file_of(cell) if isinstance(cell, bytes) else files[cell]
-        own = images.setdefault((file, place.split), Annotation(file, [], place))
+        own = images.setdefault((file, place.stated_split), Annotation(file, [], place))
         boxes = _numbers_of_boxes(cells[1 : 1 + len(found.box)], where)
         labels = cells[len(used) - 1] if found.label is not None else ["object"] * len(boxes)
         labels = labels if isinstance(labels, list) else [labels] * len(boxes)

@@ -110,14 +110,12 @@ def categories_in(path: Path, encoding: str) -> dict[int, dict[str, Any]] | None
         if '"categories"' in text or '"annotations"' in text:
             parse_json(text, str(path), DECODER)  # report a broken COCO file, do not skip it
         return None
-    match, *others = list(re.finditer(r'"categories"\s*:\s*', text)) or [None]
+    starts = [match.end() for match in re.finditer(r'"categories"\s*:\s*', text)]
     with suppress(ValueError, KeyError, TypeError, RecursionError, OverflowError):
-        # Where the key is nested somewhere too, only parsing it all finds the outer one.
-        listed = (
-            DECODER.decode(text)["categories"]
-            if others or not match
-            else DECODER.raw_decode(text, match.end())[0]
-        )
+        if len(starts) == 1:
+            listed = DECODER.raw_decode(text, starts[0])[0]
+        else:  # Where the key is nested somewhere too, only parsing it all finds the outer one.
+            listed = DECODER.decode(text)["categories"]
         return {int(category["id"]): category for category in listed}
     parse_json(text, str(path), DECODER)  # names the place, if the JSON itself is at fault
     raise InputError(f"{path}: 'categories' must list each class with a whole-number id and a name")

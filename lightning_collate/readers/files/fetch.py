@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from lightning_collate.errors import InputError, Setting
 from lightning_collate.files import HIDDEN, file_digest, hide_secrets, remove, retried
+from lightning_collate.readers.files import http
 from lightning_collate.readers.files.cache_folder import (
     entry_draft,
     entry_lock,
@@ -28,7 +29,6 @@ from lightning_collate.readers.files.remote import ListedFile, RangeReader, find
 from lightning_collate.readers.refusals import explained
 
 Checksum = tuple[str, str]  # The algorithm, and the digest.
-TIMEOUT_SECONDS = 60
 THREADS = 8
 REQUEST_BYTES = 16 * 2**20
 
@@ -164,21 +164,15 @@ def _save(
     is_copied: Callable[[str], bool] = lambda etag: False,
 ) -> bool:
     """Downloads to a path in the entry. Returns `False` if it need not, given the ETag."""
-    import requests
-
-    # Asked for no compression, a server that states `Content-Encoding` describes the file.
-    is_gzip = inner[-1].lower().endswith((".gz", ".tgz"))
-    headers = {"Accept-Encoding": "identity"} if is_gzip else {}
 
     def request() -> bool:
-        with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as response:
-            response.raise_for_status()
+        with http.get_uncompressed(url) if http.is_gzip(url) else http.get(url) as response:
             size = int(response.headers.get("Content-Length", 0)) or None
             if (etag := response.headers.get("ETag")) and is_copied(f"{etag} {size}"):
                 return False
             with entry_draft(entry, *inner) as draft:
                 with draft.open("wb") as raw, tqdm.wrapattr(raw, "write", size) as output:
-                    for chunk in response.raw.stream(2**16, decode_content=not is_gzip):
+                    for chunk in http.body_of(response, url):
                         output.write(chunk)
                 if checksum and (found := checksum_of(draft, checksum[0])) != checksum[1]:
                     raise InputError(

@@ -14,7 +14,8 @@ from fsspec.core import url_to_fs
 from fsspec.utils import glob_translate
 
 from lightning_collate.errors import InputError
-from lightning_collate.files import hide_secrets, retried
+from lightning_collate.files import hide_secrets, http_status, retried
+from lightning_collate.readers.files import http
 from lightning_collate.readers.files.changes import FileChanged
 from lightning_collate.readers.layout import is_hidden
 from lightning_collate.readers.refusals import explained
@@ -22,7 +23,6 @@ from lightning_collate.readers.refusals import explained
 # What the file systems call a digest of a file's content, and the time of its last change.
 TAG_KEYS = ("ETag", "etag", "md5Hash", "crc32c", "blob_id", "sha", "CRC")
 TIME_KEYS = ("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "created")
-MOST_BYTES_WITHOUT_RANGES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,7 @@ class ListedFile:
 
     def require_unchanged(self) -> None:
         url, path = self.access
-
-        def look() -> dict[str, Any]:
-            system = _system(url)[0]
-            system.invalidate_cache()
-            return system.info(path)
-
-        now = _listed(url, path, retried(look, url))
+        now = _listed(url, path, retried(lambda: _info(url, path), url))
         # A listing and a look at one file may give the time with different precision.
         pair = (self.tag, now.tag) if self.tag or now.tag else (self.modified, now.modified)
         if self.size != now.size or (all(pair) and pair[0] != pair[1]):
@@ -77,13 +71,16 @@ class RangeReader(io.RawIOBase):
 
     def _fetch(self, start: int, stop: int) -> bytes:
         url, path = self.file.access
-        data = _system(url)[0].cat_file(path, start=start, end=stop)
+        if is_http(url):
+            data = http.read_range(url, start, stop)
+        else:
+            data = _system(url)[0].cat_file(path, start=start, end=stop)
         if len(data) == stop - start:
             return data
         if len(data) != self.file.size:
             self.file.require_unchanged()
             raise ConnectionError(f"{len(data)} of {stop - start} bytes came")
-        if len(data) > MOST_BYTES_WITHOUT_RANGES:
+        if len(data) > http.MOST_BYTES_WITHOUT_RANGES:
             raise InputError(f"the server of {self.file.url} cannot send a part of a file")
         return data[start:stop]
 
@@ -98,6 +95,9 @@ def is_http(location: str) -> bool:
 
 def find(location: str) -> dict[str, list[ListedFile]]:
     """The path of each file or folder that a URL or glob names -> the visible files in it."""
+    if is_http(location):
+        info = _listing(lambda: http.info(location), location)
+        return {hide_secrets(location): [_listed(location, location, info)]}
     system, path = _system(location)
     system.invalidate_cache()
 
@@ -106,7 +106,7 @@ def find(location: str) -> dict[str, list[ListedFile]]:
         named = ((_url_of(each["name"], location), each) for each in inner if not _is_folder(each))
         return [_listed(url, each["name"], each) for url, each in named]
 
-    if is_http(location) or not glob.has_magic(path):
+    if not glob.has_magic(path):
         info = _listing(lambda: system.info(path), location) | {"name": path}
         return {
             hide_secrets(path): files_in(info)
@@ -132,12 +132,17 @@ def _listing(request: Callable[[], Any], url: str) -> Any:
     try:
         return retried(request, url)
     except InputError as error:
-        # Over HTTP, fsspec raises `FileNotFoundError` for any fault, with the real one as cause.
-        fault = error.__cause__
-        is_missing = not is_http(url) or getattr(fault and fault.__cause__, "status", None) == 404
-        if isinstance(fault, FileNotFoundError) and is_missing:
+        if isinstance(error.__cause__, FileNotFoundError) or http_status(error.__cause__) == 404:
             raise InputError(f"{hide_secrets(url)} does not exist") from None
         raise
+
+
+def _info(url: str, path: str) -> dict[str, Any]:
+    if is_http(url):
+        return http.info(url)
+    system = _system(url)[0]
+    system.invalidate_cache()
+    return system.info(path)
 
 
 def _system(url: str) -> tuple[Any, str]:

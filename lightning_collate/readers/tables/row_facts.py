@@ -35,8 +35,8 @@ class RowFacts(NamedTuple):
             if not (cell := next(rest)):
                 notes.drop(Dropped.BLANK_SPLIT, where)
                 return None
-            place.split = split_named(cell, names[self.split])
-            if place.split is None:
+            place.stated_split = split_named(cell, names[self.split])
+            if place.stated_split is None:
                 raise Ambiguous(
                     f"{where}: {cell[:40]!r} in {self.table.describe(self.split)} is not train, "
                     "val or test. Write it so, or leave the splits to us",
