@@ -10,6 +10,15 @@ train: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
+# The same tests, on the lowest version of each library that pyproject.toml allows.
+test-floors: | $(BIN)/python
+	$(BIN)/pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv-floors
+	grep -oE '"[A-Za-z][A-Za-z0-9_-]*>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' \
+		> .venv-floors/floors.txt
+	$(BIN)/uv pip install --python .venv-floors -c .venv-floors/floors.txt -e '.[dev]'
+	.venv-floors/bin/pytest -n 2 --dist worksteal
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

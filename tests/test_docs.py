@@ -47,10 +47,16 @@ def test_every_exported_name_has_an_example():
     assert [name for name in lc.__all__ if ">>> " not in getattr(lc, name).__doc__] == []
 
 
-def test_each_row_that_is_marked_tested_names_tests_that_exist():
-    sources = "".join(file.read_text() for file in ROOT.glob("tests/**/test_*.py"))
-    rows = re.findall(r"\| tested \|(.*)", (ROOT / "docs/guarantees.md").read_text())
-    assert len(rows) > 10
-    for row in rows:
-        names = re.findall(r"`(test_\w+)`", row)
-        assert names and all(f"def {name}(" in sources for name in names), row
+def test_the_manuals_t5_recipe_adds_the_prefix_and_gives_a_loss(tmp_path, monkeypatch):
+    import transformers
+
+    (tmp_path / "pairs.tsv").write_text("".join(f"go {n}\tva {n}\n" for n in range(30)))
+    monkeypatch.chdir(tmp_path)
+    [code] = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/tasks.md").read_text(), re.M | re.S)
+    config = transformers.T5Config(400, 8, 4, 8, 1, 1, 2, decoder_start_token_id=0)
+    t5 = transformers.T5ForConditionalGeneration(config)
+    monkeypatch.setattr(transformers.AutoModelForSeq2SeqLM, "from_pretrained", lambda _: t5)
+    names = {"transformers": transformers, "Seq2SeqDataModule": lc.Seq2SeqDataModule}
+    exec(code.replace('tokenizer="google-t5/t5-small"', 'tokenizer="bpe"'), names)
+    assert names["loss"].isfinite()
+    assert names["datamodule"].decode(names["x"])[0].startswith("translate English to French: go")

@@ -117,7 +117,22 @@ def encoder(tmp_path_factory):
     from transformers import BertConfig, BertModel, BertTokenizerFast
 
     folder = tmp_path_factory.mktemp("encoder")
-    words = "[PAD] [UNK] [CLS] [SEP] [MASK] ann ##a elm ##port new saw in yes no".split()
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "ann",
+        "##a",
+        "elm",
+        "##port",
+        "new",
+        "saw",
+        "in",
+        "yes",
+        "no",
+    ]
     (folder / "vocab.txt").write_text(
         "\n".join([*words, *"0123456789", *(f"##{n}" for n in range(10))])
     )
@@ -187,7 +202,7 @@ def test_lora(tmp_path):
     tiny("llama").save_pretrained(base := tmp_path / "base")
     datamodule_of().text_tokenizer.save_pretrained(base)
     (data := tmp_path / "pairs.json").write_text(json.dumps(PAIRS))
-    task = [f"--config-dir={EXAMPLES / 'lora'}", "datamodule=lm", "model=lora", "logger=none"]
+    task = [f"--config-dir={EXAMPLES / 'lora'}", "datamodule=lora", "model=lora", "logger=none"]
     task += [f"model.base={base}", f"output_dir={tmp_path}/run"]
     run = [f"datamodule.path={data}", "datamodule.row_length=32", "model.lr=0.1"]
     cli(*task, *run, "trainer.max_steps=4").succeeded()

@@ -16,6 +16,7 @@ import lightning_collate as lc
 
 RELEASED = json.loads((ROOT / "tests/stored/released.json").read_text())
 DATA = ROOT / "tests/stored/data"
+NEW_DEFAULTS = {("LanguageModel", "max_new_tokens"): None}  # Each is in the changelog.
 INSTANCES = {
     "CollateDataModule": lambda: lc.CollateDataModule.from_datasets([1, 2]),
     "DetectionDataModule": lambda: lc.DetectionDataModule(DATA.parent / "format1/boxes"),
@@ -87,6 +88,8 @@ def test_a_released_call_still_binds_alike(name):
     then, now = RELEASED["signatures"][name], signature_of(find(name))
     for argument, facts in then.items():
         assert argument in now
+        if (name, argument) in NEW_DEFAULTS:
+            facts = facts | {"default": NEW_DEFAULTS[name, argument]}
         assert facts.items() <= now[argument].items(), argument
     assert all("optional" in now[new] for new in now.keys() - then.keys())
 

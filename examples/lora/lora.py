@@ -1,6 +1,6 @@
 """LoRA through peft. Checkpoints hold the adapter alone, and `pretrained/` has its tokenizer too.
 
-lightning-collate --config-dir examples/lora datamodule=lm model=lora datamodule.path=gsm8k
+lightning-collate --config-dir examples/lora datamodule=lora model=lora datamodule.path=gsm8k
 """
 
 from peft import LoraConfig, get_peft_model

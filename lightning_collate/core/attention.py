@@ -57,13 +57,62 @@ def ragged_attention(
     """
     if not query.ndim == key.ndim == value.ndim == 3:
         raise InputError(f"query, key and value must be (N, heads, size), not {tuple(query.shape)}")
-    options = {"causal": causal, "scale": scale, "dropout": dropout}
+    key_offsets = offsets if key_offsets is None else key_offsets
+    if not torch.compiler.is_compiling() or dropout:
+        return _attend(
+            query, key, value, offsets, key_offsets, causal=causal, scale=scale, dropout=dropout
+        )
+    if query.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    return _operator(query, key, value, offsets, key_offsets, causal, scale)
+
+
+# The calls depend on the lengths. As one operator, they neither break a graph nor recompile it.
+@torch.library.custom_op("lightning_collate::ragged_attention", mutates_args=())
+def _operator(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    key_offsets: Tensor,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
     return _attend(
-        query, key, value, offsets, offsets if key_offsets is None else key_offsets, **options
-    )
+        query, key, value, offsets, key_offsets, causal=causal, scale=scale, dropout=0.0
+    ).contiguous()
 
 
-@torch.compiler.disable  # The calls depend on the lengths, so each batch would be compiled anew.
+@torch.library.custom_op("lightning_collate::ragged_attention_backward", mutates_args=())
+def _gradients(
+    gradient: Tensor, inputs: list[Tensor], causal: bool, scale: float | None
+) -> list[Tensor]:
+    """Attends again, since an operator can keep no graph of its own."""
+    with torch.inference_mode(False), torch.enable_grad():  # An operator runs below autograd.
+        tensors = [each.detach().requires_grad_() for each in inputs[:3]]
+        output = _attend(*tensors, *inputs[3:], causal=causal, scale=scale, dropout=0.0)
+        found = torch.autograd.grad(output, tensors, gradient, materialize_grads=True)
+    return [each.contiguous() for each in found]
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.options = inputs[5:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(gradient, list(ctx.saved_tensors), *ctx.options), None, None, None, None
+
+
+_operator.register_autograd(_backward, setup_context=_keep_inputs)
+_operator.register_fake(
+    lambda query, _, value, *rest: query.new_empty(*query.shape[:2], value.shape[2])
+)
+_gradients.register_fake(lambda _, inputs, *rest: [x.new_empty(x.shape) for x in inputs[:3]])
+
+
+@torch.compiler.disable
 def _attend(query: Tensor, key: Tensor, value: Tensor, *offsets: Tensor, **options: Any) -> Tensor:
     own, keys = (np.asarray(on_host(torch.as_tensor(each)), np.int64).tobytes() for each in offsets)
     lengths = _lengths(own, keys, len(query), len(key))

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from inspect import ismethod
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import attrs
@@ -743,10 +744,10 @@ class _FromDatasets(CollateDataModule):
     def _given_values(self, column: Any) -> list[tuple[Any, np.ndarray]] | None:
         """Each Dataset with its values, if `column` holds them and does not name where they are."""
         if not isinstance(column, Mapping):
-            is_array = hasattr(column, "__len__") and not isinstance(column, str)
-            rows = len(self.train_dataset) if hasattr(self.train_dataset, "__len__") else None
+            if isinstance(column, str) or not hasattr(column, "__len__"):
+                return None
             # `[0, 1]` names two positions in the sample.
-            if not is_array or (_are_columns(column) and not 4 <= len(column) == rows):
+            if _are_columns(column) and not 4 <= len(column) == length_hint(self.train_dataset):
                 return None
             column = {"train": column}
         datasets = named_datasets(self._assigned_datasets())

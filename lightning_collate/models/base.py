@@ -20,6 +20,7 @@ from lightning_collate.errors import InputError, NoEffectWarning, Setting, did_y
 from lightning_collate.loading.steps import BatchInfo
 from lightning_collate.migrations import weighs_samples
 from lightning_collate.models.class_results import ClassResults, classified
+from lightning_collate.training.fsdp import keep_in_root_unit
 from lightning_collate.training.lightning_internals import batch_progress
 from lightning_collate.training.link import current_batch_info
 
@@ -90,7 +91,13 @@ class ReferenceModel(LightningModule):
         # The first hook of a run: FSDP is yet to flatten the parameters.
         for parameter in self.parameters():
             vars(parameter).setdefault("is_matrix", parameter.ndim > 1)
+        if self._trainer is not None:
+            keep_in_root_unit(self.trainer, self, self._used_outside_forward())
         return super().configure_callbacks()
+
+    def _used_outside_forward(self) -> list[nn.Module]:
+        """Parts whose weights are used without a call of the part itself."""
+        return []
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The optimiser's. Biases and norms have no weight decay."""

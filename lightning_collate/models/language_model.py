@@ -128,9 +128,17 @@ class LanguageModel(ReferenceModel):
 
     def token_loss(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The mean loss over the tokens that count, and their number."""
+        inputs, tokens = self._inputs(batch)
+        return self(**inputs).loss, tokens
+
+    @torch.compiler.disable
+    def _inputs(self, batch: dict[str, Any]) -> tuple[dict[str, Any], Tensor]:
         tokens = (batch["labels"][:, 1:] != IGNORED).sum()
         is_ours = batch.keys() <= BATCH_KEYS and not batch.keys().isdisjoint(LAYOUT_KEYS)
-        return self(**in_one_row(batch) if self._takes_one_row and is_ours else batch).loss, tokens
+        return in_one_row(batch) if self._takes_one_row and is_ours else batch, tokens
+
+    def _used_outside_forward(self) -> list[torch.nn.Module]:
+        return [self.network]  # by `generate`
 
     def evaluate(self, batch: Any, indices: list[int]) -> None:
         loss, tokens = self.token_loss(batch)

@@ -69,7 +69,6 @@ def takes_one_row(network: Any) -> bool:
     return torch.allclose(*losses, rtol=max(1e-4, 2 * torch.finfo(network.dtype).eps))
 
 
-@torch.compiler.disable
 def in_one_row(batch: dict[str, Any]) -> dict[str, Any]:
     """Shared rows or padded samples -> one row with no padding, and logits only for labels."""
     device, labels = batch["input_ids"].device, on_host(batch["labels"]).numpy()

@@ -87,8 +87,11 @@ class RNNClassifier(base.Classifier):
     def forward(self, sequences: PackedSequence) -> Tensor:
         data = sequences.data
         data = data.reshape(len(data), -1) if self.embedding is None else self.embedding(data)
-        inputs = sequences._replace(data=self.dropout(data.to(self.head.weight.dtype)))
-        states, real = unpacked(sequences, self.rnn(inputs)[0].data)
+        states, real = self._states(sequences, self.dropout(data.to(self.head.weight.dtype)))
         mean = (base.widened(states).sum(dim=0) / real.sum(dim=0)[:, None]).to(states.dtype)
         pooled = [mean, states.masked_fill(~real[..., None], -torch.inf).amax(dim=0)]
         return self.head(self.dropout(torch.cat(pooled, dim=1)))
+
+    @torch.compiler.disable  # It traces no RNN, and loses a PackedSequence between graphs.
+    def _states(self, sequences: PackedSequence, data: Tensor) -> tuple[Tensor, Tensor]:
+        return unpacked(sequences, self.rnn(sequences._replace(data=data))[0].data)

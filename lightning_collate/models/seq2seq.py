@@ -175,6 +175,10 @@ class Translator(base.ReferenceModel):
         ]
         return torch.stack(losses).sum() / len(labels), len(labels)
 
+    def _used_outside_forward(self) -> list[nn.Module]:
+        parts = (each for each in self.network.modules() if hasattr(each, "remember"))
+        return [self.embedding, self.network, *parts]
+
     def _counts_tokens(self) -> bool:
         """With `token_mean=False` each batch counts alike."""
         plan = getattr(self._trainer and self.trainer.train_dataloader, "plan", None)

@@ -49,7 +49,7 @@ from lightning_collate.readers.tables.formats import (
     open_table,
     without_side_files,
 )
-from lightning_collate.readers.tables.names import ROLES
+from lightning_collate.readers.tables.names import ROLES, is_number
 from lightning_collate.readers.tables.row_facts import RowFacts, id_column, training_facts
 from lightning_collate.readers.tables.rows import PART_SEPARATOR, chosen
 from lightning_collate.readers.tables.table import Spread, Table, cell_text
@@ -310,6 +310,12 @@ def _is_rated_bad(row: Row, roles: LmColumns, options: LmOptions, where: str) ->
         raise InputError(
             f"{where} has a chosen and a rejected answer, and the first rows do not: give such "
             "rows a file of their own"
+        )
+    if is_number(rating := str(whole.get("rating"))) and float(rating) not in (-1, 0, 1):
+        raise Ambiguous(
+            f"{where} has the rating {rating}, and only you know from where an answer is good: "
+            "leave the others out of the file, or learn all",
+            [{"preferred": False}],
         )
     ratings = (str(whole[key]).strip().lower() for key in RATINGS if key in whole)
     is_bad = any(rating in ("false", "0", "0.0", "-1", "bad") for rating in ratings)

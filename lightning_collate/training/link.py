@@ -6,9 +6,8 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from lightning_collate.errors import InputError
@@ -19,7 +18,6 @@ from lightning_collate.training.position import State, TrainingPosition
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-Result = TypeVar("Result")
 _current_loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -163,23 +161,3 @@ def _check_stated_shard(stated: Shard, wanted: Shard) -> None:
     if stated.count > 1:
         raise InputError(f"{found}: leave rank and world_size out of BatchPlan")
     warnings.warn(f"{found}: each rank reads all of its Dataset", stacklevel=2)
-
-
-def within_forward(trainer: Trainer, work: Callable[[], Result]) -> Result:
-    """Runs `work` as the root's forward pass, outside which FSDP has no whole weights."""
-    from lightning.pytorch.strategies import FSDPStrategy
-
-    module, root = trainer.lightning_module, trainer.strategy.model
-    with trainer.precision_plugin.forward_context():
-        if not isinstance(trainer.strategy, FSDPStrategy) or root is None or root is module:
-            return work()
-
-        def forward() -> None:
-            del module.forward
-            results.append(work())
-
-        results: list[Result] = []
-        module.forward = forward  # type: ignore[method-assign]
-        with torch.no_grad():
-            root()
-        return results[0]

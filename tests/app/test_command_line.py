@@ -1,6 +1,7 @@
 import inspect
 import json
 import re
+import subprocess
 import sys
 import zipfile
 
@@ -133,10 +134,12 @@ def test_inspect_counts_drops_leaks_and_unknown_tokens(tmp_path):
     run = ["mode=inspect", "datamodule=rnn", f"datamodule.path={tmp_path}/data"]
     output = cli(*run, f"output_dir={tmp_path}").succeeded().output
     facts = json.loads((tmp_path / "inspect.json").read_text())
-    assert facts["class_counts"] == {"train": {"x": 1, "y": 2}, "val": {"x": 1, "y": 1}}
-    assert sum(facts["dropped"].values()) == 1 and "train.csv:3" in output
-    assert facts["shared_inputs"] == {"train/val": 1} and facts["unknown_token_rate"]["val"] == 0.5
-    assert facts["largest_batch"] == {"rows": 3, "widths": [3], "cells": 9}
+    assert facts["class_counts"] == {"train": {"x": 1, "y": 1}, "val": {"x": 1, "y": 1}}
+    assert (
+        sum(facts["dropped"].values()) == 2 and "train.csv:3" in output and "train.csv:4" in output
+    )
+    assert not any(facts["shared_inputs"].values()) and facts["unknown_token_rate"]["val"] == 0.5
+    assert facts["largest_batch"] == {"rows": 2, "widths": [3], "cells": 6}
 
 
 @pytest.mark.parametrize(
@@ -169,3 +172,13 @@ def test_help_describes_every_key_of_ours(task):
     bare = [line for line in ours if line.strip() and "  # " not in line]
     assert {line.split(":")[0].strip() for line in bare} == {"datamodule", "model", "_target_"}
     assert yaml.safe_load(keys.partition("\n")[2])["datamodule"]["path"] is None
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [("mode=trian", "did you mean train"), ("datamodule.path=gone", "gone does not")],
+)
+def test_a_typo_is_refused_before_torch_is_imported(tmp_path, typed, said):
+    command = [sys.executable, "-X", "importtime", ROOT / "train.py", typed]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and said in done.stderr and "| torch\n" not in done.stderr

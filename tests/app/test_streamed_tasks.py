@@ -50,7 +50,7 @@ def test_two_ranks_on_s3_stopped_by_sigterm_end_with_the_unbroken_runs_weights(t
     torch.testing.assert_close(whole["state_dict"], broken["state_dict"], rtol=0, atol=0)
     assert read(tmp_path / "whole/metrics.json") == read(tmp_path / "broken/metrics.json")
     assert [folder.name for folder in (tmp_path / "cache").iterdir()] == ["named"]  # and no data
-    assert shown.count("checks cannot run") == 1 and "row(s) left out, as their input" in shown
+    assert shown.count("checks see no more") == 1 and "row(s) left out, as their input" in shown
     shares = [[s for s in out.splitlines() if "Mixture:" in s][-1] for out in (shown, resumed)]
     assert shares[0] == shares[1]
 

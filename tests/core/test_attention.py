@@ -82,3 +82,16 @@ def test_the_kernel_gives_what_each_sample_gets_alone(causal):
     sizes, x = [3, 70, 18], torch.randn(3, 91, 2, 16, device="cuda", dtype=torch.half)
     found = lc.ragged_attention(*x, offsets_of(sizes), causal=causal)
     torch.testing.assert_close(found, each_alone(*x, sizes, sizes, causal), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_compiled_it_is_one_graph_with_the_same_values_and_gradients(causal):
+    def attend(x, offsets):
+        return lc.ragged_attention(x.sin(), x[:, :1], x[:, 1:] * 2, offsets, causal=causal)
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    for ends in ([0, 3, 4, 9], [0, 1, 1, 30, 32, 40]):
+        x, offsets = torch.randn(ends[-1], 2, 4, requires_grad=True), torch.tensor(ends)
+        outputs = [function(x, offsets) for function in (attend, compiled)]
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in outputs))

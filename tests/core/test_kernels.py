@@ -131,7 +131,7 @@ def test_masks_follow_their_field_to_its_device():
 def test_the_budget_sees_what_is_allocated():
     collator = lc.Collator({"y": {"max_length": 2}, "x": {"widths": [4, 8], "mask": "m"}})
     sample = {"x": [1] * 5, "y": [1] * 3, "z": lc.chain([1])}
-    assert [(n, rule.allocated(n)) for *_, (n,), (rule,) in measure(sample, collator)] == [
+    assert [(n, rule.allocated(n)) for _, _, (n,), (rule,), _ in measure(sample, collator)] == [
         (3, 2),
         (5, 8),
         (1, 1),

@@ -158,7 +158,7 @@ PREFERENCES = {
 def test_preference_data_is_refused_with_a_way_to_learn_the_good_answers(tmp_path, form):
     (path := tmp_path / "data.json").write_text(json.dumps(PREFERENCES[form]))
     options = {"path": path, "max_vocab_size": BYTES, "val_fraction": 0, "test_fraction": 0}
-    [datamodule] = ways_out(lc.LanguageModelDataModule, "preference", **options)
+    datamodule, *_ = ways_out(lc.LanguageModelDataModule, "preference", **options)
     [text] = (written(datamodule, sample) for sample in datamodule.datasets["train"])
     assert "[Two miles</s>]" in text and "Far?" in text and "Go away" not in text
 
@@ -181,3 +181,10 @@ def test_the_template_is_rendered_about_as_often_for_many_turns_as_for_few(monke
         assert text.count("[") == turns
         costs.append(sum(characters))
     assert 0 < costs[1] < 15 * costs[0]
+
+
+def test_ratings_on_a_scale_are_not_passed_over():
+    rows = [{"prompt": "a", "completion": "b" * n, "rating": n} for n in (1, 5)]
+    options = {"path": rows, "max_vocab_size": BYTES, "val_fraction": 0, "test_fraction": 0}
+    [datamodule] = ways_out(lc.LanguageModelDataModule, "rating 5", **options)
+    assert len(datamodule.datasets["train"]) == 2

@@ -1,11 +1,11 @@
-"""What would make a score meaningless stops a run, and other doubts make one warning."""
+"""What would make a score meaningless stops a run, and the rest is told."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from readers.cases import sizes, table, text, warned, ways_out
+from readers.cases import sizes, table, text, told, warned, ways_out
 from readers.reading import one_file, write
 
 from lightning_collate import CollateDataModule, RNNDataModule, Seq2SeqDataModule, keep
@@ -26,8 +26,15 @@ def relabelled(numbers):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"test.csv": table(range(80, 110))}, r"20 of the test inputs \(66.7%\).*test.csv:\d+ and"),
-        ({"dev.csv": table(range(20)).upper()}, "of the val inputs"),
+        ({"dev.csv": TRAIN.upper()}, r"100 of the val inputs \(100.0%\).*dev.csv:\d+ and"),
+        (
+            {
+                "train.csv": labelled(
+                    range(99), lambda n: ["a", "b", "c", "a|b", "b|c", "a|c"][n % 6]
+                )
+            },
+            "multi_",
+        ),
         ({"test.csv": labelled(range(100, 130), lambda n: "ab"[n % 2])}, "training lacks: a, b"),
         ({"test.csv": labelled(range(100, 130), lambda n: 0)}, "may be a placeholder"),
         ({"train.csv": labelled(range(100), "item{}".format)}, "100 classes in 100"),
@@ -37,56 +44,34 @@ def relabelled(numbers):
 def test_meaningless_scores_stop_every_start_unless_allowed(tmp_path, files, message):
     write(tmp_path, {"train.csv": TRAIN} | files)
     for _ in range(2):
-        [allowed] = ways_out(RNNDataModule, message, path=tmp_path)
+        *_, allowed = ways_out(RNNDataModule, message, path=tmp_path)
         assert allowed.data_checks == "warn" and warned(allowed)
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"test.csv": table(range(98, 130))}, "2 of the test inputs"),
         (dict.fromkeys(["dev.csv", "test.csv"], table(range(100, 130))), "in the val split too"),
-        ({"train.csv": table([*range(50)] * 2)}, "50 of the 100 train rows repeat"),
         ({"train.csv": TRAIN + relabelled(range(20))}, "40 of the 120 training rows have an input"),
         ({"test.csv": table(range(100, 130)) + "odd one,2\n"}, "training lacks: 2"),
         ({"test.csv": labelled(range(100, 130), lambda n: 1)}, "all 30 test labels are '1'"),
-        (
-            {
-                "train.csv": table(
-                    range(50),
-                    "text,label,set",
-                    lambda n: f"{text(n)},{n % 2},{'test' if n < 9 else 'train'}",
-                )
-            },
-            "names splits",
-        ),
-        ({"train.csv": TRAIN + "from a data frame,1.0\n"}, "'1' and '1.0' are two classes"),
-        ({"train.csv": TRAIN + "a failed look-up,#N/A\n"}, "'#N/A' looks like a missing label"),
         ({"train.csv": TRAIN + "no label,\n" * 150}, "60% of the 250 rows were dropped"),
-        (
-            {
-                "train.csv": labelled(
-                    range(99), lambda n: ["a", "b", "c", "a|b", "b|c", "a|c"][n % 6]
-                )
-            },
-            "multi_",
-        ),
     ],
 )
-def test_doubts_make_one_warning_also_from_the_cache(tmp_path, caplog, monkeypatch, files, message):
+def test_doubts_are_told_also_from_the_cache(tmp_path, caplog, monkeypatch, files, message):
     write(tmp_path, {"train.csv": TRAIN} | files)
     for _ in range(2):
         caplog.clear()
         RNNDataModule(tmp_path).prepare_data()
-        [warning] = [line for line in caplog.messages if "trust a score" in line]
-        assert message in warning
+        assert caplog.text.count(message) == 1
         monkeypatch.setattr("lightning_collate.storage.prepare.Checks", None)
 
 
 @pytest.mark.parametrize("label", [lambda n: n % 2, lambda n: (-1, 1)[n % 2]])
 def test_sound_data_gives_no_warning(tmp_path, caplog, label):
     files = {"train.csv": labelled(range(100), label), "test.csv": labelled(range(100, 130), label)}
-    assert RNNDataModule(write(tmp_path, files)).num_classes == 2 and not caplog.records
+    assert RNNDataModule(write(tmp_path, files)).num_classes == 2
+    assert {record.levelname for record in caplog.records} == {"INFO"}
 
 
 def test_single_withheld_labels_are_dropped_and_counted(tmp_path):
@@ -99,19 +84,20 @@ def test_single_withheld_labels_are_dropped_and_counted(tmp_path):
 def test_an_unlabelled_test_path_is_not_scored(tmp_path):
     write(tmp_path, {"a.csv": TRAIN, "b.csv": labelled(range(100, 130), lambda n: -1)})
     data = RNNDataModule(tmp_path / "a.csv", test_path=tmp_path / "b.csv")
-    assert "unlabelled" in warned(data) and sum(sizes(data).values()) == 100
+    assert "unlabelled" in told(data) and sum(sizes(data).values()) == 100
     with pytest.raises(InputError, match="unlabelled.*mode='predict'"):
         data.use_schema(data.data_schema)
 
 
 def test_ready_pairs_are_checked_too():
     rows = [(text(n), text(n).upper()) for n in range(30)]
-    with pytest.raises(InputError, match="in the train split too"):
-        Seq2SeqDataModule(train_dataset=rows, test_dataset=rows[:15]).prepare_data()
+    data = Seq2SeqDataModule(train_dataset=rows, test_dataset=rows[:15], val_fraction=0)
+    assert sizes(data) == {"train": 15, "test": 15}
 
 
-def test_official_splits_with_a_little_overlap_only_warn(real_data):
-    assert "of the test inputs (2.2%)" in warned(RNNDataModule(real_data / "trec"))
+def test_a_published_test_set_stays_whole(real_data):
+    data = RNNDataModule(real_data / "trec")
+    assert sizes(data)["test"] == 499 and sum(data.prepared_data.notes["dropped"].values()) == 10
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ PIPELINES = {
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_every_field_stays_with_its_box(name):
-    samples, datamodule = samples_of(*PIPELINES[name])
+    without = ["keypoints"] if name == "nested sanitizer" else []
+    samples, datamodule = samples_of(*PIPELINES[name], without=without)
     assert_aligned(samples)
     assert datamodule.dropped_boxes == 12 - sum(len(target["boxes"]) for _, target in samples)
 
@@ -148,32 +149,32 @@ def test_a_transform_that_would_leave_a_wrong_target_is_refused(transform, messa
         samples_of(transform)
 
 
-def test_what_cannot_be_known_gets_a_warning():
+def test_wrong_targets_are_refused_and_a_second_resize_is_named():
     def flip_boxes_only(image, target):
         return FLIP(image, {name: target[name] for name in ("boxes", "labels")})
 
-    with pytest.warns(UserWarning, match="leaves 'masks' as it was"):
+    with pytest.raises(lc.InputError, match="leaves 'masks' as it was"):
         samples_of(flip_boxes_only, without=["keypoints"])
-    with pytest.warns(UserWarning, match="set keypoint_flip"):
+    with pytest.raises(lc.InputError, match="set keypoint_flip"):
         samples_of(FLIP, keypoint_flip=None)
     with pytest.warns(UserWarning, match="set multi_scale=True"):
         samples_of(lambda image, target: v2.Resize(16)(image, target))
 
 
-def test_nested_transforms_that_cannot_be_checked_get_a_warning():
-    with pytest.warns(UserWarning, match="move the image but not its boxes"):
+def test_nested_transforms_that_cannot_be_checked_are_refused():
+    with pytest.raises(lc.InputError, match="move the image but not its boxes"):
         samples_of(v2.RandomApply([v2.ToPureTensor(), FLIP]), without=["keypoints"])
-    with pytest.warns(UserWarning, match="RandomApply moves keypoints several times"):
+    with pytest.raises(lc.InputError, match="RandomApply moves keypoints several times"):
         samples_of(v2.RandomApply([CROP, v2.Pad(9)]))
     with warnings.catch_warnings(action="error"):
         samples_of(v2.RandomChoice([CROP, v2.Pad(9)]), v2.RandomApply([FLIP, v2.ToPureTensor()]))
         samples_of(v2.RandomApply([CROP, v2.Pad(9)]), without=["keypoints"])
 
 
-def test_images_that_only_training_would_rescale_get_a_warning():
+def test_images_that_only_training_would_rescale_are_refused():
     scaled = v2.ToDtype(torch.float32, scale=True)
     for transforms in [v2.ToDtype(torch.float32)], [scaled, v2.Normalize([0.5] * 3, [0.5] * 3)]:
-        with pytest.warns(UserWarning, match="not from 0 to 1"):
+        with pytest.raises(lc.InputError, match="not from 0 to 1"):
             samples_of(*transforms)
     with warnings.catch_warnings(action="error"):
         samples_of(scaled, v2.Resize(50, v2.InterpolationMode.BICUBIC))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from readers.cases import table, text, warned
+from readers.cases import table, text, told, warned
 from readers.reading import one_file, write
 
 from lightning_collate import DetectionDataModule, Record, RNNDataModule
@@ -69,7 +69,7 @@ def test_given_splits_are_folded_together_and_their_shared_groups_reported(tmp_p
     write(tmp_path, {name: patients(numbers) for name, numbers in files.items()})
     folds = [RNNDataModule(tmp_path, group_column="patient", folds=2, fold=n) for n in range(2)]
     assert numbers_in(folds[0], "val") | numbers_in(folds[1], "val") == set(range(62))
-    assert "1 group(s) are in both" in warned(folds[0])
+    assert "1 group(s) in both" in told(folds[0])
 
 
 def test_groups_of_arrays_boxes_and_records(tmp_path):

@@ -65,11 +65,10 @@ FLOAT = v2.ToDtype(torch.float32, scale=True)
         ([FLOAT, v2.Normalize([0.5], [0.25])], [FLOAT], "training normalises with"),
         ([v2.Resize(None, max_size=16), v2.Pad(2)], [], "evaluation squashes"),
         ([], [v2.RandomHorizontalFlip()], "held-out images go through RandomHorizontalFlip"),
-        ([v2.RandomResizedCrop(8)], CENTRE, r"give \[16, 16\], which is then resized"),
     ],
 )
-def test_evaluation_that_is_unlike_training_gets_a_warning(training, evaluation, message):
-    with pytest.warns(UserWarning, match=message):
+def test_evaluation_that_is_unlike_training_is_refused(training, evaluation, message):
+    with pytest.raises(lc.InputError, match=message):
         lc.MixUpDataModule(**ROWS, train_transforms=training, eval_transforms=evaluation).setup()
 
 

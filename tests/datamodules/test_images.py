@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 from torchvision.transforms import v2
 from toys import make_trainer
@@ -182,3 +183,21 @@ def test_a_batch_of_any_size_is_the_plainly_normalised_and_mixed_stack(side, alp
     expected = lc.MixupCollator(alpha).mix(plain.contiguous(), torch.arange(5))
     torch.manual_seed(0)
     torch.testing.assert_close(collator(samples), expected, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"soft_labels": True}, {"mix": False}])
+def test_the_picture_names_each_images_files_and_its_own_shares(options):
+    datamodule, figure = lc.MixUpDataModule(batch_size=1000, alpha=1, **options), Figure()
+    datamodule.draw_samples(figure)
+    titles, names = zip(*((a.get_title(), a.get_xlabel()) for a in figure.axes), strict=True)
+    assert len(set(names)) == 18 and all(name.endswith(".png") for name in names)
+    shares = {title.split()[0] for title in titles}
+    assert shares == {"100%"} if "mix" in options else len(shares) > 6
+
+
+def test_a_drawing_with_no_confident_object_names_the_threshold():
+    datamodule, figure = lc.DetectionDataModule(), Figure()
+    found = {"boxes": torch.ones(1, 4), "labels": torch.tensor([1]), "scores": torch.tensor([0.2])}
+    datamodule.draw_prediction(figure, "val", 0, found)
+    said = "0 of 1 objects have a score of 0.5 or more; the highest is 0.20"
+    assert datamodule.describe_drawn([found]) == figure.texts[0].get_text() == said

@@ -77,12 +77,12 @@ def test_each_answer_is_found_whatever_the_template_does_to_it(template, first, 
 
 def test_what_a_template_cannot_write_is_refused():
     tokenizer = build_tokenizer(fit_tokenizer(None, [], BYTES, None) | {"chat_template": None})
-    with pytest.raises(lc.InputError, match=r"data\[0\].* is a conversation.*chat_template="):
+    with pytest.raises(lc.InputError, match=r"data\[0\]: it is a conversation.*chat_template="):
         datamodule_of([{"messages": CHAT}], tokenizer=tokenizer).setup()
     calls = [CHAT[1], {"role": "assistant", "tool_calls": [{"name": "f"}]}]
-    with pytest.raises(lc.InputError, match="tool calls, which the chat template leaves out"):
+    with pytest.raises(lc.InputError, match="the chat template leaves out its tool calls"):
         datamodule_of([{"messages": calls}]).setup()
-    with pytest.raises(lc.InputError, match="message 3 cannot be found"):
+    with pytest.raises(lc.InputError, match="leaves out message 2"):
         datamodule_of([{"messages": CHAT}], chat_template="{{ messages[0].content }}").setup()
 
 
@@ -114,7 +114,7 @@ def test_an_answer_is_never_learnt_without_its_prompt():
     texts = [written(datamodule, sample) for sample in datamodule.datasets["train"]]
     assert texts == [f"<s>{'p' * 20}\n[abc</s>]", f"<s>r\n[{'d' * 29}]"]
     told = " ".join(datamodule.prepared_data.notes["choices"])
-    assert "left out 1 " in told and "cut 1 " in told
+    assert "cut 1 " in told and sum(datamodule.prepared_data.notes["dropped"].values()) == 1
 
 
 @pytest.mark.parametrize("row_length", [32, None])

@@ -82,8 +82,8 @@ def test_rows_of_flags_that_were_never_labelled_are_dropped(tmp_path, zero, drop
     assert notes.dropped == {"blank label": dropped} and len(splits["train"]) == 3 - dropped
 
 
-@pytest.mark.parametrize(("separator", "warnings"), [(True, 1), (" ", 0)])
-def test_cells_that_never_split_are_warned_of(tmp_path, separator, warnings):
+@pytest.mark.parametrize(("separator", "faults"), [(True, 1), (" ", 0)])
+def test_cells_that_never_split_are_a_fault(tmp_path, separator, faults):
     path = one_file(tmp_path, "a.csv", "text,label\n" + "x,haze road\ny,haze\n" * 10)
     notes = read(open_sequences, path, multi_label=separator)[1]
-    assert sum("has two labels" in doubt for doubt in notes.warnings) == warnings
+    assert sum("has two labels" in doubt for doubt in notes.faults) == faults

@@ -112,7 +112,7 @@ def test_a_record_of_another_split_is_counted_and_never_moved_into_this_one(tmp_
 
     file = write_tagged(tmp_path / "a.txt")
     assert len(Marked(file).datasets["test"]) == 10
-    datamodule = Marked(file, test_path=file, val_fraction=0)
+    datamodule = Marked(file, test_path=file, val_fraction=0, shared_inputs="keep")
     assert [len(rows) for rows in datamodule.datasets.values()] == [50, 10]
     assert "dropped 50: in the test data, but of the train split" in caplog.text
 
@@ -136,9 +136,10 @@ def test_the_default_collator_pads_as_the_plan_counts(sentences, rounding):
     assert {field.shape[1] for batch in batches for field in batch} == {8}
 
 
-def test_tags_count_toward_the_budget(sentences):
-    batches = Tagged(sentences, max_tokens=60).train_dataloader()
-    assert 30 < max(ids.numel() + tags.numel() for ids, tags in batches) <= 60
+@pytest.mark.parametrize("counts", [None, True])
+def test_tags_count_toward_the_budget_only_if_asked(sentences, counts):
+    batches = Tagged(sentences, max_tokens=60, count_tags=counts).train_dataloader()
+    assert 30 < max(ids.numel() + bool(counts) * tags.numel() for ids, tags in batches) <= 60
 
 
 def test_the_cache_follows_a_class_attribute_that_the_source_does_not_show(sentences):

@@ -1,6 +1,7 @@
 import pytest
 
 import lightning_collate as lc
+from lightning_collate.readers.records import Dropped
 
 COUNTS = [
     (lc.RNNDataModule, "surnames", 20_050, 18),
@@ -16,11 +17,17 @@ COUNTS = [
 ]
 
 
+def rows_of(datamodule):
+    """With the training rows that are left out, as they repeat an evaluation input."""
+    shared = datamodule.prepared_data.notes["dropped"].get(Dropped.EVALUATION_INPUT, 0)
+    return sum(map(len, datamodule.datasets.values())) + shared
+
+
 @pytest.mark.parametrize(("kind", "name", "samples", "classes"), COUNTS)
 def test_each_set_loads_whole_and_gives_batches(real_data, kind, name, samples, classes):
     datamodule = kind(real_data / name)
-    assert sum(map(len, datamodule.datasets.values())) == samples
-    assert len(datamodule.classes) == classes
+    assert rows_of(datamodule) == samples
+    assert len(datamodule.classes) == classes and not datamodule.prepared_data.warnings
     assert len(next(iter(datamodule.train_dataloader()))) == 2
 
 
@@ -46,7 +53,7 @@ def test_no_surname_is_on_two_sides(real_data):
 )
 def test_padding_stays_within_five_percent(real_data, kind, name, samples, batch_size):
     datamodule = kind(real_data / name, batch_size=batch_size, group=True)
-    assert sum(map(len, datamodule.datasets.values())) == samples
+    assert rows_of(datamodule) == samples
     plan = datamodule.train_dataloader().plan
     assert max(plan.padding(epoch) for epoch in range(3)) <= 0.05
     if name.startswith("tatoeba"):

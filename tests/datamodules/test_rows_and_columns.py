@@ -78,7 +78,7 @@ def test_a_collator_that_pads_is_refused_before_the_first_step(options, batch_fi
         ({"sizes": "idss"}, "no such column; did you mean ids"),
         ({"sizes": "ids", "length_fn": len}, "not both"),
         ({"weights": "ids"}, "holds sequences"),
-        ({"weights": [1.0] * 60}, "must name a column"),
+        ({"weights": [1.0] * 59}, "59 values for 60 train samples"),
     ],
 )
 def test_options_that_cannot_hold_are_refused(options, message):

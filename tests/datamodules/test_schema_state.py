@@ -29,7 +29,7 @@ def run(tmp_path_factory):
     path = write(folder / "a.csv", list(WORDS), 150, "the")
     other = write(folder / "b.csv", ["tool", "fruit"], 60, "a a the")
     torch.manual_seed(0)
-    datamodule = lc.RNNDataModule(path, batch_size=8)
+    datamodule = lc.RNNDataModule(path, batch_size=8, min_frequency=2)
     model = lc.RNNClassifier(**datamodule.data_info, hidden_size=8, lr=0.05, warmup_steps=0)
     trainer = make_trainer(max_epochs=5)
     trainer.fit(model, datamodule)
@@ -87,7 +87,7 @@ def test_an_earlier_state_without_a_schema_is_refused_on_other_data(run, tmp_pat
     del stored["RNNDataModule"]["schema"]
     torch.save(stored, tmp_path / "old.ckpt")
     options = {"ckpt_path": tmp_path / "old.ckpt", "verbose": False}
-    assert make_trainer().test(model, lc.RNNDataModule(trained.path), **options)
+    assert make_trainer().test(model, lc.RNNDataModule(trained.path, min_frequency=2), **options)
     with pytest.raises(lc.InputError, match="the vocabulary changed"):
         make_trainer().test(model, lc.RNNDataModule(other), **options)
 

@@ -13,6 +13,7 @@ from pyarrow import parquet
 from stores import flaky_server
 
 import lightning_collate as lc
+from lightning_collate.datamodules.streaming import HELD_OUT
 from lightning_collate.loading.streams.stream import Visit
 from lightning_collate.readers.tables import sharded
 
@@ -29,7 +30,7 @@ TASKS = {
     "lm": (lc.LanguageModelDataModule, {"text_column": "text", "row_length": 16}),
     "seq2seq": (lc.Seq2SeqDataModule, {"source": "text", "target": "output", "max_length": 20}),
     "rnn": (lc.RNNDataModule, {}),
-    "several": (lc.RNNDataModule, {"multi_label": True}),
+    "several": (lc.RNNDataModule, {"multi_label": True, "data_checks": "warn"}),
 }
 NO_SPLITS = {"val_fraction": 0, "test_fraction": 0}
 
@@ -90,10 +91,7 @@ def test_a_stream_gives_the_samples_and_splits_of_the_cache_and_writes_nothing(
     assert samples == [plain(cached["train"][n]) for n in range(len(cached["train"]))]
     for split in ("val", "test"):
         assert list(map(plain, streamed[split])) == list(map(plain, cached[split]))
-    totals = {
-        word: sum(n for why, n in counts.items() if word in why) for word in ("blank", "held")
-    }
-    assert totals == {"blank": 1, "held": 60}
+    assert counts[HELD_OUT] == 60 and sum(n for why, n in counts.items() if "blank" in why) == 1
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet"])
@@ -116,11 +114,11 @@ def test_the_head_is_bounded_and_spread_and_its_held_out_rows_are_never_trained_
     rows = sorted(ROWS * 2, key=lambda row: row["label"])
     data = make("seq2seq", write(tmp_path / "a.jsonl", rows), streaming=True, head_rows=100)
     datasets = data.load_datasets()
-    assert "a head of 100 training rows" in caplog.text and "cannot run" in caplog.text
+    assert "a head of 100 rows" in caplog.text and "checks see no more" in caplog.text
     held = [plain(sample) for split in ("val", "test") for sample in datasets[split]]
     samples, counts = one_pass(datasets["train"])
     assert 15 < len(held) < 25 and not any(sample in held for sample in samples)
-    assert len(samples) + sum(n for why, n in counts.items() if "held" in why) == len(rows)
+    assert len(samples) + counts[HELD_OUT] == len(rows)
     assert stream_of(tmp_path / "a.jsonl", head_rows=100).head.schema["classes"] == ["a", "b", "c"]
 
 
@@ -138,9 +136,11 @@ def test_names_give_the_splits_and_other_files_and_shared_inputs_are_reported(tm
     write(tmp_path / "valid.parquet", ROWS[198:230])
     write(tmp_path / "test.jsonl", [{"text": "no label"}])
     (tmp_path / "notes.csv").write_text("a,b")
-    datasets = make("rnn", tmp_path, streaming=True).load_datasets()
+    with pytest.raises(lc.InputError, match="only 2 of 3 shards"):
+        stream_of(tmp_path)
+    datasets = make("rnn", tmp_path, streaming=True, data_checks="warn").load_datasets()
     samples, counts = one_pass(datasets["train"])
-    assert (len(samples), len(datasets["val"]), list(counts.values())) == (200, 32, [2])
+    assert (len(samples), len(datasets["val"]), list(counts.values())) == (198, 32, [2])
     for told in ("only 2 of 3 shards", "notes.csv: it is not JSON", "test.jsonl: it has no labels"):
         assert told in caplog.text
 
@@ -189,7 +189,6 @@ def test_a_temperature_over_streams_follows_their_estimated_sizes(tmp_path):
     ("message", "options"),
     [
         ("folds needs all the data", {"folds": 3}),
-        ("group_column needs", {"group_column": 0}),
         ("balance_classes needs", {"balance_classes": True}),
         ("a.jsonl is both training and val data", {"val_path": "a.jsonl", "head_rows": 4}),
         ("utf-16 text", {"encoding": "utf-16"}),

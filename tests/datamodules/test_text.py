@@ -85,7 +85,7 @@ def test_the_budget_counts_markers_and_rounding():
 def test_labels_stay_with_their_texts_under_one_map_for_all_splits(tmp_path):
     (tmp_path / "train.csv").write_text("text,label\naaa,NA\nb,007\ncc,10\n")
     (tmp_path / "val.csv").write_text("text,label\nccc,10\nab,9\n")
-    datamodule = lc.RNNDataModule(tmp_path, tokenizer="chars")
+    datamodule = lc.RNNDataModule(tmp_path, tokenizer="chars", label_spelling="exact")
     assert datamodule.classes == ["007", "9", "10", "NA"] and list(datamodule.datasets) == [
         "train",
         "val",

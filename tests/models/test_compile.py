@@ -35,5 +35,5 @@ def graphs_after(task, *steps):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_more_steps_make_no_more_graphs(task):
-    [(early, late)] = on_ranks(1, graphs_after, task, 12, 30).succeeded().results
-    assert 0 < early == late <= 16
+    [(early, late)] = on_ranks(1, graphs_after, task, 6, 20).succeeded().results
+    assert 0 < early == late <= 8

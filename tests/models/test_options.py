@@ -2,6 +2,7 @@ import inspect
 
 import pytest
 import torch
+from toys import make_trainer
 
 import lightning_collate as lc
 
@@ -66,3 +67,11 @@ def test_dropout_acts_on_a_torchvision_network_in_training_only(dropout):
     images = torch.rand(2, 3, 16, 16)
     assert torch.equal(model(images), model(images)) == (dropout == 0)
     assert torch.equal(model.eval()(images), model(images))
+
+
+@pytest.mark.parametrize(("steps", "lines"), [(2, 1), (3, 0)])
+def test_a_run_that_never_left_its_warm_up_is_told_so(steps, lines, caplog):
+    datamodule = lc.RNNDataModule(train_dataset=[("a", "x"), ("b", "y")])
+    model = lc.RNNClassifier(**datamodule.data_info, hidden_size=4, warmup_steps=3)
+    make_trainer(max_steps=steps).fit(model, datamodule)
+    assert caplog.text.count("within its warm-up of 3") == lines and "waited" not in caplog.text

@@ -219,3 +219,11 @@ def test_every_parameter_of_googlenet_gets_a_gradient_as_ddp_needs():
     model = lc.ImageClassifier(num_classes=2, architecture="googlenet")
     model(torch.rand(2, 3, 32, 32)).sum().backward()
     assert [name for name, each in model.named_parameters() if each.grad is None] == []
+
+
+def test_a_frozen_backbone_with_random_weights_is_refused():
+    datamodule = lc.MixUpDataModule(train_dataset=ROWS)
+    model = lc.ImageClassifier(**datamodule.data_info, width=4, freeze_backbone=True)
+    with pytest.raises(lc.InputError, match="frozen backbone has random weights"):
+        make_trainer(max_steps=1).fit(model, datamodule)
+    assert model.global_step == 0

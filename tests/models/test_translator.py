@@ -79,3 +79,29 @@ def test_the_loss_is_a_mean_over_tokens_however_they_are_batched():
         for size in (1, 2)
     ]
     assert losses[0]["val/loss"] == pytest.approx(losses[1]["val/loss"])
+
+
+class Parrot(lc.Translator):
+    def translate(self, source, beam_size=None):
+        return [self.answer] * len(source)
+
+
+def bleu_of(answer, pairs):
+    training = [("words", target) for _, target in pairs] + [("more", answer)]
+    datamodule = lc.Seq2SeqDataModule(train_dataset=training, test_dataset=pairs)
+    model = Parrot(**datamodule.data_info, hidden_size=8, layers=1)
+    model.answer = datamodule.tokenizer.encode(answer, add_special_tokens=False).ids
+    return make_trainer().test(model, datamodule, verbose=False)[0]["test/bleu"]
+
+
+def test_bleu_follows_the_script():
+    answer, reference = "我今天下午想去图书馆看书。", "我今天下午想去图书馆看报。"
+    wanted = sacrebleu.corpus_bleu([answer], [[reference]], tokenize="zh").score
+    assert bleu_of(answer, [("a", reference)]) == pytest.approx(wanted) and wanted > 80
+
+
+def test_bleu_takes_every_translation_of_a_source():
+    translations = ["Je suis vraiment très fatigué ce soir.", "Ce soir, je n'en peux plus du tout."]
+    assert bleu_of(translations[1], [("Tired", each) for each in translations]) == pytest.approx(
+        100
+    )

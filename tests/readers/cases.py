@@ -53,3 +53,7 @@ def ways_out(kind, match, **options):
     for datamodule in found:
         datamodule.prepare_data()
     return found
+
+
+def told(datamodule):
+    return "\n".join(datamodule.prepared_data.notes["choices"])

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from readers.cases import advice, sizes, table, text, total, warned, ways_out
+from readers.cases import advice, sizes, table, text, told, total, warned, ways_out
 from readers.reading import one_file, read, rows, write
 
 from lightning_collate import DetectionDataModule, RNNDataModule, Seq2SeqDataModule
@@ -76,21 +76,22 @@ def test_nested_subsets_are_refused(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "doubt"),
-    [
-        ("train-0000{0}-of-00004-{0}e1f{0}a3b9c.parquet", ""),
-        ("part-{0}.parquet", ""),
-        ("train-{0}-of-8.parquet", "only 4 of 8 shards"),
-        ("train_20{0}5.parquet", "not numbered like shards"),
-    ],
+    "name",
+    ["train-0000{0}-of-00004-{0}e1f{0}a3b9c.parquet", "part-{0}.parquet", "train_20{0}5.parquet"],
 )
-def test_shards_are_joined(tmp_path, name, doubt):
+def test_shards_are_joined(tmp_path, name):
     for k in range(4):
         file = name.format(k).replace("0e1f0", "abcde").replace("1e1f1", "12345")
         parquet(tmp_path / file, range(10 * k, 10 * k + 10))
     datamodule = RNNDataModule(tmp_path)
-    assert total(datamodule) == 40
-    assert doubt in warned(datamodule) and bool(doubt) == bool(warned(datamodule))
+    assert total(datamodule) == 40 and not warned(datamodule)
+
+
+def test_missing_shards_are_refused(tmp_path):
+    for k in range(2):
+        parquet(tmp_path / f"train-{k}-of-8.parquet", range(10 * k, 10 * k + 10))
+    [datamodule] = ways_out(RNNDataModule, "only 2 of 8 shards", path=tmp_path)
+    assert total(datamodule) == 20
 
 
 def test_shards_of_repetitive_data_are_not_taken_for_folds(tmp_path):
@@ -115,7 +116,7 @@ def test_every_file_is_used_or_listed_also_when_it_comes_later(tmp_path, caplog)
     unused = RNNDataModule(tmp_path).prepared_data.notes["unused"]
     listed = {path.removeprefix(f"{tmp_path}/") for paths in unused.values() for path in paths}
     assert listed == {"README.md", "w/.old", "w/more.xlsx", "w/extra"}
-    [warning] = caplog.records
+    [warning] = [record for record in caplog.records if record.levelname == "WARNING"]
     assert "more.xlsx" in warning.getMessage() and "README" not in warning.getMessage()
 
 
@@ -152,7 +153,7 @@ def test_withheld_labels_are_no_class(tmp_path, names):
     parquet(tmp_path / "test.parquet", range(50, 60), lambda n: -1, metadata)
     datamodule = RNNDataModule(tmp_path, test_fraction=0)
     assert (datamodule.classes, total(datamodule)) == (names or ["0", "1"], 50)
-    assert advice(warned(datamodule)) == [{"mode": "predict", "input": f"{tmp_path}/test.parquet"}]
+    assert advice(told(datamodule)) == [{"mode": "predict", "input": f"{tmp_path}/test.parquet"}]
     again = RNNDataModule(tmp_path, test_fraction=0)
     again.use_schema(datamodule.data_schema)
     assert sizes(again) == sizes(datamodule)
@@ -386,23 +387,23 @@ def test_the_name_of_the_label_is_not_taken_for_the_text(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "doubt"),
     [
-        ("fold1/cat fold1/dog fold2/cat fold2/dog", "each pools its folders cat, dog"),
-        ("cat/images cat/masks dog/images dog/masks", "each pools its folders images, masks"),
-        ("cat dog pets/cat pets/dog", "pets is read as a class"),
+        ("fold1/cat fold1/dog fold2/cat fold2/dog", "cat, dog"),
+        ("cat/images cat/masks dog/images dog/masks", "images, masks"),
+        ("cat dog pets/cat pets/dog", "pets"),
         ("cat/images dog/images dog/more", None),
     ],
 )
-def test_classes_that_may_lie_at_another_level_are_warned_of(
+def test_classes_that_may_lie_at_another_level_are_a_fault(
     tmp_path, opener, suffix, content, folders, doubt
 ):
     write(tmp_path, {f"{folder}/1.{suffix}": content for folder in folders.split()})
-    assert [doubt in each for each in read(opener, tmp_path)[1].warnings] == [True] * bool(doubt)
+    assert [doubt in each for each in read(opener, tmp_path)[1].faults] == [True] * bool(doubt)
 
 
-def test_a_split_that_is_read_by_another_input_column_is_warned_of(tmp_path):
+def test_a_split_that_is_read_by_another_input_column_is_refused(tmp_path):
     train = table(range(40), "title,text,label", lambda n: f"on {n},{text(n)},{n % 2}")
     write(tmp_path, {"train.csv": train, "test.csv": table(range(40, 50), "title,label")})
-    assert "'text' in the first file, but in 'title' in the test" in warned(RNNDataModule(tmp_path))
+    ways_out(RNNDataModule, "'text' in the first file, but in 'title' in the test", path=tmp_path)
 
 
 def test_a_rival_that_cannot_be_read_is_not_offered(tmp_path):

@@ -179,7 +179,7 @@ def test_boxes_follow_an_exif_rotation(tmp_path, orientation, drawn_upright):
         ({"a.txt": "\n0 .5 .5 .5"}, "a.txt:2: 4 numbers"),
         ({"a.txt": "2 .5 .5 .5 .5", "data.yaml": NAMES}, "2 is not one of the class numbers"),
         ({"a.txt": YOLO, "data.yaml": "names: [a"}, "data.yaml is not valid YAML"),
-        ({}, "holds no COCO, Pascal VOC or YOLO"),
+        ({}, "holds no COCO, Pascal VOC, YOLO"),
     ],
 )
 def test_bad_annotations_name_the_place(tmp_path, files, message):

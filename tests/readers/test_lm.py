@@ -43,12 +43,12 @@ def test_texts_and_pairs_are_found_by_name(tmp_path, row, expected):
 
 
 def test_a_spreadsheets_export_is_read_and_what_is_unused_is_told(tmp_path):
-    text = 'My data\r\n\r\nPrompt;Completion;Rating\r\nq;"a\r\nb";5\r\n;;\r\nq2;;1\r\n'
+    text = 'My data\r\n\r\nPrompt;Completion;Page\r\nq;"a\r\nb";5\r\n;;\r\nq2;;1\r\n'
     (tmp_path / "a.csv").write_bytes(text.encode("utf-8-sig"))
     records, notes, _ = read(tmp_path / "a.csv")
     assert [record[:2] for record in records] == [("q", "a\nb")]
     assert notes.dropped["blank prompt or completion"] == 1
-    assert any("not using 'Rating'" in choice for choice in notes.choices)
+    assert any("not using 'Page'" in choice for choice in notes.choices)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
@@ -81,7 +81,14 @@ def test_tool_calls_keep_their_numbers_and_a_chat_with_nothing_to_learn_is_count
         {"messages": CHAT[:1]},
     ]
     [record], notes, _ = read(jsonl(tmp_path / "a.jsonl", *rows))
-    expected = {"messages": [CHAT[0], call | {"content": ""}], "tools": rows[0]["tools"]}
+    [made], [tool] = (
+        [{"type": "function", "function": f} for f in each]
+        for each in (call["tool_calls"], rows[0]["tools"])
+    )
+    expected = {
+        "messages": [CHAT[0], call | {"content": "", "tool_calls": [made]}],
+        "tools": [tool],
+    }
     assert json.loads(record.target) == expected
     assert notes.dropped == {"no answer by the assistant": 2}
 

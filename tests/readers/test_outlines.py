@@ -8,7 +8,7 @@ from readers.reading import read, write
 from lightning_collate import rle
 from lightning_collate.errors import InputError
 from lightning_collate.readers.detection import open_detection
-from lightning_collate.readers.detection.boxes import counterparts
+from lightning_collate.readers.detection.boxes import NO_OUTLINE, counterparts
 from lightning_collate.readers.images import load_image
 
 SIZE = (40, 20)
@@ -56,9 +56,9 @@ def test_an_outline_is_read_on_request_and_else_reported(tmp_path, files):
     assert not image.masks and "masks=True" in notes.as_json()["choices"][-1]
 
 
-def test_an_object_without_an_outline_fills_its_box_with_a_warning(tmp_path):
+def test_an_object_without_an_outline_fills_its_box_and_is_counted(tmp_path):
     image, notes = only_image(tmp_path, outlined([POLYGON], []), masks=True)
-    assert image.masks[0] == image.masks[1] and "annotations[1]" in notes.warnings[0]
+    assert image.masks[0] == image.masks[1] and notes.counts[NO_OUTLINE] == 1
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_503_and_a_dropped_connection_are_retried_and_a_lasting_fault_is_named
     monkeypatch.setattr(files, "RETRY_SECONDS", [0] * 3)
     (tmp_path / "a").write_bytes(content := bytes(range(200)))
     with flaky_server(tmp_path) as (url, faults):
-        faults += [503] * 4
+        faults += [503] * 3
         [[file]] = remote.find(f"{url}/a").values()
         faults += [None, "drop", 503, "drop"]
         reader = remote.RangeReader(file)

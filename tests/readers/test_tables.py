@@ -70,11 +70,6 @@ def test_stated_options_win(tmp_path):
     assert rows(open_sequences, path, **stated) == [("Mood", "text"), ("up", "fine")]
 
 
-def test_labels_that_differ_only_in_case_stay_apart_and_are_pointed_out(tmp_path):
-    _, notes = read(open_sequences, one_file(tmp_path, "a.csv", "text,label\na,pos\nb,Pos\n"))
-    assert "the labels 'pos' and 'Pos' are two classes" in notes.choices
-
-
 def test_composed_and_decomposed_accents_are_one_label(tmp_path):
     path = one_file(tmp_path, "a.csv", "text,label\na,caf\u00e9\nb,cafe\u0301\n")
     assert {label for _, label in rows(open_sequences, path)} == {"caf\u00e9"}

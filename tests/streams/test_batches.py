@@ -252,11 +252,11 @@ def test_a_changed_run_is_refused_by_name(change, message):
         next(iter(second.train_dataloader()))
 
 
-def test_oversized_samples_are_counted_and_none_is_left_alone_needlessly():
+def test_oversized_samples_are_counted_and_none_is_left_alone_needlessly(caplog):
     too_long = [n for n in range(100) if length_of(n) > 20]
     loader = streaming(Plain(100), max_tokens=20, oversized="drop").train_dataloader()
-    with pytest.warns(UserWarning, match=rf"{len(too_long)} sample\(s\) that exceed max_tokens=20"):
-        assert sorted(ids_of(loader) + too_long) == list(range(100))
+    assert sorted(ids_of(loader) + too_long) == list(range(100))
+    assert f"{len(too_long)} sample(s) that exceed max_tokens=20" in caplog.text
     with pytest.raises(InputError, match=rf"record {too_long[0]} of Plain has the size \[2"):
         list(streaming(Plain(100), max_tokens=20, oversized="error").train_dataloader())
     with pytest.raises(InputError, match="exceeds max_tokens=1"):

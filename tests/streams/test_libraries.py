@@ -164,7 +164,7 @@ def test_a_webdatasets_splitter_of_ones_own_is_set_aside(folder):
     assert sorted(ids_of(streaming(stream).train_dataloader())) == EVERY_ID
 
 
-def test_a_webdataset_pipeline_counts_what_its_handler_lets_go(folder):
+def test_a_webdataset_pipeline_counts_what_its_handler_lets_go(folder, caplog):
     def fussy(sample):
         return sample["json"] if sample["json"]["id"] % 40 != 39 else 1 / 0
 
@@ -178,7 +178,7 @@ def test_a_webdataset_pipeline_counts_what_its_handler_lets_go(folder):
     with pytest.warns(UserWarning) as said:
         assert len(set(ids_of(streaming(pipeline).train_dataloader()))) == COUNT - 3
     assert "resampled" in str(said[0].message)
-    assert "3 sample(s) left out by a handler of ZeroDivisionError" in str(said[-1].message)
+    assert "3 sample(s) left out by a handler of ZeroDivisionError" in caplog.text
     with pytest.raises(InputError, match="leave .batched"):
         streaming(KINDS["webdataset"](folder).batched(2)).train_dataloader()
 

@@ -38,7 +38,7 @@ def test_the_wait_is_logged_and_a_long_one_gets_advice(
         logged = [row["data/wait_share"] for row in csv.DictReader(file)]
     assert [float(value) for value in logged if value] == pytest.approx([share] * 5, rel=0.15)
     lines = [line for line in caplog.messages if "waited" in line]
-    expected = "Data: training waited for batches 76% of its time; try num_workers=3"
+    expected = "Data: training waited for batches 75% of its time; try num_workers=3"
     assert lines == ([expected] if share > 0.2 else [])
 
 

@@ -65,11 +65,16 @@ def train(task, strategy, folder, steps, resume=False):
         data = lc.LanguageModelDataModule(PAIRS, row_length=32, batch_size=2)
         model = lc.LanguageModel(**data.data_info, hidden_size=16, layers=1, heads=2)
     else:
-        data = lc.Seq2SeqDataModule(train_dataset=TEXTS, batch_size=4, tokenizer="words")
+        data = lc.Seq2SeqDataModule(
+            train_dataset=TEXTS,
+            val_dataset=[("a", "d"), ("b c", "d")],
+            batch_size=4,
+            tokenizer="words",
+        )
         model = lc.Translator(**data.data_info, hidden_size=16, layers=1, heads=2)
     callbacks = [watch := Watch(), lc.ExactCheckpoint(folder, monitor=None)]
     trainer = make_trainer(
-        strategy=strategy, max_steps=steps, callbacks=callbacks, limit_val_batches=0
+        strategy=strategy, max_steps=steps, callbacks=callbacks, limit_val_batches=1
     )
     trainer.fit(model, data, ckpt_path=folder / "last.ckpt" if resume else None)
     return watch

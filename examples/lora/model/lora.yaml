@@ -1,8 +1,4 @@
-# @package _global_
-model:
-  _target_: lora.LoRA
-  base: distilbert/distilgpt2
-  rank: 8
-  lr: 0.001
-datamodule:
-  tokenizer: ${model.base}
+_target_: lora.LoRA
+base: distilbert/distilgpt2
+rank: 8
+lr: 0.001

@@ -349,8 +349,7 @@ def _require_moved(step: TransformStep, before: Target, after: Target) -> None:
     for name in ("masks", "keypoints") if is_moved else ():
         if name in before and after.get(name, before[name]) is before[name]:
             step.on_fault(
-                f"the transform {step.name} changes the image and moves its boxes, but leaves "
-                f"{name!r} as it was"
+                f"it changes the image and moves its boxes, but leaves {name!r} as it was"
             )
 
 

@@ -53,7 +53,7 @@ from lightning_collate.readers.records import LmOptions, Notes, Record, Source
 from lightning_collate.storage.cache import json_digest
 from lightning_collate.storage.prepare import spread
 from lightning_collate.storage.prepared import PreparedData, Schema
-from lightning_collate.training.link import within_forward
+from lightning_collate.training.fsdp import within_forward
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from lightning_collate.core.image_preprocessing import ImagePreprocessing
+from lightning_collate.datamodules.mixup.preprocessing import ImagePreprocessing
 
 ROWS, COLUMNS = 3, 6
 SHOWN_SAMPLES = ROWS * COLUMNS

@@ -1,0 +1,2 @@
+defaults: [lm, _self_]
+tokenizer: ${model.base}
