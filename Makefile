@@ -16,7 +16,7 @@ test-floors: | $(BIN)/python
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv-floors
 	grep -oE '"[A-Za-z][A-Za-z0-9_-]*>=[0-9.]+' pyproject.toml | tr -d '"' | sed 's/>=/==/' \
 		> .venv-floors/floors.txt
-	$(BIN)/uv pip install --python .venv-floors -c .venv-floors/floors.txt -e '.[dev]'
+	$(BIN)/uv pip install --compile-bytecode --python .venv-floors -c .venv-floors/floors.txt -e '.[dev]'
 	.venv-floors/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev

@@ -35,35 +35,28 @@ plugins:
 
 nav:
   - Start here: index.md
-  - Collating:
+  - Your own project:
+      - moving.md
       - recipes.md
       - collate.md
-      - mixup.md
-      - peers.md
-  - Training:
-      - command-line.md
-      - sweeps.md
-      - tasks.md
-      - language-models.md
-      - formats.md
-      - scores.md
-      - input-limits.md
-      - checkpoints.md
-  - Images:
-      - pretrained.md
-      - detection.md
-      - image-speed.md
-  - Large data:
-      - streams.md
-      - remote-data.md
-      - mixtures.md
-  - Your own data and tasks:
+      - batching.md
       - datamodules.md
-      - global-batches.md
-      - rows.md
-      - own-task.md
       - other-trainers.md
       - guarantees.md
+  - Tasks:
+      - tasks.md
+      - language-models.md
+      - images.md
+      - detection.md
+      - own-task.md
+  - Data:
+      - formats.md
+      - scores.md
+      - streams.md
+  - Runs:
+      - command-line.md
+      - checkpoints.md
+      - sweeps.md
   - Figures:
       - performance.md
       - results.md

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import lightning_collate as lc
 
-BATCH_SIZE, WARM_UP = 32, 60
+BATCH_SIZE, WARM_UP, STRETCH = 32, 60, 50
 
 
 class Empty(LightningModule):
@@ -53,7 +54,9 @@ def seconds_a_step(is_ours: bool, device: str, steps: int) -> float:
         Trainer(accelerator=device, devices=1, max_epochs=1, callbacks=callbacks, **quiet).fit(
             Empty(), loader
         )
-    return (watch.times[-1] - watch.times[WARM_UP]) / (steps - 1 - WARM_UP)
+    # The quickest stretch is the least disturbed. Each is long enough to hold the periodic work.
+    marks = watch.times[WARM_UP::STRETCH]
+    return min(end - start for start, end in pairwise(marks)) / STRETCH
 
 
 def table(device: str = "cpu", rounds: int = 21, steps: int = 500) -> str:

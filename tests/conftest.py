@@ -40,10 +40,3 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
-
-
-@pytest.fixture
-def caplog(caplog):
-    """With our information too, as the command line shows it."""
-    caplog.set_level("INFO", "lightning_collate")
-    return caplog

@@ -37,8 +37,10 @@ def s3_bucket():
         kind.clear_instance_cache()  # an earlier test's client knows an earlier port
         try:
             (system := kind()).mkdir("corpus")
-            yield system
-            system.rm("corpus", recursive=True)
+            try:
+                yield system
+            finally:  # moto's buckets outlive its server.
+                system.rm("corpus", recursive=True)
         finally:
             kind.clear_instance_cache()
             server.stop()

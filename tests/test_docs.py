@@ -53,7 +53,9 @@ def test_the_manuals_t5_recipe_adds_the_prefix_and_gives_a_loss(tmp_path, monkey
     (tmp_path / "pairs.tsv").write_text("".join(f"go {n}\tva {n}\n" for n in range(30)))
     monkeypatch.chdir(tmp_path)
     [code] = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/tasks.md").read_text(), re.M | re.S)
-    config = transformers.T5Config(400, 8, 4, 8, 1, 1, 2, decoder_start_token_id=0)
+    config = transformers.T5Config(
+        d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0
+    )
     t5 = transformers.T5ForConditionalGeneration(config)
     monkeypatch.setattr(transformers.AutoModelForSeq2SeqLM, "from_pretrained", lambda _: t5)
     names = {"transformers": transformers, "Seq2SeqDataModule": lc.Seq2SeqDataModule}

@@ -10,15 +10,15 @@ from matplotlib.figure import Figure
 import lightning_collate as lc
 
 LENGTHS = [5, 2, 8, 3, 1, 4]
-STEP = [3, 11, 2, 4, 9, 3, 2, 12, 4, 3, 5, 2]
+STEP = [3, 9, 2, 4, 5, 3, 2, 10, 4, 3, 5, 2]
 
 
-def draw(axes: Any, title: str, cells: Any) -> None:
+def draw(axes: Any, title: str, cells: Any, width: int) -> None:
     """Each cell holds its sample's number from 1. Padding is 0, and -1 leaves a gap."""
     cells = np.atleast_2d(cells)
     colours = np.vstack([[0.92, 0.92, 0.92, 1], colormaps["Paired"](range(12)), [1, 1, 1, 1]])
     axes.pcolormesh(colours[cells], edgecolors="white", linewidth=1)
-    axes.set(xlim=(0, 24), ylim=(len(cells), 0), aspect="equal", anchor="NW")
+    axes.set(xlim=(0, width), ylim=(len(cells), 0), aspect="equal", anchor="NW")
     axes.set_title(title, loc="left", fontsize=10)
     axes.set_axis_off()
 
@@ -46,10 +46,10 @@ def main() -> None:
         "d": ("Packed, step by step: pack(x)", lc.collate(list(map(lc.pack, rows))).data),
         "e": ("Shared rows: row_length=8", in_rows),
     }
-    figure = Figure((10, 3.6), layout="constrained")
-    places = figure.subplot_mosaic("ab;ec;ed", height_ratios=[7, 1.2, 1.2])
+    figure = Figure((7.6, 3.2), layout="constrained")
+    places = figure.subplot_mosaic("ab;ec;ed", height_ratios=[6, 1, 1], width_ratios=[10, 24])
     for place, (title, cells) in panels.items():
-        draw(places[place], title, cells)
+        draw(places[place], title, cells, 10 if place in "ae" else 24)
     figure.supxlabel("A colour is a sample, and grey is padding.", fontsize=9)
     figure.savefig(Path(__file__).parents[1] / "layouts.png", dpi=100)
 

@@ -25,6 +25,7 @@ from lightning_collate.app.config import GROUPS, dotted_keys
 from lightning_collate.app.overrides import key_of, override
 from lightning_collate.app.secrets import hidden_in_config, hidden_in_text
 from lightning_collate.config_folder import CONFIG_FOLDER
+from lightning_collate.console import escaped
 from lightning_collate.errors import InputError, did_you_mean
 from lightning_collate.files import HIDDEN, NO_ROOM_ERRORS
 
@@ -52,12 +53,7 @@ IDLE_WARNINGS = (
 
 def printable(text: Any) -> str:
     """Secrets are hidden. Control characters, which a terminal would obey, are spelt out."""
-    return _escaped(hidden_in_text(str(text)))
-
-
-def _escaped(text: str) -> str:
-    control = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]"
-    return re.sub(control, lambda found: ascii(found[0])[1:-1], text)
+    return escaped(hidden_in_text(str(text)))
 
 
 def say(*lines: str) -> None:
@@ -169,7 +165,7 @@ def single_run_command(overrides: list[str]) -> str:
 def say_command(purpose: str, command: str) -> None:
     say("", purpose)
     # Its secrets are hidden already. A second pass would spoil one that `oc.env` reads.
-    print(f"  {_escaped(command)}", flush=True)
+    print(f"  {escaped(command)}", flush=True)
     if HIDDEN in command:
         say(f"Put your secrets back in place of {HIDDEN}, or read them with ${{oc.env:NAME}}.")
 

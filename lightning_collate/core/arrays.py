@@ -341,7 +341,8 @@ def _stack_arrays(values: Sequence[Any], field: Field) -> Tensor:
         if tensor.shape != shape:
             raise field.error(
                 f"{field.sample(0)} has shape {tuple(shape)} but {field.sample(row)} has shape "
-                f"{tuple(tensor.shape)}. Wrap the field in pad() or chain(), or make them equal."
+                f"{tuple(tensor.shape)}. Wrap the field in pad() or chain(), name it in a "
+                "Collator, or make them equal."
             )
     dtype = _common_dtype(tensors, range(len(tensors)), field)
     if _is_shared(tensors[0], len(tensors)) and all(

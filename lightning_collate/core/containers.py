@@ -131,7 +131,7 @@ def _transpose_sequences(sequences: Sequence[Any], field: Field) -> FieldsByKey:
         longer = max(sequences[0], sequences[row], key=len)
         fix = "Wrap the field in keep()"
         if isinstance(longer[0], (*NUMBERS, list)):
-            fix = "Wrap the field, as a list, in pad() or chain()"
+            fix = "Wrap the field, as a list, in pad() or chain(), name it in a Collator"
         raise field.error(
             f"{field.sample(0)} has {size} items but {field.sample(row)} has "
             f"{len(sequences[row])}. {fix}, or make them equal."

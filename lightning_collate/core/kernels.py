@@ -131,7 +131,7 @@ def shifted(
     """
     if indices.is_floating_point() or indices.dtype == torch.bool:
         raise field.error(f"offset_by needs integer indices, and these are {indices.dtype}.")
-    values = np.moveaxis(indices.cpu().numpy(), axis, -1)
+    values = indices.cpu().numpy().swapaxes(axis, -1)
     if counts.ndim == 2 and values.shape[:-1] != counts.shape[1:]:
         raise field.error(
             f"offset_by has {counts.shape[1]} fields for the shape {tuple(indices.shape)}."
@@ -139,8 +139,10 @@ def shifted(
     ends = counts.cumsum(axis=0)
     if ends[-1].max() - 1 > torch.iinfo(indices.dtype).max:
         raise field.error(f"{indices.dtype} cannot hold the shifted indices. Give a wider dtype.")
-    if (is_outside := values >= counts.T.repeat(lengths, axis=-1)).any():
-        place = np.argwhere(is_outside)[0]
+    filled = lengths.nonzero()[0]
+    firsts = (lengths.cumsum() - lengths)[filled]
+    if len(filled) and (np.maximum.reduceat(values, firsts, axis=-1) >= counts[filled].T).any():
+        place = np.argwhere(values >= counts.T.repeat(lengths, axis=-1))[0]
         row = int(lengths.cumsum().searchsorted(place[-1], "right"))
         raise field.error(
             f"{field.sample(row)} has the index {values[*place]}, and offset_by has "
@@ -148,7 +150,7 @@ def shifted(
         )
     starts = (ends - counts).T.repeat(lengths, axis=-1).astype(values.dtype, copy=False)
     values += starts if values.min(initial=0) >= 0 else starts * (values >= 0)
-    return torch.from_numpy(np.moveaxis(values, -1, axis)).to(indices.device)
+    return torch.from_numpy(values.swapaxes(axis, -1)).to(indices.device)
 
 
 def _chain_alike(rows: Sequence[Any], is_exact: bool) -> Flat | None:

@@ -135,7 +135,7 @@ class Indices:
 
 @dataclass(frozen=True)
 class Chain(Layout, ArrayRecipe):
-    """If it `shifts`, its values are `Indices`, or the walk makes them so by its `offset_keys`."""
+    """If it `shifts`, its values are `Indices`, or the walk finds counts by its `offset_keys`."""
 
     allow_missing_keys: bool = False
     axis: int = 0
@@ -157,8 +157,13 @@ class Chain(Layout, ArrayRecipe):
     def with_sizes(self, rows: Sequence[Any], field: Field) -> tuple[Tensor, np.ndarray]:
         if not self.shifts:
             return chain_along(rows, self.axis, field, self.dtype)
-        indices, lengths = chain_along([row.values for row in rows], self.axis, field, self.dtype)
         counts = np.array([row.count for row in rows], np.int64)
+        return self.shifted_by([row.values for row in rows], counts, field)
+
+    def shifted_by(
+        self, rows: Sequence[Any], counts: np.ndarray, field: Field
+    ) -> tuple[Tensor, np.ndarray]:
+        indices, lengths = chain_along(rows, self.axis, field, self.dtype)
         return shifted(indices, self.axis, lengths, counts, field), lengths
 
 
@@ -292,7 +297,7 @@ class Tracker(ArrayRecipe):
             offsets = np.append(0, sizes).cumsum(dtype=np.int32)
             return _on_device_of(values, torch.from_numpy(offsets))
         if self.kind == "batch":
-            steps, fill = np.repeat(np.asarray(field.positions, np.int64), sizes), -1
+            steps, fill = np.fromiter(field.positions, np.int64, len(sizes)).repeat(sizes), -1
         elif self.kind == "positions":
             steps, fill = row_positions(sizes), 0
         else:

@@ -106,6 +106,7 @@ class Walk:
     rows: "SharedRows | None" = None
     # The fields padded or chained so far, with their sizes, which trackers need not measure again.
     measured: tuple[tuple[Recipe, Sequence[Any], np.ndarray], ...] = ()
+    chained: dict[str, np.ndarray] = {}  # the lengths by path, if every sample has the field
 
     def __init__(self, samples: Sequence[Any], entries: dict[str, Entry]) -> None:
         self.samples, self.entries = samples, entries
@@ -171,9 +172,12 @@ class Walk:
         if self.rows is not None:
             recipe = self.rows.recipe_for(recipe, values, field)
         if isinstance(recipe, (Pad, Chain)):
-            is_keyed = type(recipe) is Chain and recipe.offset_keys
-            given = self._with_counts(recipe, values, field) if is_keyed else values
-            batched, sizes = recipe.with_sizes(given, field)
+            if type(recipe) is Chain and recipe.offset_keys:
+                batched, sizes = recipe.shifted_by(values, self._counts(recipe, field), field)
+            else:
+                batched, sizes = recipe.with_sizes(values, field)
+            if type(recipe) is Chain and len(sizes) == len(self.samples):
+                self.chained = self.chained | {field.path: sizes}
             self.measured += ((recipe, values, sizes),)
             return batched
         if isinstance(recipe, Tracker):
@@ -212,21 +216,24 @@ class Walk:
         paths = (path.rpartition(".") for path, entry in self.entries.items() if entry.is_optional)
         return [key for outer, _, key in paths if outer == field.path]
 
-    def _with_counts(self, recipe: Any, values: Sequence[Any], field: Field) -> list[Indices]:
+    def _counts(self, recipe: Chain, field: Field) -> np.ndarray:
         """`offset_by` is the key of a field beside this one, or else a whole path."""
-        outer, counts = field.path.rpartition(".")[0], []
-        samples = [self.samples[position] for position in field.positions]
+        outer, first = field.path.rpartition(".")[0], self.samples[field.positions[0]]
+        counts: list[Any] = []
         for key in recipe.offset_keys:
+            path = f"{outer}.{key}" if outer and has_path(first, f"{outer}.{key}") else key
+            if path in self.chained and len(field.positions) == len(self.samples):
+                counts.append(self.chained[path])
+                continue
+            axis = getattr(self.entries[path].recipe, "axis", 0) if path in self.entries else 0
+            samples = map(self.samples.__getitem__, field.positions)
             try:
-                path = f"{outer}.{key}" if outer and has_path(samples[0], f"{outer}.{key}") else key
-                axis = getattr(self.entries[path].recipe, "axis", 0) if path in self.entries else 0
                 counts.append([entry_count(at_path(sample, path), axis) for sample in samples])
             except (LookupError, TypeError):
                 raise field.error(
                     f"offset_by is '{key}', which is no array or count of each sample."
                 ) from None
-        each: Any = counts[0] if len(counts) == 1 else zip(*counts, strict=True)
-        return list(map(Indices, values, each))
+        return np.asarray(counts[0] if len(counts) == 1 else np.transpose(counts), np.int64)
 
     def visit_parts(self, parts: FieldsByKey, recipe: Recipe | None) -> dict[Any, Any]:
         return {key: self.visit(values, field, recipe) for key, (values, field) in parts.items()}

@@ -326,9 +326,8 @@ PAD2D = cast(Pad, pad(None, axes=(0, 1)).recipe)
 PAD2D8 = cast(Pad, pad(None, axes=(0, 1), multiple=(1, 8)).recipe)
 
 
-def track_mask(
-    input: Any, *, invert: bool = False, dtype: torch.dtype | str | None = None
-) -> Wrapped:
+# Its options are not keyword-only, since Python calls such a function by a slower path.
+def track_mask(input: Any, invert: bool = False, dtype: torch.dtype | str | None = None) -> Wrapped:
     """The mask of a padded field: bool `(B, Tmax)`, True on real data.
 
     Args:

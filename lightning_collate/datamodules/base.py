@@ -57,7 +57,13 @@ from lightning_collate.migrations import CHECKPOINT_FORMAT, RUN_KEY, migrate_sta
 from lightning_collate.storage.prepared import PreparedData, Schema
 from lightning_collate.training.global_batch import set_accumulation
 from lightning_collate.training.lightning_internals import is_reloading, loaded_checkpoint, reloads
-from lightning_collate.training.link import Handover, LoaderContext, has_batch_norm, shard_of
+from lightning_collate.training.link import (
+    Handover,
+    LoaderContext,
+    has_batch_norm,
+    note_batch_norm,
+    shard_of,
+)
 from lightning_collate.training.loader_metrics import more_workers, report_wait
 from lightning_collate.training.stream_loader import DataModuleStreamLoader
 
@@ -338,6 +344,9 @@ class CollateDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if self._setup_may_set_datasets or self._awaits_checkpoint:
             return
+        is_open = stage == "fit" and self.group is None and self._implies_grouping()
+        if is_open and not self._groups_by_default():
+            note_batch_norm()
         # Planning now settles oversized samples at the start, not at the first validation.
         wanted = {"fit": ("train", "val"), "validate": ("val",)}.get(str(stage), (stage,))
         for name in self.splits:
@@ -449,9 +458,12 @@ class CollateDataModule(LightningDataModule):
         """Whether training batches hold samples of one size, where `group` does not say."""
         if self.row_length_of("train") is not None:  # Packed rows are random all the same.
             return True
-        is_asked = self.max_tokens or self.global_batch_size or overrides(self, "sample_sizes")
         model = self.trainer.lightning_module if self.trainer else None
-        return bool(is_asked or self._has_users_sizes) and not has_batch_norm(model)
+        return self._implies_grouping() and not has_batch_norm(model)
+
+    def _implies_grouping(self) -> bool:
+        is_asked = self.max_tokens or self.global_batch_size or overrides(self, "sample_sizes")
+        return bool(is_asked or self._has_users_sizes)
 
     def _split_options(self) -> SplitOptions:
         return options_from(SplitOptions, self)

@@ -56,6 +56,12 @@ class ResumableLoader(DataLoader[Any]):
         if isinstance(dataset, Mixture) and plan.training and plan.quotas is None:
             raise InputError("a Mixture gets its shares from BatchPlan(..., weights=mixture)")
         require_accumulation(plan, accumulate_grad_batches)
+        # Lightning passes DataLoader's defaults for these when it builds the loader again.
+        planned = (name for name in ("shuffle", "sampler", "drop_last") if options.get(name))
+        if name := "batch_size" if options.get("batch_size", 1) != 1 else next(planned, None):
+            is_plans = name in ("batch_size", "drop_last")
+            fix = f"give {name} to the BatchPlan" if is_plans else f"leave {name} out"
+            raise InputError(f"the plan makes a PlannedLoader's batches: {fix}")
         if not options.get("in_order", True):
             raise InputError("in_order=False would make the stream depend on timing")
         # Lightning builds the loader again to predict, around a batch sampler of its own.
@@ -254,8 +260,8 @@ def require_accumulation(plan: BatchPlan, stated: int) -> None:
     if stated not in (1, needed := plan.accumulate_grad_batches or stated):
         raise InputError(
             f"global_batch_size and batch_size give {needed} micro-batch(es) a step on each rank, "
-            f"not {stated}: set {Setting('accumulate_grad_batches', 1, of='trainer')}, and we set "
-            "it"
+            f"not {stated}: leave {Setting('accumulate_grad_batches', 1, of='trainer')}, as the "
+            "plan sets it"
         )
 
 

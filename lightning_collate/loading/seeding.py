@@ -1,14 +1,16 @@
 """Randomness keyed by position, so that there is no generator state to save."""
 
+import ctypes
 import hashlib
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
 CHUNK = 2**15  # samples at a time: temporaries then stay in the processor's cache
+TwisterState = ctypes.c_char * (4 * 625)  # NumPy's `mt19937_state`: 624 words and a position
 
 
 def derive_seed(*key: int | str) -> int:
@@ -29,16 +31,40 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
 
 
-@contextmanager
-def globals_restored() -> Iterator[None]:
-    """Leave the CPU generators of torch, NumPy and Python as they were found."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+class globals_restored:
+    """Leaves the CPU generators of torch, NumPy and Python as they were found."""
+
+    __slots__ = ("_states",)
+
+    def __enter__(self) -> None:
+        self._states = torch.default_generator.get_state(), _saved_numpy(), random.getstate()
+
+    def __exit__(self, *_: object) -> None:
+        of_torch, restore_numpy, of_python = self._states
+        torch.default_generator.set_state(of_torch)
+        restore_numpy()
+        random.setstate(of_python)
+
+
+def _saved_numpy() -> Callable[[], object]:
+    """What restores NumPy's generator. `get_state` and `set_state` would outlast a small batch."""
+    bits = np.random.get_bit_generator()
+    if type(bits) is not np.random.MT19937:
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
+    memory = TwisterState.from_address(bits.ctypes.state_address)
+    state = memory.raw
+    # Normal draws are made in pairs. One that takes no bits is the spare of the last pair.
+    spare = np.random.standard_normal()
+    has_spare = memory.raw == state
+
+    def restore() -> None:
+        np.random.set_bit_generator(bits)  # This forgets any spare.
+        memory.raw = state
+        if has_spare:
+            np.random.set_state((*np.random.get_state()[:3], 1, spare))  # type: ignore[index]
+
+    restore()
+    return restore
 
 
 def shuffled(count: int, random: np.random.Generator) -> np.ndarray:

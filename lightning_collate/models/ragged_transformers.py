@@ -34,8 +34,9 @@ def use_ragged_attention(model: nn.Module) -> bool:
         window, a soft cap or sinks, keeps its own.
 
     Examples:
-        >>> from transformers import GPT2Config, GPT2LMHeadModel
-        >>> use_ragged_attention(GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=2, n_embd=8)))
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> config = LlamaConfig(hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> use_ragged_attention(LlamaForCausalLM(config))
         True
     """
     transformers = import_transformers()
@@ -133,7 +134,8 @@ def _attention(
 
 def _mask(**options: Any) -> Tensor | None:
     """Without padding or a cache, the offsets say all that a mask would."""
-    if options.get("attention_mask") is None and options["q_length"] == options["kv_length"]:
+    queries = options.get("q_length") or len(options["cache_position"])  # transformers 5, or 4
+    if options.get("attention_mask") is None and queries == options["kv_length"]:
         return None
     return import_transformers().AttentionMaskInterface()["sdpa"](**options)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
@@ -194,7 +195,9 @@ def step_columns(table: Table, options: ReadOptions, labelled: bool = True) -> S
     free = [
         c for c, name in enumerate(table.columns) if name and c not in taken and table.values(c)
     ]
-    channels = [c for c in free if all(NUMBER.fullmatch(_pointed(x)) for x in table.values(c))]
+    # A few bad cells do not make a channel text: reading then names them.
+    shares = {c: np.mean([_reading(cell) is not None for cell in table.values(c)]) for c in free}
+    channels = [column for column in free if shares[column] > 0.5]
     others = [column for column in free if column not in channels]
     if label is None and len(others) == 1:
         label = others.pop()
@@ -244,15 +247,15 @@ def read_step_table(
         row: dict[int | None, str] = dict(zip(wanted, cells, strict=False))
         key, label = (place.stated_split, *(row[c] for c in steps.ids)), row.get(steps.label, "")
         first, known, times, values = found.setdefault(key, (place, label, [], array("d")))
-        if label != known:
+        if label != known and normalize("NFC", label) != normalize("NFC", known):
             raise InputError(
                 f"{where}: the label is {label!r}, but the series has {known!r} at {first}"
             )
         times.append(row.get(steps.time, ""))
-        for cell in (_pointed(row[column]) for column in steps.channels):
-            if not NUMBER.fullmatch(cell):
+        for cell in (row[column] for column in steps.channels):
+            if (value := _reading(cell)) is None:
                 raise InputError(f"{where}: {cell[:40]!r} is not a number such as -1.5, or a blank")
-            values.append(float(cell.strip("?") or "nan"))
+            values.append(value)
     for where, label, times, values in found.values():
         series = np.asarray(values).reshape(len(times), -1)
         if (np.abs(series) > np.finfo(np.float32).max).any():
@@ -273,6 +276,13 @@ def _in_time_order(times: list[str], where: str) -> Any:
         return np.argsort([float(_pointed(time)) for time in times])
     is_iso = all(re.match(r"\d{4}-\d\d-\d\d", time) for time in times)
     return np.argsort(times) if is_iso else slice(None)
+
+
+def _reading(cell: str) -> float | None:
+    """A number, NaN where it is missing, or `None` for anything else."""
+    if NUMBER.fullmatch(number := _pointed(cell)):
+        return float(number.strip("?") or "nan")
+    return np.nan if cell.lower() in ("na", "n/a", "#n/a", "null") else None
 
 
 def _pointed(number: str) -> str:

@@ -133,6 +133,8 @@ class Checks:
                 text = f"{share:.0%} of the {split} labels are of classes that training lacks: "
                 text += listing(unseen)
                 stops = share >= most and len(labels) >= FEWEST_ROWS / 2
+                if stops and self._were_left_out(present[trained[present] == 0], split):
+                    text += ", since all their training rows are evaluated too. Split it anew"
             elif len(present) == 1 and (trained[present[0]] / trained.sum()) ** len(labels) < 1e-3:
                 name = self.classes[present[0]]
                 text = f"all {len(labels)} {split} labels are {name!r}, which may be a placeholder"
@@ -143,6 +145,11 @@ class Checks:
                 yield Finding(text, True)
             else:
                 notes.tell(text)
+
+    def _were_left_out(self, classes: np.ndarray, split: str) -> bool:
+        """Whether the stated training data had these classes, before shared rows left it."""
+        stated = self._labels(self.given["train"])
+        return split in self.given and bool(np.isin(classes, stated).all())
 
     def _labels(self, rows: np.ndarray) -> np.ndarray:
         if self.store.is_ragged("labels"):

@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import numpy as np
 
@@ -34,7 +35,8 @@ def plain_spelling(label: str) -> str:
     """
     if number := WHOLE_NUMBER.fullmatch(label.strip()):
         return number[1]
-    return label.lower() if label.lower() in ("true", "false") else " ".join(label.split())
+    label = normalize("NFC", " ".join(label.split()) or label)
+    return label.lower() if label.lower() in ("true", "false") else label
 
 
 def loose_spelling(label: str) -> str:
@@ -43,7 +45,7 @@ def loose_spelling(label: str) -> str:
     >>> [loose_spelling(label) for label in ("Pos.", "not_spam", "07", "C++", "A-", "A")]
     ['pos', 'not spam', '7', 'c++', 'a-', 'A']
     """
-    label = plain_spelling(label)
+    label = normalize("NFKC", plain_spelling(label))
     if label.isdecimal():
         return label.lstrip("0") or "0"
     bare = re.sub(r"(?<=[^\W\d])[ _-]+(?=[^\W\d])", " ", label.strip(" .,;:!\"'"))
@@ -85,7 +87,7 @@ class LabelCollector:
             if self._schema and name not in self._numbers:
                 if self._aliases.get(name) in self._numbers:
                     name = self._aliases[name]
-                elif kind == "one" and (known := self._known_as(name)):
+                elif known := self._known_as(name):
                     name = known
                 else:
                     self.unknown[name] = where
@@ -123,7 +125,7 @@ class LabelCollector:
 
     def merge_spellings(self, notes: Notes) -> None:
         """Make one class of the spellings of one label, and refuse those that may be two."""
-        if self.kind != "one" or self._schema or self._spelling == "exact":
+        if self._schema or self._spelling == "exact":
             return
         counts = np.bincount(self._values, minlength=len(self._numbers))
         uses = {name: counts[n] for name, n in self._numbers.items() if name not in self._withheld}
@@ -141,7 +143,7 @@ class LabelCollector:
             kept = declared[0] if declared else min(names, key=len) if is_plain else names[0]
             self._merged |= {name: kept for name in names if name != kept}
             notes.tell(f"the labels {shown} are one class, {kept!r}")
-        if "NA" in uses.keys() - set(self._declared) and self._spelling is None:
+        if self.kind == "one" and "NA" in uses.keys() - {*self._declared} and not self._spelling:
             notes.refuse(Remark("the label 'NA' may be missing or a class: set ", readings))
 
     def _known_as(self, name: str) -> str | None:

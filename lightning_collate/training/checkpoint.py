@@ -53,7 +53,8 @@ class ExactCheckpoint(Checkpoint):
     It seeds the generators before each epoch and training batch, and saves `last.ckpt` between
     optimiser steps only: after each epoch, when due, and when the run is told to stop. On SIGTERM
     it then exits with 143. On the requeue signal of SLURM or submitit it requeues the job, and on
-    Ctrl-C it raises `KeyboardInterrupt`.
+    Ctrl-C it raises `KeyboardInterrupt`. `ckpt_path="last"` continues from `last.ckpt`, if there is
+    one.
 
     It locks the folder during `fit`, and moves another run's checkpoints to `earlier.1` or the next
     free number in it. A write that fails leaves the earlier checkpoint whole.
@@ -147,6 +148,9 @@ class ExactCheckpoint(Checkpoint):
         if _is_sharded(trainer) and not isinstance(self.folder, Path):
             name, folder = type(trainer.strategy).__name__, hide_secrets(str(self.folder))
             raise InputError(f"{name} cannot write to {folder}: give a local or shared folder")
+        if internals.is_asked_for_last() and on_first_rank(trainer, (self.folder / LAST).exists):
+            log.info("ExactCheckpoint has a last.ckpt, though Lightning may say there is none.")
+            internals.load_if_none_is_given(trainer, str(self.folder / LAST))
         if not self._is_fitting:
             return
         # Another `fit` with the same Trainer and model goes on where the last one ended.

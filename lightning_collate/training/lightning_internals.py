@@ -318,6 +318,28 @@ def keep_weights_in_memory(trainer: Trainer) -> None:
     trainer._checkpoint_connector._user_managed = True
 
 
+def is_asked_for_last() -> bool:
+    """Whether this run was started with `ckpt_path="last"`, also in a spawned process."""
+    starts = ("_call_and_handle_interrupt", "_wrapping_function")
+    return any(
+        isinstance(argument, str) and argument == "last"
+        for module, frame in calling_frames()
+        if frame.f_code.co_name in starts and re.match(LIGHTNING, module)
+        for argument in frame.f_locals["args"]
+    )
+
+
+def load_if_none_is_given(trainer: Trainer, path: str) -> None:
+    """Lightning looks for "last" before any hook, and asks only its own callbacks."""
+    connector: Any = trainer._checkpoint_connector
+
+    def restore(given: Any = None, *more: Any) -> None:
+        del connector._restore_modules_and_callbacks
+        connector._restore_modules_and_callbacks(given or path, *more)
+
+    connector._restore_modules_and_callbacks = restore
+
+
 def _reload_at_epoch_start(trainer: Trainer) -> None:
     """The loaders were made for the epoch that Lightning thought it was in."""
     loop: Any = trainer.fit_loop

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from lightning_collate.errors import InputError
+from lightning_collate.errors import InputError, Setting
 from lightning_collate.loading.steps import BatchInfo, Shard
 from lightning_collate.training import lightning_internals as internals
 from lightning_collate.training.position import State, TrainingPosition
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+log = logging.getLogger(__name__)
 
 _current_loaders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -134,6 +137,11 @@ def has_batch_norm(model: Any) -> bool:
     kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
     lazy = nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d
     return model is not None and any(isinstance(each, kinds + lazy) for each in model.modules())
+
+
+def note_batch_norm() -> None:
+    message = "Data: the model has BatchNorm, so its batches are random; %s groups them by size"
+    log.info(message, Setting("group", True))
 
 
 def is_called_by_trainer() -> bool:

@@ -14,6 +14,7 @@ from lightning_collate.training.link import (
     TrainerLink,
     has_batch_norm,
     is_called_by_trainer,
+    note_batch_norm,
 )
 from lightning_collate.training.loader_metrics import log_planned_shares, timed
 from lightning_collate.training.position import TrainingPosition
@@ -93,8 +94,8 @@ class PlannedLoader(ResumableLoader):
         if sum(each is self for each in internals.combined_loader(fit.trainer).flattened) > 1:
             message = "a loader that is listed twice does not resume exactly: make two"
             warnings.warn(message, stacklevel=1)
-        if has_batch_norm(fit.trainer.lightning_module):
-            self.plan.avoid_grouping()
+        if has_batch_norm(fit.trainer.lightning_module) and self.plan.avoid_grouping():
+            note_batch_norm()
         if self.plan.global_batch_size:
             from lightning_collate.training.global_batch import follow_global_batches
 

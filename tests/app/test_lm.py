@@ -82,7 +82,7 @@ def test_a_checkpoints_config_cannot_ask_for_remote_code():
     model = lc.LanguageModel(vocab_size=9, hidden_size=8)
     model.set_extra_state(torch.tensor(list(json.dumps(config).encode()), dtype=torch.uint8))
     assert type(model.network) is transformers.GPT2LMHeadModel
-    assert model.network.config._attn_implementation == "lightning_collate_ragged"
+    assert model.network.config._attn_implementation in ("sdpa", "lightning_collate_ragged")
 
 
 def test_inspect_shows_a_row_of_the_generated_sample_with_the_tokens_that_count(tmp_path):

@@ -70,6 +70,7 @@ def test_a_layout_from_inference_serves_training_too():
     assert x.grad.isfinite().all()
 
 
+@pytest.mark.skipif(attention._kernel() is None, reason="this torch has no such kernel")
 def test_the_call_of_the_kernel_fits_its_meta_version():
     query, key = (torch.empty(7, heads, 8, device="meta", dtype=torch.half) for heads in (4, 2))
     found = attention._by_kernel(query, key, key, np.array([[3, 4]] * 2), causal=True, scale=None)

@@ -170,6 +170,7 @@ def is_true(refusal, name, template):
     if "no token that ends" in refusal:  # DeepSeek-R1 closes a turn only after a second call.
         return name in ("call", "tool") and "ns.is_first" in template
     missing = {"first of its tool": "Ashbay", "its tool calls": "Elmport", "reasoning": "Late"}
+    missing |= {"of the system": "SYSTEM", "of the tool": "RESULT"}
     word = next(word for reason, word in missing.items() if reason in refusal)
     return not any(word in text for text in texts)
 

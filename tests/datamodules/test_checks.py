@@ -95,6 +95,14 @@ def test_ready_pairs_are_checked_too():
     assert sizes(data) == {"train": 15, "test": 15}
 
 
+def test_a_class_that_leaves_with_the_shared_rows_is_refused_for_that_reason(tmp_path):
+    rows = [f"word {n},a,{split}" for n in range(20) for split in ("train", "test")]
+    rows += [f"item {n},{'bc'[n % 2]},train" for n in range(20)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["text,label,split", *rows]))
+    with pytest.raises(InputError, match="lacks: a, since all their training rows are evaluated"):
+        RNNDataModule(path).prepare_data()
+
+
 def test_a_published_test_set_stays_whole(real_data):
     data = RNNDataModule(real_data / "trec")
     assert sizes(data)["test"] == 499 and sum(data.prepared_data.notes["dropped"].values()) == 10

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -288,6 +289,27 @@ def test_doubtful_spellings_are_refused_with_each_reading(tmp_path, labels):
         labelled(tmp_path, labels).setup()
     assert labelled(tmp_path, labels, label_spelling="merge").num_classes == 2
     assert labelled(tmp_path, labels, label_spelling="exact").num_classes == len(labels)
+
+
+def test_spellings_are_settled_for_boxes_and_for_several_labels(tmp_path):
+    names = ["buoy", "BUOY", "caf\u00e9", "cafe\u0301"]
+    for n in range(12):
+        picture(tmp_path / f"{n}.png", n)
+    rows = [(f"{n}.png", 0, 0, 2, 3, name) for n in range(12) for name in names]
+    boxes = table(tmp_path, "filename,xmin,ymin,xmax,ymax,class", rows, "boxes.csv")
+    tags = table(tmp_path, "text,label", [(word(n), "|".join(names)) for n in range(30)], "a.csv")
+    for make in (
+        partial(lc.DetectionDataModule, boxes),
+        partial(lc.RNNDataModule, tags, multi_label=True),
+    ):
+        with pytest.raises(lc.InputError, match="'BUOY' and 'buoy' may be one class"):
+            make().setup()
+        assert (merged := make(label_spelling="merge")).classes == ["BUOY", "caf\u00e9"]
+        target = next(iter(merged.train_dataloader()))[1][0]
+        assert (target["labels"] if isinstance(target, dict) else target).tolist() in (
+            [1, 1, 2, 2],
+            [1, 1],
+        )
 
 
 def test_a_trained_model_knows_its_classes_in_another_spelling(tmp_path):

@@ -190,7 +190,8 @@ def test_the_picture_names_each_images_files_and_its_own_shares(options):
     datamodule, figure = lc.MixUpDataModule(batch_size=1000, alpha=1, **options), Figure()
     datamodule.draw_samples(figure)
     titles, names = zip(*((a.get_title(), a.get_xlabel()) for a in figure.axes), strict=True)
-    assert len(set(names)) == 18 and all(name.endswith(".png") for name in names)
+    assert len(set(zip(titles, names, strict=True))) == 18  # Classes may share a name.
+    assert all(name.endswith(".png") for name in names)
     shares = {title.split()[0] for title in titles}
     assert shares == {"100%"} if "mix" in options else len(shares) > 6
 

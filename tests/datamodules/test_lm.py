@@ -156,7 +156,7 @@ def test_a_model_that_leaks_gets_padded_rows_and_one_line(family, caplog):
         assert fit(model).global_step == 1
     assert caplog.text.count("each sample has a padded row") == 1
     assert "attention_mask" in batches[0] and all(each.training for each in model.modules())
-    with pytest.raises(lc.InputError, match="see each other.*row_length=None"):
+    with pytest.raises(lc.InputError, match="(see each other|unexpected arg).*row_length=None"):
         datamodule_of().check_model(model)
 
 

@@ -28,11 +28,11 @@ def as_coco(target):
 
 @pytest.mark.parametrize("relative_to", [None, "image"])
 def test_the_padded_batch_equals_that_of_transformers_processor(relative_to):
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", "5", reason="4 resizes with Pillow")
     processor = transformers.DetrImageProcessor(size={"shortest_edge": 40, "longest_edge": 100})
     images, targets = zip(*scenes(), strict=True)
     annotations = list(map(as_coco, targets))
-    expected = processor(list(images), annotations, return_tensors="pt")
+    expected = processor(list(images), annotations=annotations, return_tensors="pt")
     if relative_to == "image":
         pairs = zip(images, annotations, strict=True)
         expected["labels"] = [processor(*pair, return_tensors="pt")["labels"][0] for pair in pairs]

@@ -1,8 +1,13 @@
+import random
+
+import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
 from lightning_collate import BatchPlan, InputError, PlannedLoader
 from lightning_collate.loading.plan import batch_plan
+from lightning_collate.loading.seeding import globals_restored, seed_globals
 
 
 def loader(**options):
@@ -39,3 +44,26 @@ def test_ranks_that_were_seeded_differently_are_refused(monkeypatch):
             first_batch(2, seed=7)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+@pytest.mark.parametrize("normals", [0, 1, 2, 311])
+def test_restored_generators_go_on_as_untouched_ones(kind, normals):
+    def draws():
+        return np.random.standard_normal(3).tolist(), random.gauss(), torch.randn(3).tolist()
+
+    def start():
+        np.random.set_bit_generator(kind(1))
+        seed_globals(1)
+        np.random.standard_normal(normals), random.gauss(), torch.randn(1)
+
+    try:
+        expected = start() or draws()
+        start()
+        with globals_restored():
+            assert draws() == expected
+            seed_globals(2)
+            draws()
+        assert draws() == expected
+    finally:
+        np.random.set_bit_generator(np.random.MT19937())

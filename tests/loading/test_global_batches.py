@@ -202,7 +202,9 @@ class Padding(Callback):
     ],
 )
 @pytest.mark.parametrize("is_bare", [False, True])
-def test_a_model_with_batch_norm_gets_random_batches(options, has_norm, is_grouped, is_bare):
+def test_a_model_with_batch_norm_gets_random_batches(
+    options, has_norm, is_grouped, is_bare, caplog
+):
     model, options = TokenMean(), options | {"batch_size": 8}
     model.norm = torch.nn.BatchNorm1d(1) if has_norm else None
     data = lc.CollateDataModule.from_datasets(
@@ -212,6 +214,7 @@ def test_a_model_with_batch_norm_gets_random_batches(options, has_norm, is_group
         data = lc.PlannedLoader(Jittered(), lc.BatchPlan(SIZES[:, 0], **options))
     make_trainer(max_steps=1, callbacks=[padding := Padding()]).fit(model, data)
     assert (padding.share < 0.3) == is_grouped
+    assert caplog.text.count("the model has BatchNorm") == (has_norm and not is_grouped)
 
 
 @pytest.mark.parametrize(("options", "groups"), [({}, False), ({"max_tokens": 99}, True)])

@@ -246,3 +246,16 @@ def test_the_epoch_reaches_datasets_inside_others(workers):
     for epoch in range(2):
         [batch] = loader
         assert batch["a"].tolist() == batch["b"].tolist() == [epoch] * 4
+
+
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [
+        ("batch_size", "give batch_size to"),
+        ("drop_last", "give drop_last to"),
+        ("shuffle", "leave"),
+    ],
+)
+def test_an_option_of_the_plan_is_sent_there(option, advice):
+    with pytest.raises(lc.InputError, match=advice):
+        lc.PlannedLoader([1, 2], lc.BatchPlan(2, batch_size=2), **{option: 2})

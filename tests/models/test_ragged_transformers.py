@@ -25,6 +25,8 @@ def network(kind, **options):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_any_layout_gives_the_loss_and_gradient_of_each_sample_alone(kind):
+    if kind == "gpt2":
+        pytest.importorskip("transformers", "5", reason="its GPT-2 keeps its own attention")
     ours = copy.deepcopy(plain := network(kind))
     assert lc.use_ragged_attention(ours)
     padded, rows = collators.padded(SAMPLES, 0), collators.in_shared_rows(SAMPLES, 16, 0)

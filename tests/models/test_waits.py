@@ -26,6 +26,8 @@ class NoBlockingCopies(TorchDispatchMode):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_training_step_reads_nothing_from_the_device(task, monkeypatch):
+    if task == "lm":
+        pytest.importorskip("transformers", "5", reason="transformers 4 cannot run on meta")
     data_kind, model_kind, options = TASKS[task]
     datamodule = data_kind(batch_size=4)
     model, logged = model_kind(**datamodule.data_info, **options).to(META), []

@@ -93,6 +93,17 @@ def test_a_row_a_step_gives_series_in_the_order_of_time(tmp_path):
         read(open_sequences, path)
 
 
+@pytest.mark.parametrize("cell", ["n/a", "NULL", "#DIV/0!", "inf", "about 3"])
+def test_one_odd_reading_does_not_turn_series_into_texts(tmp_path, cell):
+    rows = [f"{n},{t},{n + t if n + t else cell},{'ab'[n % 2]}" for n in range(4) for t in range(3)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["id,time,roll,label", *rows]))
+    if cell in ("n/a", "NULL"):
+        assert str(read(open_sequences, path)[0][1].tolist()) == "[[nan], [1.0], [2.0]]"
+    else:
+        with pytest.raises(lc.InputError, match=f"a.csv:2: '{cell}' is not a number"):
+            read(open_sequences, path)
+
+
 @pytest.mark.parametrize("side", ['["0", "1"]', '{"0": "bad", "1": "good"}'])
 def test_a_side_json_file_is_no_training_data(tmp_path, side):
     (tmp_path / "names.json").write_text(side)

@@ -146,6 +146,9 @@ def test_an_interleaving_has_the_same_samples_for_any_number_of_readers(strategy
     assert sorted(ids) == sorted(row["id"] for row in mixed)
 
 
+@pytest.mark.skipif(
+    not hasattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN"), reason="it has no pause"
+)
 def test_shuffled_parquet_does_not_pause_after_each_shard(tmp_path, monkeypatch):
     file, pauses, at_exit = str(tmp_path / "a.parquet"), [], []
     parquet.write_table(pyarrow.Table.from_pylist(list(map(sample_of, range(30)))), file)
@@ -219,7 +222,7 @@ def test_a_dropped_connection_and_a_503_are_tried_again(folder, kind):
 def test_streams_from_s3_with_workers(folder, tmp_path, monkeypatch):
     with s3_bucket() as system:
         # moto has no TLS, and litData has no option for that.
-        options = litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS
+        options = getattr(litdata.streaming.downloader, "_OBSTORE_CLIENT_OPTIONS", {})
         monkeypatch.setitem(options, "allow_http", True)
         system.put(f"{folder}/", "corpus", recursive=True)
         chunks = lit_data("s3://corpus/chunks", cache_dir=str(tmp_path / "a"))

@@ -105,6 +105,25 @@ def test_a_run_continues_from_remote_storage_and_a_failed_write_loses_nothing(
     on_ranks(1, _on_remote_storage, tmp_path, f"{protocol}://corpus/run").succeeded()
 
 
+def test_the_word_last_starts_a_run_and_then_continues_it(tmp_path):
+    fit(tmp_path / "whole")
+    fit(tmp_path / "parts", "last", max_steps=3)
+    trainer = fit(tmp_path / "parts", "last")
+    assert trainer.ckpt_path.endswith("parts/last.ckpt") and not list(tmp_path.glob("*/earlier*"))
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+    assert fit(tmp_path / "parts", max_steps=1).global_step == 1
+
+
+def _last_in_forked_ranks(folder):
+    for steps in (2, 3):
+        fit(folder, "last", strategy="ddp_fork", devices=2, max_steps=steps)
+
+
+def test_the_word_last_reaches_the_ranks_that_lightning_starts(tmp_path):
+    assert "Restoring states" in on_ranks(1, _last_in_forked_ranks, tmp_path).succeeded().output
+    assert stored(tmp_path)["global_step"] == 3 and not list(tmp_path.glob("earlier*"))
+
+
 def test_a_folder_that_cannot_be_written_is_refused_before_the_first_step(tmp_path):
     (tmp_path / "file").touch()
     model = Recorder()

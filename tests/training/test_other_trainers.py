@@ -74,6 +74,7 @@ def _both_recipes():
 
 
 def test_two_ranks_see_every_sample_once_and_resume_exactly():
+    pytest.importorskip("torch", "2.10", reason="it cannot load to accelerate's device, cpu:0")
     first, second = on_ranks(2, _both_recipes).succeeded().results
     for own, other in zip(sum(first, []), sum(second, []), strict=True):
         assert sorted(own + other) == list(range(80))

@@ -198,6 +198,8 @@ def test_with_a_plateau_scheduler_and_validation_at_other_times(tmp_path, config
     ],
 )
 def test_with_a_callback(tmp_path, callback):
+    if isinstance(callback(), callbacks.StochasticWeightAveraging):
+        pytest.importorskip("torch", "2.10", reason="its SWALR state cannot be loaded safely")
     data = ROUTES["planned loader"]
     assert_resumes_from_each(tmp_path, data, more=lambda: [callback()], every=3, max_epochs=3)
 

@@ -131,9 +131,10 @@ class ChatWriter:
                     notes.count("the chat template leaves out the text beside {} tool call(s)", 1)
                 elif self.template.adapts or is_learnt(message):
                     role = message["role"]
+                    moved = ", or put its text in the user's message" if role == "system" else ""
                     raise InputError(
                         f"the chat template leaves out message {number + 1}, of the {role}. "
-                        f"{another}"
+                        f"{another}{moved}"
                     )
             if _reasons(message) and is_learnt(message) and (number, "thought") not in places:
                 notes.count("the chat template leaves out the reasoning of {} answer(s)", 1)

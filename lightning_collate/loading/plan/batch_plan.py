@@ -241,11 +241,12 @@ class BatchPlan(DistributedSampler[Any]):
         """The micro-batches of a global batch on each rank; `None` without `global_batch_size`."""
         return self._global.accumulation(self.num_replicas) if self._global else None
 
-    def avoid_grouping(self) -> None:
-        """For a model with BatchNorm: draw random batches, unless `group` was given."""
+    def avoid_grouping(self) -> bool:
+        """For a model with BatchNorm: stop grouping, unless that was asked for. Says if it did."""
         is_open = self._asked_group is None and not isinstance(self.cost, RowCost)
-        if is_open and self.training and self._batcher.group:
+        if stops := is_open and self.training and self._batcher.group:
             self._use_grouping(False)
+        return stops
 
     def continue_from(self, identity: dict[str, Any]) -> None:
         """Go on as a stored run began, in all that this plan was not told."""

@@ -144,6 +144,8 @@ def _files(dataset: Any) -> list[str]:
     def texts(value: Any) -> list[str]:
         if isinstance(value, list | tuple):
             return [text for item in value for text in texts(item)]
+        if type(value).__name__ == "FilesIterable":  # Early releases of datasets 4 wrap the names.
+            return texts(value.args[0])
         return [str(value)] if isinstance(value, str) else []
 
     arguments = (getattr(stage, "kwargs", {}) for stage in hugging_face_stages(dataset))
