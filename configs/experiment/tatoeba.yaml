@@ -8,7 +8,7 @@ datamodule:
   val_fraction: 0.01
   test_fraction: 0.02
   max_vocab_size: 4000
-  max_tokens: 2000
+  batch_size: 85  # about 2,000 real tokens
 
 model:
   hidden_size: 160
