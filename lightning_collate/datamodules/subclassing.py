@@ -80,7 +80,8 @@ def _with_subclass_defaults(generated: Callable[..., None], fields: Any) -> Call
 def _stated_by_subclass(instance: Any, options: list[str]) -> dict[str, Any]:
     """Class attributes, and attributes that were set before `super().__init__()`."""
     stated, ours = {}, our_class(type(instance))
-    for name in options:
+    own = set(vars(instance)).union(*map(vars, users_classes(type(instance))))
+    for name in filter(own.__contains__, options):
         value = inspect.getattr_static(instance, name, attrs.NOTHING)
         is_own = value is not inspect.getattr_static(ours, name, attrs.NOTHING)
         if is_own and not hasattr(value, "__get__"):  # a method or property is no value
