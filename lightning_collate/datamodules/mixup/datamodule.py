@@ -330,9 +330,9 @@ class MixUpDataModule(ImageDataModule):
         from lightning_collate.datamodules.mixup.drawing import SHOWN_SAMPLES, draw_mixed
 
         # Each pair is a batch of its own, so that it has a lambda of its own.
-        steps = self.make_plan("train").steps(Position())[:SHOWN_SAMPLES]
-        indices = np.concatenate([step.indices for step in steps])[:SHOWN_SAMPLES]
-        pairs = np.stack([indices, np.roll(indices, -1)], axis=1)
+        steps = self.make_plan("train").steps(Position())[: 2 * SHOWN_SAMPLES]
+        indices = np.concatenate([step.indices for step in steps])[: 2 * SHOWN_SAMPLES]
+        pairs = np.stack([indices, np.roll(indices, len(indices) // 2)], axis=1)[:SHOWN_SAMPLES]
         make = BatchMaker(self.datasets["train"], self.make_collator("train"))
         batches = [make(Step(pair, 0, seed, seed)) for seed, pair in enumerate(pairs)]
         batches = [make.finish(batch) for batch in batches] if make.finish else batches

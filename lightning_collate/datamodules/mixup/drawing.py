@@ -34,6 +34,8 @@ def draw_mixed(
         shares = sorted(_shares(targets, len(classes)).items(), key=lambda item: -item[1])[:4]
         title = (f"{share:.0%} {classes[n][:24]}" for n, share in shares if share >= LEAST_SHARE)
         axes.set_title("\n".join(title), fontsize=9)
+        if isinstance(targets, tuple) and np.ravel(targets[2])[0] < 0.5:
+            files = files[::-1]  # The one with the larger share comes first, as in the title.
         shown = (PurePath(file).name[-28:] for file in files[: 2 if _is_mixed(targets) else 1])
         axes.set_xlabel("\n+ ".join(shown), fontsize=7)
         axes.set(xticks=[], yticks=[], frame_on=False)
