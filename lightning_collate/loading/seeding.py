@@ -5,6 +5,7 @@ import hashlib
 import random
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +49,8 @@ class globals_restored:
 
 def _saved_numpy() -> Callable[[], object]:
     """What restores NumPy's generator. `get_state` and `set_state` would outlast a small batch."""
-    bits = np.random.get_bit_generator()
+    legacy: Any = np.random  # NumPy's stubs leave out its functions for the bit generator.
+    bits = legacy.get_bit_generator()
     if type(bits) is not np.random.MT19937:
         return partial(np.random.set_state, np.random.get_state(legacy=False))
     memory = TwisterState.from_address(bits.ctypes.state_address)
@@ -58,10 +60,10 @@ def _saved_numpy() -> Callable[[], object]:
     has_spare = memory.raw == state
 
     def restore() -> None:
-        np.random.set_bit_generator(bits)  # This forgets any spare.
+        legacy.set_bit_generator(bits)  # This forgets any spare.
         memory.raw = state
         if has_spare:
-            np.random.set_state((*np.random.get_state()[:3], 1, spare))  # type: ignore[index]
+            legacy.set_state((*legacy.get_state()[:3], 1, spare))
 
     restore()
     return restore
