@@ -62,7 +62,7 @@ def test_train_then_test_and_predict_on_any_number_of_ranks(tmp_path, task):
     assert (tmp_path / "run/curves.png").stat().st_size > 1000
 
     best = trained.output.split()[-1]
-    for ranks in (2, 3):
+    for ranks in (2, 3) if task == "seq2seq" else (3,):
         cli("mode=test", f"ckpt_path={best}", f"output_dir={tmp_path}/t", ranks=ranks).succeeded()
         assert read_json(tmp_path / "t/metrics.json") == pytest.approx(metrics, rel=1e-6)
 

@@ -138,6 +138,7 @@ def outcomes(file):
 @pytest.mark.parametrize("file", TEMPLATES, ids=lambda file: file.stem)
 def test_a_template_teaches_what_a_chat_means_or_is_refused_for_a_true_reason(file):
     found, stops = outcomes(file)
+    assert isinstance(found["plain"], list) and isinstance(found["turns"], list)
     for name, (_, expected) in CHATS.items():
         if isinstance(turns := found[name], str):
             assert is_true(turns, name, file.read_text()), (name, turns)
@@ -176,13 +177,8 @@ def is_true(refusal, name, template):
 
 
 def counts():
-    """For each chat, the templates that pass and those that refuse."""
+    """For each chat, the templates that pass and those that refuse: the manual's table."""
     return {
         name: Counter(isinstance(outcomes(file)[0][name], str) for file in TEMPLATES)
         for name in CHATS
     }
-
-
-@pytest.mark.skipif(not TEMPLATES, reason="trl is not installed")
-def test_every_template_takes_plain_chats():
-    assert counts()["plain"] == counts()["turns"] == {False: len(TEMPLATES)}
