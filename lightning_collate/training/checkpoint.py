@@ -149,7 +149,7 @@ class ExactCheckpoint(Checkpoint):
             name, folder = type(trainer.strategy).__name__, hide_secrets(str(self.folder))
             raise InputError(f"{name} cannot write to {folder}: give a local or shared folder")
         if internals.is_asked_for_last() and on_first_rank(trainer, (self.folder / LAST).exists):
-            log.info("ExactCheckpoint has a last.ckpt, though Lightning may say there is none.")
+            log.info("Loading ExactCheckpoint's last.ckpt, even if Lightning has found no last.")
             internals.load_if_none_is_given(trainer, str(self.folder / LAST))
         if not self._is_fitting:
             return

@@ -136,6 +136,12 @@ class TrainingPosition:
             batch = internals.batches_begun(trainer)
             if not batch and internals.reads_ahead(trainer):
                 self._warn_if_restarted("a wrapper with no length")
+            elif self._has_stopped_mid_epoch and not self._has_begun:
+                warnings.warn(
+                    "this checkpoint was saved in mid-epoch without this loader's place, so the "
+                    "rest of that epoch repeats some samples and skips others",
+                    stacklevel=1,
+                )
             epoch = Position(internals.epoch_to_run(trainer))
             self._start_at(epoch.after(self.plan.num_replicas, batch), batch)
         self._step_plateau_schedulers()

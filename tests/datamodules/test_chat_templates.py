@@ -176,9 +176,7 @@ def is_true(refusal, name, template):
     return not any(word in text for text in texts)
 
 
-def counts():
-    """For each chat, the templates that pass and those that refuse: the manual's table."""
-    return {
-        name: Counter(isinstance(outcomes(file)[0][name], str) for file in TEMPLATES)
-        for name in CHATS
-    }
+if __name__ == "__main__":  # Prints the manual's table.
+    for chat in CHATS:
+        found = (outcomes(file)[0][chat] for file in TEMPLATES)
+        print(chat, Counter("refused" if isinstance(each, str) else "pass" for each in found))

@@ -309,7 +309,8 @@ def test_a_real_chat_models_ids_are_its_own_and_only_its_answers_count():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     datamodule = datamodule_of([{"messages": CHAT[1:]}], tokenizer=name, row_length=128)
     sample, own = datamodule.datasets["train"][0], transformers.AutoTokenizer.from_pretrained(name)
-    assert sample["input_ids"].tolist() == own.apply_chat_template(CHAT[1:])["input_ids"]
+    expected = own.apply_chat_template(CHAT[1:], return_dict=True)["input_ids"]
+    assert sample["input_ids"].tolist() == expected
     answers = own.decode(sample["labels"][sample["labels"] != -100])
     assert answers == "<think>hm</think>Yes<|im_end|> Quite <|im_end|>"
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
@@ -112,6 +112,15 @@ def test_the_word_last_starts_a_run_and_then_continues_it(tmp_path):
     assert trainer.ckpt_path.endswith("parts/last.ckpt") and not list(tmp_path.glob("*/earlier*"))
     assert_same_weights(tmp_path / "whole", tmp_path / "parts")
     assert fit(tmp_path / "parts", max_steps=1).global_step == 1
+
+
+def test_a_model_checkpoint_keeps_its_top_k_beside_ours(tmp_path):
+    theirs = ModelCheckpoint(tmp_path / "top", monitor="accuracy", save_top_k=2)
+    fit(tmp_path / "whole")
+    fit(tmp_path / "parts", max_steps=3, callbacks=[theirs])
+    fit(tmp_path / "parts", "last", callbacks=[theirs])
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+    assert len(list(tmp_path.glob("top/*.ckpt"))) == 2
 
 
 def _last_in_forked_ranks(folder):

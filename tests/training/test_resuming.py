@@ -232,6 +232,13 @@ def test_beside_a_stock_loader_ours_loses_nothing(tmp_path):
     ]
 
 
+def test_a_stock_loaders_checkpoint_is_known_to_hold_no_position(tmp_path):
+    (trainer := make_trainer(max_steps=2)).fit(Toy(), twins.stock(15))
+    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    with pytest.warns(UserWarning, match="saved in mid-epoch without this loader"):
+        make_trainer(max_epochs=2).fit(Toy(), ours(15), ckpt_path=path)
+
+
 def test_a_loader_that_is_given_directly_refuses_other_data_or_another_seed(tmp_path):
     (trainer := make_trainer(max_steps=3)).fit(Toy(), twins.datamodule().train_dataloader())
     trainer.save_checkpoint(path := tmp_path / "a.ckpt")
