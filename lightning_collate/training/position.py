@@ -134,14 +134,10 @@ class TrainingPosition:
             _require_same_plan_on_all_ranks(self.plan, trainer)
         if not self._is_resumed:  # after a checkpoint with no state of ours, it is mid-epoch too
             batch = internals.batches_begun(trainer)
+            if batch and self._has_stopped_mid_epoch and not self._has_begun:
+                self._require_hidden_state()
             if not batch and internals.reads_ahead(trainer):
                 self._warn_if_restarted("a wrapper with no length")
-            elif self._has_stopped_mid_epoch and not self._has_begun:
-                warnings.warn(
-                    "this checkpoint was saved in mid-epoch without this loader's place, so the "
-                    "rest of that epoch repeats some samples and skips others",
-                    stacklevel=1,
-                )
             epoch = Position(internals.epoch_to_run(trainer))
             self._start_at(epoch.after(self.plan.num_replicas, batch), batch)
         self._step_plateau_schedulers()
@@ -156,6 +152,16 @@ class TrainingPosition:
         if self.trainer.current_epoch > self.epoch:
             self._start_at(Position(self.trainer.current_epoch), 0)
         self.next_batch, self._has_begun = self._first_batch, True
+
+    def _require_hidden_state(self) -> None:
+        """Lightning saves the state of a loader that it sees, so another one began this epoch."""
+        for loader in internals.combined_loader(self.trainer).flattened:
+            if getattr(loader, "plan", None) is self.plan and hasattr(loader, "state_dict"):
+                raise InputError(
+                    "this checkpoint was saved in mid-epoch without this loader's place, so the "
+                    "rest of the epoch would repeat some samples and skip others: finish that "
+                    "epoch with the loader that began it, or resume from the end of an epoch"
+                )
 
     def _warn_if_restarted(self, cause: str) -> None:
         if self._has_stopped_mid_epoch and not (self._is_resumed or self._has_begun):

@@ -232,11 +232,17 @@ def test_beside_a_stock_loader_ours_loses_nothing(tmp_path):
     ]
 
 
-def test_a_stock_loaders_checkpoint_is_known_to_hold_no_position(tmp_path):
-    (trainer := make_trainer(max_steps=2)).fit(Toy(), twins.stock(15))
-    trainer.save_checkpoint(path := tmp_path / "a.ckpt")
-    with pytest.warns(UserWarning, match="saved in mid-epoch without this loader"):
-        make_trainer(max_epochs=2).fit(Toy(), ours(15), ckpt_path=path)
+def test_a_stock_loaders_epoch_is_refused_until_it_has_ended(tmp_path):
+    saver = callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=2)
+    make_trainer(max_steps=2, callbacks=[saver]).fit(Toy(), twins.stock(15))
+    path = saver.best_model_path
+    with pytest.raises(lc.InputError, match="saved in mid-epoch without this loader"):
+        make_trainer(max_epochs=2).fit(model := Toy(), ours(15), ckpt_path=path)
+    assert not model.seen
+    (trainer := make_trainer(max_epochs=1)).fit(Toy(), twins.stock(15), ckpt_path=path)
+    trainer.save_checkpoint(path)
+    make_trainer(max_epochs=2).fit(model, ours(15), ckpt_path=path)
+    assert len(model.seen) == len(ours(15))
 
 
 def test_a_loader_that_is_given_directly_refuses_other_data_or_another_seed(tmp_path):
