@@ -1,8 +1,6 @@
 """Gives a transformers causal model `ragged_attention`, and runs it on real tokens alone."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from lightning_collate.core.arrays import on_host, to_device
 from lightning_collate.core.attention import ragged_attention
 from lightning_collate.core.kernels import row_positions
 from lightning_collate.extras import import_transformers
+from lightning_collate.training.probing import evaluating
 
 NAME = "lightning_collate_ragged"
 IGNORED = -100
@@ -49,7 +48,7 @@ def use_ragged_attention(model: nn.Module) -> bool:
         return False
     own = _implementation_of(network)
     try:
-        with _evaluating(network):
+        with evaluating(network), warnings.catch_warnings(action="ignore"):
             is_same = _gives_the_same(network)
     except Exception:  # A model may refuse the name, or what a call passes, in any way.
         is_same = False
@@ -63,7 +62,7 @@ def takes_one_row(network: Any) -> bool:
     ids = torch.arange(1, 9, device=network.device).view(2, 4) % network.config.vocab_size
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
     try:
-        with _evaluating(network):
+        with evaluating(network), warnings.catch_warnings(action="ignore"):
             losses = network(**batch).loss, network(**in_one_row(batch)).loss
     except Exception:  # It may refuse one of the arguments in any way.
         return False
@@ -165,15 +164,3 @@ def _gives_the_same(network: Any) -> bool:
 
 def _implementation_of(network: Any) -> str:
     return network.config._attn_implementation  # noqa: SLF001
-
-
-@contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            network.eval()
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

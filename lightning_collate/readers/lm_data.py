@@ -50,7 +50,7 @@ from lightning_collate.readers.tables.formats import (
     without_side_files,
 )
 from lightning_collate.readers.tables.names import ROLES, is_number
-from lightning_collate.readers.tables.row_facts import RowFacts, id_column, training_facts
+from lightning_collate.readers.tables.row_facts import facts_for
 from lightning_collate.readers.tables.rows import PART_SEPARATOR, chosen
 from lightning_collate.readers.tables.table import Spread, Table, cell_text
 
@@ -266,11 +266,7 @@ def _rows(
     told = (f"{role} from {_described(table, found)}" for role, found in parts.items() if found)
     notes.tell(f"{table.name}: {', '.join(told)}")
     used = list(dict.fromkeys(column for found in parts.values() for column in found))
-    facts = (
-        RowFacts(table, id=id_column(table, options))
-        if ids
-        else training_facts(table, options, used, notes)
-    )
+    facts = facts_for(table, options, used, notes, ids)
     for (*cells, whole), where in table.select_whole(used + facts.columns, ROW_KEYS, notes):
         cell = dict(zip(used, cells, strict=False))
         row: Row = {"whole": whole}

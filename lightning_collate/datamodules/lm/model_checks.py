@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from lightning_collate.datamodules.lm.collators import in_shared_rows
 from lightning_collate.datamodules.lm.tokenizer import has_vocabulary
 from lightning_collate.errors import InputError, Setting
 from lightning_collate.extras import import_transformers
+from lightning_collate.training.probing import evaluating
 
 PROBE_LENGTH = 4
 LEAK = 0.01  # of what a sample's own first token moves its output by. Less is rounding.
@@ -184,21 +185,10 @@ def _probe(network: nn.Module, vocab_size: int) -> tuple[float, float]:
         return output[:, PROBE_LENGTH + 1 :].float()
 
     # Calls of one shape round alike, so a model that keeps samples apart gives equal numbers.
-    with _evaluating(network), torch.no_grad():
+    with evaluating(network):
         plain, across = output_of(one, mate), output_of(other, mate)
         within = output_of(one, np.append(other[:1], mate[1:]))
     return float((across - plain).abs().max()), float((within - plain).abs().max())
-
-
-@contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _pretrained_models(model: nn.Module) -> list[Any]:

@@ -50,6 +50,15 @@ class RowFacts(NamedTuple):
         return place
 
 
+def facts_for(
+    table: Table, options: ReadOptions, used: Collection[int], notes: Notes, ids: bool
+) -> RowFacts:
+    """With `ids`, the id of each row to predict on; else the `training_facts`."""
+    if ids:
+        return RowFacts(table, id=id_column(table, options))
+    return training_facts(table, options, used, notes)
+
+
 def training_facts(
     table: Table, options: ReadOptions, used: Collection[int], notes: Notes
 ) -> RowFacts:

@@ -17,7 +17,7 @@ from lightning_collate.readers.records import (
 )
 from lightning_collate.readers.refusals import Ambiguous
 from lightning_collate.readers.tables.names import FLAGS
-from lightning_collate.readers.tables.row_facts import RowFacts, id_column, training_facts
+from lightning_collate.readers.tables.row_facts import facts_for
 from lightning_collate.readers.tables.table import Rows, Table, cell_text
 
 ROLE_NAMES = {"text_column": "text", "image_column": "images", "label_column": "labels"}
@@ -43,11 +43,7 @@ def read_rows(
     wanted = [c for columns in parts.values() for c in columns]
     if len(set(wanted)) < len(wanted):
         raise InputError(f"{table.name}: one column cannot be both the input and the answer")
-    facts = (
-        RowFacts(table, id=id_column(table, options))
-        if ids
-        else training_facts(table, options, wanted, notes)
-    )
+    facts = facts_for(table, options, wanted, notes, ids)
     if ids and facts.id is None and roles.get("image_column") not in table.binary:
         facts = facts._replace(id=roles.get("image_column"))  # an image's file name is its id
     wanted += facts.columns
